@@ -1,0 +1,1 @@
+../../protos/skidway/__init__.py

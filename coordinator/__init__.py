@@ -1,0 +1,1 @@
+"""What replaces ZooKeeper: replicated metadata, the controller and consumer groups. Private."""

@@ -1,0 +1,1 @@
+"""The replicated metadata as immutable values, and the rules for names and settings."""

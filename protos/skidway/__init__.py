@@ -1,0 +1,1 @@
+"""Skidway: a partitioned, replicated message log. The Python API is `skidway.client`."""

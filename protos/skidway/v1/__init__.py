@@ -1,0 +1,1 @@
+"""The public gRPC API, generated from the `.proto` files beside this one."""

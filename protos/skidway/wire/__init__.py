@@ -1,0 +1,1 @@
+"""What brokers and clients share: the record batch format, the key hash and the error table. Private."""
