@@ -23,9 +23,11 @@ _sym_db = _symbol_database.Default()
 
 
 from skidway.v1 import broker_pb2 as skidway_dot_v1_dot_broker__pb2
+from skidway.v1 import errors_pb2 as skidway_dot_v1_dot_errors__pb2
+from skidway.v1 import group_pb2 as skidway_dot_v1_dot_group__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16skidway/v1/admin.proto\x12\nskidway.v1\x1a\x17skidway/v1/broker.proto\"\x81\x02\n\x12\x43reateTopicRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x17\n\npartitions\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\x08replicas\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12:\n\x06\x63onfig\x18\x04 \x03(\x0b\x32*.skidway.v1.CreateTopicRequest.ConfigEntry\x12\x12\n\nif_missing\x18\x05 \x01(\x08\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x1a-\n\x0b\x43onfigEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_partitionsB\x0b\n\t_replicas\"&\n\x13\x43reateTopicResponse\x12\x0f\n\x07\x63reated\x18\x01 \x01(\x08\"\xdd\x01\n\x11\x41lterTopicRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x39\n\x06\x63onfig\x18\x02 \x03(\x0b\x32).skidway.v1.AlterTopicRequest.ConfigEntry\x12\x14\n\x0creset_config\x18\x03 \x03(\t\x12\x17\n\npartitions\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x1a-\n\x0b\x43onfigEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_partitions\"\x14\n\x12\x41lterTopicResponse\"6\n\x12\x44\x65leteTopicRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x15\n\x13\x44\x65leteTopicResponse\"-\n\x11ListTopicsRequest\x12\x18\n\x10include_internal\x18\x01 \x01(\x08\"?\n\x12ListTopicsResponse\x12)\n\x06topics\x18\x01 \x03(\x0b\x32\x19.skidway.v1.TopicMetadata\"$\n\x14\x44\x65scribeTopicRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xf2\x01\n\x15\x44\x65scribeTopicResponse\x12(\n\x05topic\x18\x01 \x01(\x0b\x32\x19.skidway.v1.TopicMetadata\x12-\n\x07offsets\x18\x02 \x03(\x0b\x32\x1c.skidway.v1.PartitionOffsets\x12=\n\x06\x63onfig\x18\x03 \x03(\x0b\x32-.skidway.v1.DescribeTopicResponse.ConfigEntry\x12\x12\n\noverridden\x18\x04 \x03(\t\x1a-\n\x0b\x43onfigEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x18\n\x16\x44\x65scribeClusterRequest\"\xe2\x01\n\x17\x44\x65scribeClusterResponse\x12\x12\n\ncluster_id\x18\x01 \x01(\t\x12\x17\n\ncontroller\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12#\n\x07\x62rokers\x18\x03 \x03(\x0b\x32\x12.skidway.v1.Broker\x12\x0e\n\x06topics\x18\x04 \x01(\x05\x12\x12\n\npartitions\x18\x05 \x01(\x05\x12#\n\x1bunder_replicated_partitions\x18\x06 \x01(\x05\x12\x1d\n\x15leaderless_partitions\x18\x07 \x01(\x05\x42\r\n\x0b_controller\"L\n\x14\x46orceElectionRequest\x12\r\n\x05topic\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\'\n\x15\x46orceElectionResponse\x12\x0e\n\x06leader\x18\x01 \x01(\x05\x32\xd0\x04\n\x0c\x41\x64minService\x12N\n\x0b\x43reateTopic\x12\x1e.skidway.v1.CreateTopicRequest\x1a\x1f.skidway.v1.CreateTopicResponse\x12K\n\nAlterTopic\x12\x1d.skidway.v1.AlterTopicRequest\x1a\x1e.skidway.v1.AlterTopicResponse\x12N\n\x0b\x44\x65leteTopic\x12\x1e.skidway.v1.DeleteTopicRequest\x1a\x1f.skidway.v1.DeleteTopicResponse\x12K\n\nListTopics\x12\x1d.skidway.v1.ListTopicsRequest\x1a\x1e.skidway.v1.ListTopicsResponse\x12T\n\rDescribeTopic\x12 .skidway.v1.DescribeTopicRequest\x1a!.skidway.v1.DescribeTopicResponse\x12Z\n\x0f\x44\x65scribeCluster\x12\".skidway.v1.DescribeClusterRequest\x1a#.skidway.v1.DescribeClusterResponse\x12T\n\rForceElection\x12 .skidway.v1.ForceElectionRequest\x1a!.skidway.v1.ForceElectionResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16skidway/v1/admin.proto\x12\nskidway.v1\x1a\x17skidway/v1/broker.proto\x1a\x17skidway/v1/errors.proto\x1a\x16skidway/v1/group.proto\"\x81\x02\n\x12\x43reateTopicRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x17\n\npartitions\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\x08replicas\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12:\n\x06\x63onfig\x18\x04 \x03(\x0b\x32*.skidway.v1.CreateTopicRequest.ConfigEntry\x12\x12\n\nif_missing\x18\x05 \x01(\x08\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x1a-\n\x0b\x43onfigEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_partitionsB\x0b\n\t_replicas\"&\n\x13\x43reateTopicResponse\x12\x0f\n\x07\x63reated\x18\x01 \x01(\x08\"\xdd\x01\n\x11\x41lterTopicRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x39\n\x06\x63onfig\x18\x02 \x03(\x0b\x32).skidway.v1.AlterTopicRequest.ConfigEntry\x12\x14\n\x0creset_config\x18\x03 \x03(\t\x12\x17\n\npartitions\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x1a-\n\x0b\x43onfigEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_partitions\"\x14\n\x12\x41lterTopicResponse\"6\n\x12\x44\x65leteTopicRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x15\n\x13\x44\x65leteTopicResponse\"-\n\x11ListTopicsRequest\x12\x18\n\x10include_internal\x18\x01 \x01(\x08\"?\n\x12ListTopicsResponse\x12)\n\x06topics\x18\x01 \x03(\x0b\x32\x19.skidway.v1.TopicMetadata\"$\n\x14\x44\x65scribeTopicRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xf2\x01\n\x15\x44\x65scribeTopicResponse\x12(\n\x05topic\x18\x01 \x01(\x0b\x32\x19.skidway.v1.TopicMetadata\x12-\n\x07offsets\x18\x02 \x03(\x0b\x32\x1c.skidway.v1.PartitionOffsets\x12=\n\x06\x63onfig\x18\x03 \x03(\x0b\x32-.skidway.v1.DescribeTopicResponse.ConfigEntry\x12\x12\n\noverridden\x18\x04 \x03(\t\x1a-\n\x0b\x43onfigEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x18\n\x16\x44\x65scribeClusterRequest\"\xe2\x01\n\x17\x44\x65scribeClusterResponse\x12\x12\n\ncluster_id\x18\x01 \x01(\t\x12\x17\n\ncontroller\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12#\n\x07\x62rokers\x18\x03 \x03(\x0b\x32\x12.skidway.v1.Broker\x12\x0e\n\x06topics\x18\x04 \x01(\x05\x12\x12\n\npartitions\x18\x05 \x01(\x05\x12#\n\x1bunder_replicated_partitions\x18\x06 \x01(\x05\x12\x1d\n\x15leaderless_partitions\x18\x07 \x01(\x05\x42\r\n\x0b_controller\"L\n\x14\x46orceElectionRequest\x12\r\n\x05topic\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\'\n\x15\x46orceElectionResponse\x12\x0e\n\x06leader\x18\x01 \x01(\x05\"(\n\x11ListGroupsRequest\x12\x13\n\x0bleader_only\x18\x01 \x01(\x08\"Z\n\x12ListGroupsResponse\x12(\n\x06groups\x18\x01 \x03(\x0b\x32\x18.skidway.v1.GroupSummary\x12\x1a\n\x12\x63ommits_partitions\x18\x02 \x03(\x05\"y\n\x0cGroupSummary\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05state\x18\x02 \x01(\x0e\x32\x16.skidway.v1.GroupState\x12\x0f\n\x07members\x18\x03 \x01(\x05\x12\x0e\n\x06topics\x18\x04 \x03(\t\x12\x13\n\x0b\x63oordinator\x18\x05 \x01(\x05\"9\n\x14\x44\x65scribeGroupRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bleader_only\x18\x02 \x01(\x08\"\x9a\x01\n\x15\x44\x65scribeGroupResponse\x12\'\n\x05group\x18\x01 \x01(\x0b\x32\x18.skidway.v1.GroupSummary\x12(\n\x07members\x18\x02 \x03(\x0b\x32\x17.skidway.v1.GroupMember\x12.\n\npartitions\x18\x03 \x03(\x0b\x32\x1a.skidway.v1.GroupPartition\"h\n\x0bGroupMember\x12\x11\n\tmember_id\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x13\n\x0b\x63lient_name\x18\x03 \x01(\t\x12\x0e\n\x06topics\x18\x04 \x03(\t\x12\x0c\n\x04\x61way\x18\x05 \x01(\x08\"\xa3\x03\n\x0eGroupPartition\x12\r\n\x05topic\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x11\n\tmember_id\x18\x03 \x01(\t\x12\x1b\n\x0e\x63urrent_offset\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x1d\n\x10\x63ommitted_offset\x18\x05 \x01(\x03H\x01\x88\x01\x01\x12\x1d\n\x10log_start_offset\x18\x06 \x01(\x03H\x02\x88\x01\x01\x12\x1b\n\x0ehigh_watermark\x18\x07 \x01(\x03H\x03\x88\x01\x01\x12\x1b\n\x0elog_end_offset\x18\x08 \x01(\x03H\x04\x88\x01\x01\x12\x10\n\x03lag\x18\t \x01(\x03H\x05\x88\x01\x01\x12\x18\n\x0blag_seconds\x18\n \x01(\x01H\x06\x88\x01\x01\x12 \n\x05\x65rror\x18\x0b \x01(\x0b\x32\x11.skidway.v1.ErrorB\x11\n\x0f_current_offsetB\x13\n\x11_committed_offsetB\x13\n\x11_log_start_offsetB\x11\n\x0f_high_watermarkB\x11\n\x0f_log_end_offsetB\x06\n\x04_lagB\x0e\n\x0c_lag_seconds\"\xbb\x01\n\x10SeekGroupRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05topic\x18\x02 \x01(\t\x12\x12\n\npartitions\x18\x03 \x03(\x05\x12 \n\x04\x65\x64ge\x18\x04 \x01(\x0e\x32\x10.skidway.v1.EdgeH\x00\x12\x10\n\x06offset\x18\x05 \x01(\x03H\x00\x12\x16\n\x0ctimestamp_ms\x18\x06 \x01(\x03H\x00\x12\x0f\n\x07\x64ry_run\x18\x07 \x01(\x08\x12\x13\n\x0bleader_only\x18\x08 \x01(\x08\x42\x04\n\x02to\"<\n\x11SeekGroupResponse\x12\'\n\x07results\x18\x01 \x03(\x0b\x32\x16.skidway.v1.SeekResult\"o\n\nSeekResult\x12\x11\n\tpartition\x18\x01 \x01(\x05\x12\x17\n\nold_offset\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\nnew_offset\x18\x03 \x01(\x03H\x01\x88\x01\x01\x42\r\n\x0b_old_offsetB\r\n\x0b_new_offset\"7\n\x12\x44\x65leteGroupRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bleader_only\x18\x02 \x01(\x08\"\x15\n\x13\x44\x65leteGroupResponse*u\n\nGroupState\x12\x1b\n\x17GROUP_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11GROUP_STATE_EMPTY\x10\x01\x12\x1b\n\x17GROUP_STATE_REBALANCING\x10\x02\x12\x16\n\x12GROUP_STATE_STABLE\x10\x03\x32\x8d\x07\n\x0c\x41\x64minService\x12N\n\x0b\x43reateTopic\x12\x1e.skidway.v1.CreateTopicRequest\x1a\x1f.skidway.v1.CreateTopicResponse\x12K\n\nAlterTopic\x12\x1d.skidway.v1.AlterTopicRequest\x1a\x1e.skidway.v1.AlterTopicResponse\x12N\n\x0b\x44\x65leteTopic\x12\x1e.skidway.v1.DeleteTopicRequest\x1a\x1f.skidway.v1.DeleteTopicResponse\x12K\n\nListTopics\x12\x1d.skidway.v1.ListTopicsRequest\x1a\x1e.skidway.v1.ListTopicsResponse\x12T\n\rDescribeTopic\x12 .skidway.v1.DescribeTopicRequest\x1a!.skidway.v1.DescribeTopicResponse\x12Z\n\x0f\x44\x65scribeCluster\x12\".skidway.v1.DescribeClusterRequest\x1a#.skidway.v1.DescribeClusterResponse\x12T\n\rForceElection\x12 .skidway.v1.ForceElectionRequest\x1a!.skidway.v1.ForceElectionResponse\x12K\n\nListGroups\x12\x1d.skidway.v1.ListGroupsRequest\x1a\x1e.skidway.v1.ListGroupsResponse\x12T\n\rDescribeGroup\x12 .skidway.v1.DescribeGroupRequest\x1a!.skidway.v1.DescribeGroupResponse\x12H\n\tSeekGroup\x12\x1c.skidway.v1.SeekGroupRequest\x1a\x1d.skidway.v1.SeekGroupResponse\x12N\n\x0b\x44\x65leteGroup\x12\x1e.skidway.v1.DeleteGroupRequest\x1a\x1f.skidway.v1.DeleteGroupResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,40 +40,66 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ALTERTOPICREQUEST_CONFIGENTRY']._serialized_options = b'8\001'
   _globals['_DESCRIBETOPICRESPONSE_CONFIGENTRY']._loaded_options = None
   _globals['_DESCRIBETOPICRESPONSE_CONFIGENTRY']._serialized_options = b'8\001'
-  _globals['_CREATETOPICREQUEST']._serialized_start=64
-  _globals['_CREATETOPICREQUEST']._serialized_end=321
-  _globals['_CREATETOPICREQUEST_CONFIGENTRY']._serialized_start=248
-  _globals['_CREATETOPICREQUEST_CONFIGENTRY']._serialized_end=293
-  _globals['_CREATETOPICRESPONSE']._serialized_start=323
-  _globals['_CREATETOPICRESPONSE']._serialized_end=361
-  _globals['_ALTERTOPICREQUEST']._serialized_start=364
-  _globals['_ALTERTOPICREQUEST']._serialized_end=585
-  _globals['_ALTERTOPICREQUEST_CONFIGENTRY']._serialized_start=248
-  _globals['_ALTERTOPICREQUEST_CONFIGENTRY']._serialized_end=293
-  _globals['_ALTERTOPICRESPONSE']._serialized_start=587
-  _globals['_ALTERTOPICRESPONSE']._serialized_end=607
-  _globals['_DELETETOPICREQUEST']._serialized_start=609
-  _globals['_DELETETOPICREQUEST']._serialized_end=663
-  _globals['_DELETETOPICRESPONSE']._serialized_start=665
-  _globals['_DELETETOPICRESPONSE']._serialized_end=686
-  _globals['_LISTTOPICSREQUEST']._serialized_start=688
-  _globals['_LISTTOPICSREQUEST']._serialized_end=733
-  _globals['_LISTTOPICSRESPONSE']._serialized_start=735
-  _globals['_LISTTOPICSRESPONSE']._serialized_end=798
-  _globals['_DESCRIBETOPICREQUEST']._serialized_start=800
-  _globals['_DESCRIBETOPICREQUEST']._serialized_end=836
-  _globals['_DESCRIBETOPICRESPONSE']._serialized_start=839
-  _globals['_DESCRIBETOPICRESPONSE']._serialized_end=1081
-  _globals['_DESCRIBETOPICRESPONSE_CONFIGENTRY']._serialized_start=248
-  _globals['_DESCRIBETOPICRESPONSE_CONFIGENTRY']._serialized_end=293
-  _globals['_DESCRIBECLUSTERREQUEST']._serialized_start=1083
-  _globals['_DESCRIBECLUSTERREQUEST']._serialized_end=1107
-  _globals['_DESCRIBECLUSTERRESPONSE']._serialized_start=1110
-  _globals['_DESCRIBECLUSTERRESPONSE']._serialized_end=1336
-  _globals['_FORCEELECTIONREQUEST']._serialized_start=1338
-  _globals['_FORCEELECTIONREQUEST']._serialized_end=1414
-  _globals['_FORCEELECTIONRESPONSE']._serialized_start=1416
-  _globals['_FORCEELECTIONRESPONSE']._serialized_end=1455
-  _globals['_ADMINSERVICE']._serialized_start=1458
-  _globals['_ADMINSERVICE']._serialized_end=2050
+  _globals['_GROUPSTATE']._serialized_start=2952
+  _globals['_GROUPSTATE']._serialized_end=3069
+  _globals['_CREATETOPICREQUEST']._serialized_start=113
+  _globals['_CREATETOPICREQUEST']._serialized_end=370
+  _globals['_CREATETOPICREQUEST_CONFIGENTRY']._serialized_start=297
+  _globals['_CREATETOPICREQUEST_CONFIGENTRY']._serialized_end=342
+  _globals['_CREATETOPICRESPONSE']._serialized_start=372
+  _globals['_CREATETOPICRESPONSE']._serialized_end=410
+  _globals['_ALTERTOPICREQUEST']._serialized_start=413
+  _globals['_ALTERTOPICREQUEST']._serialized_end=634
+  _globals['_ALTERTOPICREQUEST_CONFIGENTRY']._serialized_start=297
+  _globals['_ALTERTOPICREQUEST_CONFIGENTRY']._serialized_end=342
+  _globals['_ALTERTOPICRESPONSE']._serialized_start=636
+  _globals['_ALTERTOPICRESPONSE']._serialized_end=656
+  _globals['_DELETETOPICREQUEST']._serialized_start=658
+  _globals['_DELETETOPICREQUEST']._serialized_end=712
+  _globals['_DELETETOPICRESPONSE']._serialized_start=714
+  _globals['_DELETETOPICRESPONSE']._serialized_end=735
+  _globals['_LISTTOPICSREQUEST']._serialized_start=737
+  _globals['_LISTTOPICSREQUEST']._serialized_end=782
+  _globals['_LISTTOPICSRESPONSE']._serialized_start=784
+  _globals['_LISTTOPICSRESPONSE']._serialized_end=847
+  _globals['_DESCRIBETOPICREQUEST']._serialized_start=849
+  _globals['_DESCRIBETOPICREQUEST']._serialized_end=885
+  _globals['_DESCRIBETOPICRESPONSE']._serialized_start=888
+  _globals['_DESCRIBETOPICRESPONSE']._serialized_end=1130
+  _globals['_DESCRIBETOPICRESPONSE_CONFIGENTRY']._serialized_start=297
+  _globals['_DESCRIBETOPICRESPONSE_CONFIGENTRY']._serialized_end=342
+  _globals['_DESCRIBECLUSTERREQUEST']._serialized_start=1132
+  _globals['_DESCRIBECLUSTERREQUEST']._serialized_end=1156
+  _globals['_DESCRIBECLUSTERRESPONSE']._serialized_start=1159
+  _globals['_DESCRIBECLUSTERRESPONSE']._serialized_end=1385
+  _globals['_FORCEELECTIONREQUEST']._serialized_start=1387
+  _globals['_FORCEELECTIONREQUEST']._serialized_end=1463
+  _globals['_FORCEELECTIONRESPONSE']._serialized_start=1465
+  _globals['_FORCEELECTIONRESPONSE']._serialized_end=1504
+  _globals['_LISTGROUPSREQUEST']._serialized_start=1506
+  _globals['_LISTGROUPSREQUEST']._serialized_end=1546
+  _globals['_LISTGROUPSRESPONSE']._serialized_start=1548
+  _globals['_LISTGROUPSRESPONSE']._serialized_end=1638
+  _globals['_GROUPSUMMARY']._serialized_start=1640
+  _globals['_GROUPSUMMARY']._serialized_end=1761
+  _globals['_DESCRIBEGROUPREQUEST']._serialized_start=1763
+  _globals['_DESCRIBEGROUPREQUEST']._serialized_end=1820
+  _globals['_DESCRIBEGROUPRESPONSE']._serialized_start=1823
+  _globals['_DESCRIBEGROUPRESPONSE']._serialized_end=1977
+  _globals['_GROUPMEMBER']._serialized_start=1979
+  _globals['_GROUPMEMBER']._serialized_end=2083
+  _globals['_GROUPPARTITION']._serialized_start=2086
+  _globals['_GROUPPARTITION']._serialized_end=2505
+  _globals['_SEEKGROUPREQUEST']._serialized_start=2508
+  _globals['_SEEKGROUPREQUEST']._serialized_end=2695
+  _globals['_SEEKGROUPRESPONSE']._serialized_start=2697
+  _globals['_SEEKGROUPRESPONSE']._serialized_end=2757
+  _globals['_SEEKRESULT']._serialized_start=2759
+  _globals['_SEEKRESULT']._serialized_end=2870
+  _globals['_DELETEGROUPREQUEST']._serialized_start=2872
+  _globals['_DELETEGROUPREQUEST']._serialized_end=2927
+  _globals['_DELETEGROUPRESPONSE']._serialized_start=2929
+  _globals['_DELETEGROUPRESPONSE']._serialized_end=2950
+  _globals['_ADMINSERVICE']._serialized_start=3072
+  _globals['_ADMINSERVICE']._serialized_end=3981
 # @@protoc_insertion_point(module_scope)

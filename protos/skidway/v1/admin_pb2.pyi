@@ -7,7 +7,10 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from skidway.v1 import broker_pb2 as _broker_pb2
+from skidway.v1 import errors_pb2 as _errors_pb2
+from skidway.v1 import group_pb2 as _group_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -18,6 +21,32 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _GroupState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _GroupStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_GroupState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    GROUP_STATE_UNSPECIFIED: _GroupState.ValueType  # 0
+    GROUP_STATE_EMPTY: _GroupState.ValueType  # 1
+    """It has no live members."""
+    GROUP_STATE_REBALANCING: _GroupState.ValueType  # 2
+    """Some partitions are on their way to another member. The rest are being read."""
+    GROUP_STATE_STABLE: _GroupState.ValueType  # 3
+    """Every partition is with the member that it is meant for."""
+
+class GroupState(_GroupState, metaclass=_GroupStateEnumTypeWrapper):
+    """What a group is doing."""
+
+GROUP_STATE_UNSPECIFIED: GroupState.ValueType  # 0
+GROUP_STATE_EMPTY: GroupState.ValueType  # 1
+"""It has no live members."""
+GROUP_STATE_REBALANCING: GroupState.ValueType  # 2
+"""Some partitions are on their way to another member. The rest are being read."""
+GROUP_STATE_STABLE: GroupState.ValueType  # 3
+"""Every partition is with the member that it is meant for."""
+Global___GroupState: _TypeAlias = GroupState  # noqa: Y015
 
 @_typing.final
 class CreateTopicRequest(_message.Message):
@@ -444,3 +473,410 @@ class ForceElectionResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ForceElectionResponse: _TypeAlias = ForceElectionResponse  # noqa: Y015
+
+@_typing.final
+class ListGroupsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEADER_ONLY_FIELD_NUMBER: _builtins.int
+    leader_only: _builtins.bool
+    """List only the groups that this broker coordinates."""
+    def __init__(
+        self,
+        *,
+        leader_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["leader_only", b"leader_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListGroupsRequest: _TypeAlias = ListGroupsRequest  # noqa: Y015
+
+@_typing.final
+class ListGroupsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUPS_FIELD_NUMBER: _builtins.int
+    COMMITS_PARTITIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupSummary]: ...
+    @_builtins.property
+    def commits_partitions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """With leader_only: the partitions of the commits topic whose groups are listed."""
+
+    def __init__(
+        self,
+        *,
+        groups: _abc.Iterable[Global___GroupSummary] | None = ...,
+        commits_partitions: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commits_partitions", b"commits_partitions", "groups", b"groups"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListGroupsResponse: _TypeAlias = ListGroupsResponse  # noqa: Y015
+
+@_typing.final
+class GroupSummary(_message.Message):
+    """A group in brief."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    MEMBERS_FIELD_NUMBER: _builtins.int
+    TOPICS_FIELD_NUMBER: _builtins.int
+    COORDINATOR_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    state: Global___GroupState.ValueType
+    members: _builtins.int
+    """The number of live members."""
+    coordinator: _builtins.int
+    """The node id of its coordinator."""
+    @_builtins.property
+    def topics(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The topics that it reads or has commits on, sorted."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        state: Global___GroupState.ValueType = ...,
+        members: _builtins.int = ...,
+        topics: _abc.Iterable[_builtins.str] | None = ...,
+        coordinator: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["coordinator", b"coordinator", "members", b"members", "name", b"name", "state", b"state", "topics", b"topics"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GroupSummary: _TypeAlias = GroupSummary  # noqa: Y015
+
+@_typing.final
+class DescribeGroupRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    LEADER_ONLY_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    leader_only: _builtins.bool
+    """Answer NOT_COORDINATOR or COORDINATOR_LOADING instead of forwarding or waiting."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        leader_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["leader_only", b"leader_only", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DescribeGroupRequest: _TypeAlias = DescribeGroupRequest  # noqa: Y015
+
+@_typing.final
+class DescribeGroupResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    MEMBERS_FIELD_NUMBER: _builtins.int
+    PARTITIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def group(self) -> Global___GroupSummary: ...
+    @_builtins.property
+    def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupMember]: ...
+    @_builtins.property
+    def partitions(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupPartition]:
+        """Every partition of the group's topics, by topic and partition."""
+
+    def __init__(
+        self,
+        *,
+        group: Global___GroupSummary | None = ...,
+        members: _abc.Iterable[Global___GroupMember] | None = ...,
+        partitions: _abc.Iterable[Global___GroupPartition] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "members", b"members", "partitions", b"partitions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DescribeGroupResponse: _TypeAlias = DescribeGroupResponse  # noqa: Y015
+
+@_typing.final
+class GroupMember(_message.Message):
+    """A member of a group."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEMBER_ID_FIELD_NUMBER: _builtins.int
+    INSTANCE_ID_FIELD_NUMBER: _builtins.int
+    CLIENT_NAME_FIELD_NUMBER: _builtins.int
+    TOPICS_FIELD_NUMBER: _builtins.int
+    AWAY_FIELD_NUMBER: _builtins.int
+    member_id: _builtins.str
+    instance_id: _builtins.str
+    """Empty unless it is static."""
+    client_name: _builtins.str
+    away: _builtins.bool
+    """It is static and has left; its partitions wait for it to return."""
+    @_builtins.property
+    def topics(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The topics that it asked for."""
+
+    def __init__(
+        self,
+        *,
+        member_id: _builtins.str = ...,
+        instance_id: _builtins.str = ...,
+        client_name: _builtins.str = ...,
+        topics: _abc.Iterable[_builtins.str] | None = ...,
+        away: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["away", b"away", "client_name", b"client_name", "instance_id", b"instance_id", "member_id", b"member_id", "topics", b"topics"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GroupMember: _TypeAlias = GroupMember  # noqa: Y015
+
+@_typing.final
+class GroupPartition(_message.Message):
+    """How far a group has read one partition."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOPIC_FIELD_NUMBER: _builtins.int
+    PARTITION_FIELD_NUMBER: _builtins.int
+    MEMBER_ID_FIELD_NUMBER: _builtins.int
+    CURRENT_OFFSET_FIELD_NUMBER: _builtins.int
+    COMMITTED_OFFSET_FIELD_NUMBER: _builtins.int
+    LOG_START_OFFSET_FIELD_NUMBER: _builtins.int
+    HIGH_WATERMARK_FIELD_NUMBER: _builtins.int
+    LOG_END_OFFSET_FIELD_NUMBER: _builtins.int
+    LAG_FIELD_NUMBER: _builtins.int
+    LAG_SECONDS_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    topic: _builtins.str
+    partition: _builtins.int
+    member_id: _builtins.str
+    """The owner. Empty if there is none."""
+    current_offset: _builtins.int
+    """The next offset that the owner's application will get, as of its last heartbeat."""
+    committed_offset: _builtins.int
+    """Unset if there is no commit."""
+    log_start_offset: _builtins.int
+    """This and the fields below are unset if the partition's leader did not give them."""
+    high_watermark: _builtins.int
+    log_end_offset: _builtins.int
+    lag: _builtins.int
+    """The offsets from the commit, or the start of the log if that is later or there is no commit, to the high watermark."""
+    lag_seconds: _builtins.float
+    """The age, by its timestamp, of the first record counted in lag; 0 without lag."""
+    @_builtins.property
+    def error(self) -> _errors_pb2.Error:
+        """Why fields are unset; or OFFSET_OUT_OF_RANGE, with all of them set, if the commit lies outside the log."""
+
+    def __init__(
+        self,
+        *,
+        topic: _builtins.str = ...,
+        partition: _builtins.int = ...,
+        member_id: _builtins.str = ...,
+        current_offset: _builtins.int | None = ...,
+        committed_offset: _builtins.int | None = ...,
+        log_start_offset: _builtins.int | None = ...,
+        high_watermark: _builtins.int | None = ...,
+        log_end_offset: _builtins.int | None = ...,
+        lag: _builtins.int | None = ...,
+        lag_seconds: _builtins.float | None = ...,
+        error: _errors_pb2.Error | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_committed_offset", b"_committed_offset", "_current_offset", b"_current_offset", "_high_watermark", b"_high_watermark", "_lag", b"_lag", "_lag_seconds", b"_lag_seconds", "_log_end_offset", b"_log_end_offset", "_log_start_offset", b"_log_start_offset", "committed_offset", b"committed_offset", "current_offset", b"current_offset", "error", b"error", "high_watermark", b"high_watermark", "lag", b"lag", "lag_seconds", b"lag_seconds", "log_end_offset", b"log_end_offset", "log_start_offset", b"log_start_offset"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_committed_offset", b"_committed_offset", "_current_offset", b"_current_offset", "_high_watermark", b"_high_watermark", "_lag", b"_lag", "_lag_seconds", b"_lag_seconds", "_log_end_offset", b"_log_end_offset", "_log_start_offset", b"_log_start_offset", "committed_offset", b"committed_offset", "current_offset", b"current_offset", "error", b"error", "high_watermark", b"high_watermark", "lag", b"lag", "lag_seconds", b"lag_seconds", "log_end_offset", b"log_end_offset", "log_start_offset", b"log_start_offset", "member_id", b"member_id", "partition", b"partition", "topic", b"topic"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__committed_offset: _TypeAlias = _typing.Literal["committed_offset"]  # noqa: Y015
+    _WhichOneofArgType__committed_offset: _TypeAlias = _typing.Literal["_committed_offset", b"_committed_offset"]  # noqa: Y015
+    _WhichOneofReturnType__current_offset: _TypeAlias = _typing.Literal["current_offset"]  # noqa: Y015
+    _WhichOneofArgType__current_offset: _TypeAlias = _typing.Literal["_current_offset", b"_current_offset"]  # noqa: Y015
+    _WhichOneofReturnType__high_watermark: _TypeAlias = _typing.Literal["high_watermark"]  # noqa: Y015
+    _WhichOneofArgType__high_watermark: _TypeAlias = _typing.Literal["_high_watermark", b"_high_watermark"]  # noqa: Y015
+    _WhichOneofReturnType__lag: _TypeAlias = _typing.Literal["lag"]  # noqa: Y015
+    _WhichOneofArgType__lag: _TypeAlias = _typing.Literal["_lag", b"_lag"]  # noqa: Y015
+    _WhichOneofReturnType__lag_seconds: _TypeAlias = _typing.Literal["lag_seconds"]  # noqa: Y015
+    _WhichOneofArgType__lag_seconds: _TypeAlias = _typing.Literal["_lag_seconds", b"_lag_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__log_end_offset: _TypeAlias = _typing.Literal["log_end_offset"]  # noqa: Y015
+    _WhichOneofArgType__log_end_offset: _TypeAlias = _typing.Literal["_log_end_offset", b"_log_end_offset"]  # noqa: Y015
+    _WhichOneofReturnType__log_start_offset: _TypeAlias = _typing.Literal["log_start_offset"]  # noqa: Y015
+    _WhichOneofArgType__log_start_offset: _TypeAlias = _typing.Literal["_log_start_offset", b"_log_start_offset"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__committed_offset) -> _WhichOneofReturnType__committed_offset | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__current_offset) -> _WhichOneofReturnType__current_offset | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__high_watermark) -> _WhichOneofReturnType__high_watermark | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lag) -> _WhichOneofReturnType__lag | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lag_seconds) -> _WhichOneofReturnType__lag_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__log_end_offset) -> _WhichOneofReturnType__log_end_offset | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__log_start_offset) -> _WhichOneofReturnType__log_start_offset | None: ...
+
+Global___GroupPartition: _TypeAlias = GroupPartition  # noqa: Y015
+
+@_typing.final
+class SeekGroupRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    TOPIC_FIELD_NUMBER: _builtins.int
+    PARTITIONS_FIELD_NUMBER: _builtins.int
+    EDGE_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    TIMESTAMP_MS_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
+    LEADER_ONLY_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    topic: _builtins.str
+    edge: _group_pb2.Edge.ValueType
+    offset: _builtins.int
+    """Fails with OFFSET_OUT_OF_RANGE unless it lies between the start and the high watermark of every partition named."""
+    timestamp_ms: _builtins.int
+    """The first record with this timestamp or a later one, or else the end. Milliseconds since 1970."""
+    dry_run: _builtins.bool
+    """Say what would change, and change nothing. Allowed while the group has members."""
+    leader_only: _builtins.bool
+    """Answer NOT_COORDINATOR or COORDINATOR_LOADING instead of forwarding or waiting."""
+    @_builtins.property
+    def partitions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """None: every partition of the topic."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        topic: _builtins.str = ...,
+        partitions: _abc.Iterable[_builtins.int] | None = ...,
+        edge: _group_pb2.Edge.ValueType = ...,
+        offset: _builtins.int = ...,
+        timestamp_ms: _builtins.int = ...,
+        dry_run: _builtins.bool = ...,
+        leader_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["edge", b"edge", "offset", b"offset", "timestamp_ms", b"timestamp_ms", "to", b"to"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run", "edge", b"edge", "leader_only", b"leader_only", "name", b"name", "offset", b"offset", "partitions", b"partitions", "timestamp_ms", b"timestamp_ms", "to", b"to", "topic", b"topic"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_to: _TypeAlias = _typing.Literal["edge", "offset", "timestamp_ms"]  # noqa: Y015
+    _WhichOneofArgType_to: _TypeAlias = _typing.Literal["to", b"to"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_to) -> _WhichOneofReturnType_to | None: ...
+
+Global___SeekGroupRequest: _TypeAlias = SeekGroupRequest  # noqa: Y015
+
+@_typing.final
+class SeekGroupResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___SeekResult]:
+        """By partition."""
+
+    def __init__(
+        self,
+        *,
+        results: _abc.Iterable[Global___SeekResult] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["results", b"results"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SeekGroupResponse: _TypeAlias = SeekGroupResponse  # noqa: Y015
+
+@_typing.final
+class SeekResult(_message.Message):
+    """How one commit moved."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARTITION_FIELD_NUMBER: _builtins.int
+    OLD_OFFSET_FIELD_NUMBER: _builtins.int
+    NEW_OFFSET_FIELD_NUMBER: _builtins.int
+    partition: _builtins.int
+    old_offset: _builtins.int
+    """Unset if there was no commit."""
+    new_offset: _builtins.int
+    """Always set."""
+    def __init__(
+        self,
+        *,
+        partition: _builtins.int = ...,
+        old_offset: _builtins.int | None = ...,
+        new_offset: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_new_offset", b"_new_offset", "_old_offset", b"_old_offset", "new_offset", b"new_offset", "old_offset", b"old_offset"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_new_offset", b"_new_offset", "_old_offset", b"_old_offset", "new_offset", b"new_offset", "old_offset", b"old_offset", "partition", b"partition"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__new_offset: _TypeAlias = _typing.Literal["new_offset"]  # noqa: Y015
+    _WhichOneofArgType__new_offset: _TypeAlias = _typing.Literal["_new_offset", b"_new_offset"]  # noqa: Y015
+    _WhichOneofReturnType__old_offset: _TypeAlias = _typing.Literal["old_offset"]  # noqa: Y015
+    _WhichOneofArgType__old_offset: _TypeAlias = _typing.Literal["_old_offset", b"_old_offset"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__new_offset) -> _WhichOneofReturnType__new_offset | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__old_offset) -> _WhichOneofReturnType__old_offset | None: ...
+
+Global___SeekResult: _TypeAlias = SeekResult  # noqa: Y015
+
+@_typing.final
+class DeleteGroupRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    LEADER_ONLY_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    leader_only: _builtins.bool
+    """Answer NOT_COORDINATOR or COORDINATOR_LOADING instead of forwarding or waiting."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        leader_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["leader_only", b"leader_only", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeleteGroupRequest: _TypeAlias = DeleteGroupRequest  # noqa: Y015
+
+@_typing.final
+class DeleteGroupResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeleteGroupResponse: _TypeAlias = DeleteGroupResponse  # noqa: Y015

@@ -70,6 +70,26 @@ class AdminServiceStub:
                 request_serializer=skidway_dot_v1_dot_admin__pb2.ForceElectionRequest.SerializeToString,
                 response_deserializer=skidway_dot_v1_dot_admin__pb2.ForceElectionResponse.FromString,
                 _registered_method=True)
+        self.ListGroups = channel.unary_unary(
+                '/skidway.v1.AdminService/ListGroups',
+                request_serializer=skidway_dot_v1_dot_admin__pb2.ListGroupsRequest.SerializeToString,
+                response_deserializer=skidway_dot_v1_dot_admin__pb2.ListGroupsResponse.FromString,
+                _registered_method=True)
+        self.DescribeGroup = channel.unary_unary(
+                '/skidway.v1.AdminService/DescribeGroup',
+                request_serializer=skidway_dot_v1_dot_admin__pb2.DescribeGroupRequest.SerializeToString,
+                response_deserializer=skidway_dot_v1_dot_admin__pb2.DescribeGroupResponse.FromString,
+                _registered_method=True)
+        self.SeekGroup = channel.unary_unary(
+                '/skidway.v1.AdminService/SeekGroup',
+                request_serializer=skidway_dot_v1_dot_admin__pb2.SeekGroupRequest.SerializeToString,
+                response_deserializer=skidway_dot_v1_dot_admin__pb2.SeekGroupResponse.FromString,
+                _registered_method=True)
+        self.DeleteGroup = channel.unary_unary(
+                '/skidway.v1.AdminService/DeleteGroup',
+                request_serializer=skidway_dot_v1_dot_admin__pb2.DeleteGroupRequest.SerializeToString,
+                response_deserializer=skidway_dot_v1_dot_admin__pb2.DeleteGroupResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer:
@@ -126,6 +146,35 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListGroups(self, request, context):
+        """Lists the groups that have members or commits, by name. Fails rather than leave any out.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DescribeGroup(self, request, context):
+        """Gives a group's members, and for each partition its owner, offsets and lag.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SeekGroup(self, request, context):
+        """Moves a group's commits on one topic, all or none. Fails with GROUP_NOT_EMPTY while the group has live members.
+        The group need not exist yet.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteGroup(self, request, context):
+        """Deletes a group's commits. Fails with GROUP_NOT_EMPTY while it has live members.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -163,6 +212,26 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.ForceElection,
                     request_deserializer=skidway_dot_v1_dot_admin__pb2.ForceElectionRequest.FromString,
                     response_serializer=skidway_dot_v1_dot_admin__pb2.ForceElectionResponse.SerializeToString,
+            ),
+            'ListGroups': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListGroups,
+                    request_deserializer=skidway_dot_v1_dot_admin__pb2.ListGroupsRequest.FromString,
+                    response_serializer=skidway_dot_v1_dot_admin__pb2.ListGroupsResponse.SerializeToString,
+            ),
+            'DescribeGroup': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeGroup,
+                    request_deserializer=skidway_dot_v1_dot_admin__pb2.DescribeGroupRequest.FromString,
+                    response_serializer=skidway_dot_v1_dot_admin__pb2.DescribeGroupResponse.SerializeToString,
+            ),
+            'SeekGroup': grpc.unary_unary_rpc_method_handler(
+                    servicer.SeekGroup,
+                    request_deserializer=skidway_dot_v1_dot_admin__pb2.SeekGroupRequest.FromString,
+                    response_serializer=skidway_dot_v1_dot_admin__pb2.SeekGroupResponse.SerializeToString,
+            ),
+            'DeleteGroup': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteGroup,
+                    request_deserializer=skidway_dot_v1_dot_admin__pb2.DeleteGroupRequest.FromString,
+                    response_serializer=skidway_dot_v1_dot_admin__pb2.DeleteGroupResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -355,6 +424,114 @@ class AdminService:
             '/skidway.v1.AdminService/ForceElection',
             skidway_dot_v1_dot_admin__pb2.ForceElectionRequest.SerializeToString,
             skidway_dot_v1_dot_admin__pb2.ForceElectionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListGroups(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skidway.v1.AdminService/ListGroups',
+            skidway_dot_v1_dot_admin__pb2.ListGroupsRequest.SerializeToString,
+            skidway_dot_v1_dot_admin__pb2.ListGroupsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeGroup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skidway.v1.AdminService/DescribeGroup',
+            skidway_dot_v1_dot_admin__pb2.DescribeGroupRequest.SerializeToString,
+            skidway_dot_v1_dot_admin__pb2.DescribeGroupResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SeekGroup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skidway.v1.AdminService/SeekGroup',
+            skidway_dot_v1_dot_admin__pb2.SeekGroupRequest.SerializeToString,
+            skidway_dot_v1_dot_admin__pb2.SeekGroupResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteGroup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skidway.v1.AdminService/DeleteGroup',
+            skidway_dot_v1_dot_admin__pb2.DeleteGroupRequest.SerializeToString,
+            skidway_dot_v1_dot_admin__pb2.DeleteGroupResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -49,6 +49,16 @@ class AdminServiceStub:
     """Gives a partition that has no leader the live replica with the most records, instead of waiting for those that are
     known to have them all. Acknowledged records can be lost.
     """
+    ListGroups: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListGroupsRequest, _admin_pb2.ListGroupsResponse]
+    """Lists the groups that have members or commits, by name. Fails rather than leave any out."""
+    DescribeGroup: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DescribeGroupRequest, _admin_pb2.DescribeGroupResponse]
+    """Gives a group's members, and for each partition its owner, offsets and lag."""
+    SeekGroup: _grpc.UnaryUnaryMultiCallable[_admin_pb2.SeekGroupRequest, _admin_pb2.SeekGroupResponse]
+    """Moves a group's commits on one topic, all or none. Fails with GROUP_NOT_EMPTY while the group has live members.
+    The group need not exist yet.
+    """
+    DeleteGroup: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DeleteGroupRequest, _admin_pb2.DeleteGroupResponse]
+    """Deletes a group's commits. Fails with GROUP_NOT_EMPTY while it has live members."""
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
@@ -71,6 +81,16 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Gives a partition that has no leader the live replica with the most records, instead of waiting for those that are
     known to have them all. Acknowledged records can be lost.
     """
+    ListGroups: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListGroupsRequest, _admin_pb2.ListGroupsResponse]  # type: ignore[assignment]
+    """Lists the groups that have members or commits, by name. Fails rather than leave any out."""
+    DescribeGroup: _aio.UnaryUnaryMultiCallable[_admin_pb2.DescribeGroupRequest, _admin_pb2.DescribeGroupResponse]  # type: ignore[assignment]
+    """Gives a group's members, and for each partition its owner, offsets and lag."""
+    SeekGroup: _aio.UnaryUnaryMultiCallable[_admin_pb2.SeekGroupRequest, _admin_pb2.SeekGroupResponse]  # type: ignore[assignment]
+    """Moves a group's commits on one topic, all or none. Fails with GROUP_NOT_EMPTY while the group has live members.
+    The group need not exist yet.
+    """
+    DeleteGroup: _aio.UnaryUnaryMultiCallable[_admin_pb2.DeleteGroupRequest, _admin_pb2.DeleteGroupResponse]  # type: ignore[assignment]
+    """Deletes a group's commits. Fails with GROUP_NOT_EMPTY while it has live members."""
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     """Manages topics, groups and the cluster. Any broker answers any call. A call without a deadline gets 30 seconds."""
@@ -132,5 +152,39 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         """Gives a partition that has no leader the live replica with the most records, instead of waiting for those that are
         known to have them all. Acknowledged records can be lost.
         """
+
+    @_abc_1.abstractmethod
+    def ListGroups(
+        self,
+        request: _admin_pb2.ListGroupsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ListGroupsResponse, _abc.Awaitable[_admin_pb2.ListGroupsResponse]]:
+        """Lists the groups that have members or commits, by name. Fails rather than leave any out."""
+
+    @_abc_1.abstractmethod
+    def DescribeGroup(
+        self,
+        request: _admin_pb2.DescribeGroupRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.DescribeGroupResponse, _abc.Awaitable[_admin_pb2.DescribeGroupResponse]]:
+        """Gives a group's members, and for each partition its owner, offsets and lag."""
+
+    @_abc_1.abstractmethod
+    def SeekGroup(
+        self,
+        request: _admin_pb2.SeekGroupRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.SeekGroupResponse, _abc.Awaitable[_admin_pb2.SeekGroupResponse]]:
+        """Moves a group's commits on one topic, all or none. Fails with GROUP_NOT_EMPTY while the group has live members.
+        The group need not exist yet.
+        """
+
+    @_abc_1.abstractmethod
+    def DeleteGroup(
+        self,
+        request: _admin_pb2.DeleteGroupRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.DeleteGroupResponse, _abc.Awaitable[_admin_pb2.DeleteGroupResponse]]:
+        """Deletes a group's commits. Fails with GROUP_NOT_EMPTY while it has live members."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
