@@ -1,0 +1,174 @@
+"""The check that a producer's batch passes before it is stored.
+
+A stored batch that cannot be decoded would block every consumer of its partition, so every record is walked:
+whatever is accepted here, `decode_records` reads. No state is shared, so any thread may call it.
+"""
+
+from __future__ import annotations
+
+from skidway.wire.batch import (
+    CODEC_MASK,
+    CONTROL,
+    HEADER_BYTES,
+    MAGIC,
+    MAGIC_AT,
+    TRANSACTIONAL,
+    BatchHeader,
+    assemble,
+    read_body,
+    read_header,
+    verify_checksum,
+)
+from skidway.wire.errors import Code, Fault
+from skidway.wire.records import decode_headers
+from skidway.wire.varint import read_varint, read_zigzag
+
+MAX_HEADERS_PER_RECORD = 1024
+MAX_RECORDS_PER_BATCH = 1_000_000
+MAX_TIMESTAMP_AHEAD_MS = 3_600_000
+NO_TIMESTAMP = -1
+
+
+def validate_batch(batch: bytes, *, max_bytes: int, needs_key: bool, now_ms: int) -> tuple[bytes, BatchHeader]:
+    """Returns the batch, with its max timestamp corrected if need be, and its header; or raises a Fault."""
+    if len(batch) > max_bytes:
+        raise Fault(
+            Code.RECORD_TOO_LARGE,
+            f"the batch is {len(batch)} bytes and the limit is {max_bytes}; "
+            "send smaller records or raise the topic's max.message.bytes",
+        )
+    if len(batch) > MAGIC_AT and batch[MAGIC_AT] != MAGIC:
+        raise _invalid(f"it has format version {batch[MAGIC_AT]}, and only record batch v2 is supported")
+    header = read_header(batch)
+    if header.size > len(batch):
+        raise Fault(Code.CORRUPT_BATCH, f"the batch is cut short: {len(batch)} of its {header.size} bytes came")
+    verify_checksum(batch, 0, header)
+    _check_header(header, len(batch))
+    try:
+        lowest, highest = _walk(read_body(batch, 0, header), header.count, needs_key)
+    except IndexError:
+        raise _invalid(f"its data ends before the {header.count} records that it claims") from None
+    except ValueError as error:
+        raise _invalid(str(error)) from None
+
+    earliest, latest = header.base_timestamp + lowest, header.base_timestamp + highest
+    if earliest < NO_TIMESTAMP:
+        raise Fault(Code.INVALID_TIMESTAMP, f"timestamp {earliest} is negative; use milliseconds since 1970")
+    if latest > now_ms + MAX_TIMESTAMP_AHEAD_MS:
+        raise Fault(
+            Code.INVALID_TIMESTAMP,
+            f"timestamp {latest} is more than an hour ahead of the broker's clock ({now_ms}); "
+            "use milliseconds since 1970 and check the producer's clock",
+        )
+    if latest != header.max_timestamp:
+        header = header._replace(max_timestamp=latest)
+        batch = assemble(header, batch[HEADER_BYTES:])
+    return batch, header
+
+
+def _invalid(reason: str) -> Fault:
+    return Fault(Code.INVALID_RECORD, f"the batch was refused: {reason}")
+
+
+def _check_header(header: BatchHeader, size: int) -> None:
+    if header.size != size:
+        raise _invalid("more data follows it; send exactly one batch per partition")
+    if header.base_offset != 0:
+        raise _invalid(f"its base offset is {header.base_offset}; send 0, as the broker assigns offsets")
+    if header.attributes & (TRANSACTIONAL | CONTROL):
+        raise _invalid("transactions are not supported; use a producer without a transactional id")
+    if header.attributes & ~CODEC_MASK:
+        raise _invalid(f"its attributes are {header.attributes & 0xFFFF:#06x}; a producer may set only the codec")
+    if header.count < 1 or header.count != header.last_offset_delta + 1:
+        raise _invalid(f"it claims {header.count} records and a last offset delta of {header.last_offset_delta}")
+    if header.count > MAX_RECORDS_PER_BATCH:
+        raise Fault(
+            Code.RECORD_TOO_LARGE,
+            f"the batch has {header.count} records and the limit is {MAX_RECORDS_PER_BATCH}; send smaller batches",
+        )
+    if header.producer_id < -1:
+        raise _invalid(f"its producer id is {header.producer_id}; send -1 for none")
+    if header.producer_id >= 0 and (header.base_sequence < 0 or header.producer_epoch < 0):
+        raise _invalid("it has a producer id, so its producer epoch and sequence must not be negative")
+
+
+def _walk(body: bytes, count: int, needs_key: bool) -> tuple[int, int]:
+    """Checks each record and returns the lowest and highest timestamp deltas."""
+    stamps: set[int] = set()
+    previous = -1
+    at = 0
+    # Each `n` is a number in zigzag form: even for a length, 1 for null, and otherwise negative.
+    for expected in range(0, 2 * count, 2):
+        n = body[at]
+        if n < 128:
+            at += 1
+        elif (high := body[at + 1]) < 128:
+            n += (high << 7) - 128
+            at += 2
+        else:
+            n, at = read_zigzag(body, at)
+        if n & 1:
+            raise ValueError(f"record {expected >> 1} has a negative length")
+        end = at + (n >> 1)
+
+        n = body[at + 1]
+        if n < 128:
+            at += 2
+        else:
+            n, at = read_zigzag(body, at + 1, 10)
+        if n != previous:
+            stamps.add(n)
+            previous = n
+
+        n = body[at]
+        if n < 128:
+            at += 1
+        elif (high := body[at + 1]) < 128:
+            n += (high << 7) - 128
+            at += 2
+        else:
+            n, at = read_zigzag(body, at)
+        if n != expected:
+            raise ValueError(f"record {expected >> 1} has the wrong offset delta; number them from 0")
+
+        n = body[at]
+        if n == 1:
+            if needs_key:
+                raise ValueError(f"record {expected >> 1} has no key, and a compacted topic needs one on every record")
+            at += 1
+        else:
+            if n < 128:
+                at += 1
+            else:
+                n, at = read_zigzag(body, at)
+            if n & 1:
+                raise ValueError(f"record {expected >> 1} has a negative key length")
+            at += n >> 1
+
+        n = body[at]
+        if n < 128:
+            at += 1
+        elif (high := body[at + 1]) < 128:
+            n += (high << 7) - 128
+            at += 2
+        else:
+            n, at = read_zigzag(body, at)
+        if n & 1 and n != 1:
+            raise ValueError(f"record {expected >> 1} has a negative value length")
+        at += n >> 1
+
+        if body[at]:
+            headers = read_varint(body, at)[0]
+            if headers > MAX_HEADERS_PER_RECORD:
+                raise ValueError(f"a record has {headers} headers and the limit is {MAX_HEADERS_PER_RECORD}")
+            at = decode_headers(body, at)[1]
+        else:
+            at += 1
+        if at != end:
+            raise ValueError(f"the length of record {expected >> 1} does not match its fields")
+    if at != len(body):
+        raise ValueError(f"it holds more data than the {count} records that it claims")
+    if max(stamps) >> 64:
+        raise ValueError("a timestamp delta does not fit in 64 bits")
+    deltas = [(n >> 1) ^ -(n & 1) for n in stamps]
+    return min(deltas), max(deltas)
