@@ -1,0 +1,1 @@
+"""The client commands of `skidway`. They reach a cluster through the public client alone."""

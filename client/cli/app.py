@@ -1,0 +1,104 @@
+"""The root of the `skidway` command, and the one place where a failure becomes a line on stderr and an exit code.
+
+Commands are imported only when they run, so that help starts fast.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter
+
+from skidway.client.cli.errors import CommandFailed, UsageError
+from skidway.client.cli.output import note
+
+FAILED = 1
+BAD_USAGE = 2
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+_COMMANDS: dict[str, tuple[str, str]] = {}
+
+_HELP = """A partitioned, replicated message log.
+
+Client commands find the cluster through `--bootstrap` or `SKIDWAY_BOOTSTRAP`, by default at 127.0.0.1:7400.
+
+```
+skidway dev --brokers 3
+skidway topic create orders --partitions 6
+echo hello | skidway produce orders
+skidway consume orders --to-end
+```
+"""
+
+
+def build_app() -> App:
+    app = App(
+        name="skidway",
+        help=_HELP,
+        help_format="markdown",
+        version=_version,
+        default_parameter=Parameter(negative=()),
+        suppress_keyboard_interrupt=False,
+    )
+    for name, (target, summary) in _COMMANDS.items():
+        app.command(f"skidway.client.cli.{target}", name=name, help=summary)
+    return app
+
+
+def run(app: App, argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit code: the integer that it returned, if any."""
+    tokens = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name must not crash a report in an ASCII locale.
+    try:
+        result = app(tokens, print_error=False, exit_on_error=False, result_action="return_value")
+        sys.stdout.flush()
+    except CycloptsError as error:
+        command = " ".join(["skidway", *app.parse_commands(tokens)[0]])
+        return _fail(f"{' '.join(str(error).split())} See `{command} --help`.", BAD_USAGE)
+    except UsageError as error:
+        return _fail(str(error), BAD_USAGE)
+    except KeyboardInterrupt:
+        note("skidway: interrupted")
+        return INTERRUPTED
+    except BrokenPipeError:
+        _abandon_stdout()
+        return PIPE_CLOSED
+    except OSError as error:
+        where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes | os.PathLike) else ""
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _abandon_stdout()
+        return _fail(where + (error.strerror or str(error)), FAILED)
+    except Exception as error:
+        if not isinstance(error, CommandFailed) and not _is_client_error(error):
+            raise
+        return _fail(str(error), FAILED)
+    return result if isinstance(result, int) else 0
+
+
+def _is_client_error(error: Exception) -> bool:
+    import skidway.client
+
+    return isinstance(error, getattr(skidway.client, "SkidwayError", ()))
+
+
+def _fail(message: str, code: int) -> int:
+    note(f"skidway: {message}")
+    return code
+
+
+def _abandon_stdout() -> None:
+    """Python flushes stdout again as it exits, and would complain of the same failure."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("skidway")
