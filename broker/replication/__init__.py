@@ -1,0 +1,1 @@
+"""The decisions of partition replication, free of clocks, sockets and files."""

@@ -1,0 +1,120 @@
+"""One partition's leader in one epoch: how far each follower is, the high watermark, and who should be in sync.
+
+The high watermark never passes a replica that the controller might elect. So a replica counts from the moment that it
+is proposed for the in-sync set, and until its removal is committed; and below min.insync.replicas the watermark stands.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from skidway.coordinator.metadata.image import Partition
+
+MAX_LAG_SECONDS = 10.0
+
+
+@dataclass(slots=True)
+class Progress:
+    """What the leader knows of one follower."""
+
+    caught_up_at: float
+    end_offset: int = -1
+    """-1 until its first fetch in this epoch."""
+    broker_epoch: int = -1
+    fetched_at: float = -math.inf
+    leader_end_at_fetch: float = math.inf
+
+    def keeps_up(self, leader_end: int, now: float) -> bool:
+        return self.end_offset == leader_end or now - self.caught_up_at <= MAX_LAG_SECONDS
+
+
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    """Open until the partition epoch moves, which the controller sees to whether it agrees or not."""
+
+    partition_epoch: int
+    isr: tuple[int, ...]
+    joiner_epochs: Mapping[int, int]
+
+
+class Leadership:
+    def __init__(
+        self, partition: Partition, min_isr: int, live_epochs: Mapping[int, int], epoch_start: int, now: float
+    ) -> None:
+        self.partition = partition
+        self.min_isr = min_isr
+        self.epoch_start = epoch_start
+        self.proposal: Proposal | None = None
+        self._live_epochs = live_epochs
+        self._followers = {
+            node: Progress(caught_up_at=now if node in partition.isr else -math.inf)
+            for node in partition.replicas
+            if node != partition.leader
+        }
+
+    @property
+    def has_min_isr(self) -> bool:
+        return len(self.partition.isr) >= self.min_isr
+
+    def on_metadata(self, partition: Partition, min_isr: int, live_epochs: Mapping[int, int]) -> None:
+        """New metadata for the same leader epoch."""
+        if self.proposal is not None and partition.partition_epoch > self.proposal.partition_epoch:
+            self.proposal = None
+        self.partition, self.min_isr, self._live_epochs = partition, min_isr, live_epochs
+
+    def on_append(self, previous_end: int, now: float) -> None:
+        """A follower that had everything starts to lag now, not at its last fetch, which may be long ago."""
+        for progress in self._followers.values():
+            if progress.end_offset == previous_end:
+                progress.caught_up_at = now
+
+    def on_fetch(self, node: int, broker_epoch: int, offset: int, leader_end: int, now: float) -> None:
+        """A follower, whose log agrees with ours, has everything below `offset`."""
+        progress = self._followers[node]
+        if offset >= leader_end:
+            progress.caught_up_at = now
+        elif offset >= progress.leader_end_at_fetch:
+            progress.caught_up_at = max(progress.caught_up_at, progress.fetched_at)
+        progress.end_offset, progress.broker_epoch = offset, broker_epoch
+        progress.fetched_at, progress.leader_end_at_fetch = now, leader_end
+
+    def watermark(self, current: int, own_progress: int, leader_end: int, now: float) -> int:
+        if not self.has_min_isr:
+            return current
+        lowest = own_progress
+        proposed = self.proposal.isr if self.proposal else ()
+        for node, progress in self._followers.items():
+            # Waiting for an outsider that keeps up lets it reach the watermark, which it must do to join.
+            if node in self.partition.isr or node in proposed or self._is_candidate(node, leader_end, now):
+                lowest = min(lowest, progress.end_offset)
+        return max(current, lowest)
+
+    def review(self, watermark: int, leader_end: int, now: float) -> bool:
+        """Open a proposal if the in-sync set is not what it should be. Returns whether one was opened."""
+        if self.proposal is not None:
+            return False
+        isr = self.partition.isr
+        laggards = [n for n, p in self._followers.items() if n in isr and not p.keeps_up(leader_end, now)]
+        # A new leader's watermark may be behind what is committed; the start of its epoch is not.
+        needed = max(watermark, self.epoch_start)
+        joiners = {
+            node: progress.broker_epoch
+            for node, progress in self._followers.items()
+            if node not in isr and progress.end_offset >= needed and self._is_candidate(node, leader_end, now)
+        }
+        if not laggards and not joiners:
+            return False
+        members = (*(node for node in isr if node not in laggards), *joiners)
+        self.proposal = Proposal(self.partition.partition_epoch, members, joiners)
+        return True
+
+    def slowest_follower(self, now: float) -> int | None:
+        """The lowest log end among the followers that are fetching."""
+        fetching = [p.end_offset for p in self._followers.values() if now - p.fetched_at <= MAX_LAG_SECONDS]
+        return min(fetching, default=None)
+
+    def _is_candidate(self, node: int, leader_end: int, now: float) -> bool:
+        progress = self._followers[node]
+        return self._live_epochs.get(node) == progress.broker_epoch and progress.keeps_up(leader_end, now)

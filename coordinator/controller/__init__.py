@@ -1,0 +1,1 @@
+"""The controller: pure decisions about brokers, topics and leaders, taken on the Raft leader."""

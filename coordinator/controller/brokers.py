@@ -1,0 +1,38 @@
+"""A broker's life in the metadata: registered as fenced, made live, relieved before it stops, and fenced again."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from skidway.coordinator.controller import elections
+from skidway.coordinator.controller.sessions import Session
+from skidway.coordinator.metadata.image import Broker, BrokerState, Image
+
+
+def register(image: Image, node: int, session: Session, epoch: int) -> Image:
+    """Admit a new process. Whatever the one before led or kept in sync ends here, however quick the restart."""
+    before = image.brokers.get(node)
+    status = session.status
+    if before is not None:
+        image = fence(image, before)
+        # A voter that never registered has never stored a record, so it cannot have lost one.
+        if before.epoch and status.clean_epoch != before.epoch:
+            image = image.map_partitions(lambda _, p: elections.after_crash(p, node))
+    return image.with_broker(
+        Broker(node, status.address, status.kafka_address, BrokerState.FENCED, epoch, session.incarnation)
+    )
+
+
+def fence(image: Image, broker: Broker) -> Image:
+    image = image.with_broker(replace(broker, state=BrokerState.FENCED))
+    return image.map_partitions(lambda topic, p: elections.without(p, broker.node_id, topic.min_isr(p)))
+
+
+def unfence(image: Image, broker: Broker) -> Image:
+    return image.with_broker(replace(broker, state=BrokerState.LIVE))
+
+
+def relieve(image: Image, broker: Broker) -> Image:
+    image = image.with_broker(replace(broker, state=BrokerState.STOPPING))
+    live = image.live_epochs
+    return image.map_partitions(lambda topic, p: elections.hand_over(p, broker.node_id, live, topic.min_isr(p)))

@@ -1,0 +1,136 @@
+"""One term of office: from the image, the sessions and the time, the next image.
+
+Nothing decided here counts until Raft has committed it on top of the very version that it was decided on, so a
+controller that has been deposed without knowing it can do no harm.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Mapping
+from dataclasses import replace
+
+from skidway.coordinator.controller import brokers, elections, topics
+from skidway.coordinator.controller.reports import Reports
+from skidway.coordinator.controller.sessions import Sessions
+from skidway.coordinator.metadata.image import Broker, BrokerState, Image, Outcome
+from skidway.internal.v1 import peer_pb2 as pb
+from skidway.wire.errors import Code, Fault
+
+PREFERRED_LEADER_INTERVAL = 5.0
+_GRACE = 0.75
+"""How long heartbeats get to arrive before silence counts, after taking office or after a stall of our own."""
+_MAX_WAITING_REQUESTS = 1000
+_REQUESTS_PER_CHANGE = 16
+
+
+class Controller:
+    def __init__(
+        self, node_id: int, voters: Mapping[int, str], sessions: Sessions, rng: random.Random, now: float
+    ) -> None:
+        self._node_id = node_id
+        self._voters = voters
+        self._sessions = sessions
+        self._rng = rng
+        self._requests: dict[str, pb.Request] = {}
+        self._decided_at = now
+        self._patient_until = now + _GRACE
+        self._prefer_at = now + PREFERRED_LEADER_INTERVAL
+
+    def submit(self, request: pb.Request) -> None:
+        """Queue a request. Its sender repeats it until the outcome shows, so one that finds no room can be dropped."""
+        if len(self._requests) < _MAX_WAITING_REQUESTS:
+            self._requests.setdefault(request.id, request)
+
+    def decide(self, image: Image, now: float) -> Image | None:
+        """The next image, or None if all is as it should be. Call it several times a second."""
+        if now - self._decided_at > _GRACE:
+            self._patient_until = now + _GRACE
+        self._decided_at = now
+
+        new = image if image.cluster_id else self._found(image)
+        for node in sorted({*new.brokers, *self._sessions.nodes()}):
+            new = self._review_broker(new, node, now)
+        reports = Reports(new, self._sessions)
+        if reports or new is not image:
+            new = new.map_partitions(reports.settle)
+        if now >= self._prefer_at:
+            self._prefer_at = now + PREFERRED_LEADER_INTERVAL
+            new = new.map_partitions(reports.prefer)
+        for request_id in list(self._requests)[:_REQUESTS_PER_CHANGE]:
+            request = self._requests.pop(request_id)
+            if request_id not in new.outcomes:
+                new = self._answer(new, request, reports)
+        return None if new is image else replace(new, version=image.version + 1)
+
+    def _found(self, image: Image) -> Image:
+        members = {node: Broker(node, address) for node, address in sorted(self._voters.items())}
+        return replace(image, cluster_id=self._random_id(), brokers=members)
+
+    def _review_broker(self, image: Image, node: int, now: float) -> Image:
+        broker = image.brokers.get(node)
+        session = self._sessions.get(node)
+        refusing, silent = self._sessions.is_refusing(node), self._sessions.is_silent(node, now)
+        if session is not None and (broker is None or broker.incarnation != session.incarnation):
+            # Naming the epoch to be replaced keeps a dead process's late heartbeat from ousting its successor.
+            status = session.status
+            current = status.version > 0 and status.known_epoch == (broker.epoch if broker else 0)
+            if current and not (refusing or silent or status.stopping):
+                return brokers.register(image, node, session, epoch=image.version + 1)
+            session, refusing = None, True
+        if broker is None:
+            return image
+        if broker.state is BrokerState.FENCED:
+            if session is None or refusing or silent or session.status.stopping:
+                return image
+            informed = session.status.version >= broker.epoch and self._node_id in session.status.hears
+            return brokers.unfence(image, broker) if informed else image
+        if refusing or (silent and now >= self._patient_until):
+            return brokers.fence(image, broker)
+        if session is not None and session.status.stopping and broker.state is BrokerState.LIVE:
+            return brokers.relieve(image, broker)
+        return image
+
+    def _answer(self, image: Image, request: pb.Request, reports: Reports) -> Image:
+        """A refusal is committed like a change, because only a commit proves that it was judged on current metadata."""
+        try:
+            image, number = self._carry_out(image, request, reports)
+            outcome = Outcome(number=number)
+        except Fault as fault:
+            outcome = Outcome(fault.code, fault.message)
+        return replace(image, outcomes={**image.outcomes, request.id: outcome})
+
+    def _carry_out(self, image: Image, request: pb.Request, reports: Reports) -> tuple[Image, int]:
+        match request.WhichOneof("kind"):
+            case "create_topic":
+                if request.create_topic.if_missing and request.create_topic.name in image.topics:
+                    return image, 0
+                created = topics.create_topic(image, request.create_topic, self._random_id())
+                return (image if request.create_topic.dry_run else created), 1
+            case "alter_topic":
+                altered = topics.alter_topic(image, request.alter_topic)
+                return (image if request.alter_topic.dry_run else altered), 0
+            case "delete_topic":
+                return topics.delete_topic(image, request.delete_topic), 0
+            case "allocate_producer_ids":
+                first = image.next_producer_id
+                return replace(image, next_producer_id=first + request.allocate_producer_ids.count), first
+            case "force_election":
+                return _force_election(image, request.force_election, reports)
+        raise Fault(Code.INVALID_ARGUMENT, "the controller does not know this request: upgrade every broker first")
+
+    def _random_id(self) -> str:
+        return f"{self._rng.getrandbits(128):032x}"
+
+
+def _force_election(image: Image, request: pb.ForceElection, reports: Reports) -> tuple[Image, int]:
+    topic = image.topic(request.topic)
+    partition = topic.partition(request.partition)
+    name = f"partition {partition.index} of {topic.name!r}"
+    if partition.leader is not None:
+        raise Fault(Code.INVALID_ARGUMENT, f"{name} is led by node {partition.leader}: there is nothing to force")
+    ends = reports.log_ends(topic, partition)
+    if not ends:
+        raise Fault(Code.INVALID_ARGUMENT, f"{name} has no live replica: start one of nodes {list(partition.replicas)}")
+    forced = elections.force(partition, ends)
+    return image.map_partitions(lambda _, p: forced if p is partition else p), forced.isr[0]

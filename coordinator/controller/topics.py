@@ -1,0 +1,81 @@
+"""Creating, altering and deleting topics. Each returns the new image, or raises a `Fault` and changes nothing."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from skidway.coordinator.controller.elections import with_isr
+from skidway.coordinator.controller.placement import place
+from skidway.coordinator.metadata.image import Image, Partition, Topic
+from skidway.coordinator.metadata.topic_config import check_setting_name, check_settings
+from skidway.internal.v1 import peer_pb2 as pb
+from skidway.wire.errors import Code, Fault
+
+MAX_PARTITIONS = 20_000
+"""In the whole cluster. It keeps the largest change, which touches them all, within one Raft entry."""
+
+
+def create_topic(image: Image, request: pb.CreateTopic, topic_id: str) -> Image:
+    if request.name in image.topics:
+        raise Fault(
+            Code.TOPIC_EXISTS, f"topic {request.name!r} already exists: choose another name, or delete it first"
+        )
+    brokers = len(image.brokers)
+    replicas = request.replicas if request.HasField("replicas") else min(3, brokers)
+    if not 1 <= replicas <= brokers:
+        raise Fault(
+            Code.INVALID_REPLICAS,
+            f"topic {request.name!r} cannot have {replicas} replicas: the cluster has {brokers} broker(s), "
+            f"so ask for {'1' if brokers == 1 else f'1 to {brokers}'}, or add brokers",
+        )
+    if request.partitions < 1:
+        raise Fault(
+            Code.INVALID_PARTITIONS,
+            f"topic {request.name!r} cannot have {request.partitions} partitions: use 1 or more",
+        )
+    topic = Topic(request.name, topic_id, check_settings(request.settings, replicas), ())
+    return image.with_topic(_grow(image, topic, request.partitions, replicas))
+
+
+def alter_topic(image: Image, request: pb.AlterTopic) -> Image:
+    topic = image.topic(request.name)
+    for name in request.reset:
+        check_setting_name(name)
+    kept = {name: value for name, value in topic.overrides.items() if name not in request.reset}
+    topic = replace(topic, overrides=check_settings({**kept, **request.settings}, topic.replica_count))
+    if request.HasField("partitions"):
+        if request.partitions < len(topic.partitions):
+            raise Fault(
+                Code.INVALID_PARTITIONS,
+                f"topic {topic.name!r} has {len(topic.partitions)} partitions and cannot shrink to "
+                f"{request.partitions}: partitions can only be added",
+            )
+        topic = _grow(image, topic, request.partitions, topic.replica_count)
+    # With a lower min.insync.replicas the high watermark may move again, and leave the eligible replicas behind.
+    return image.with_topic(topic).map_partitions(
+        lambda other, p: with_isr(p, p.isr, topic.min_isr(p)) if other is topic else p
+    )
+
+
+def delete_topic(image: Image, request: pb.DeleteTopic) -> Image:
+    topic = image.topic(request.name)
+    return replace(image, topics={name: other for name, other in image.topics.items() if other is not topic})
+
+
+def _grow(image: Image, topic: Topic, partitions: int, replicas: int) -> Topic:
+    added = partitions - len(topic.partitions)
+    present = sum(len(other.partitions) for other in image.topics.values())
+    if present + added > MAX_PARTITIONS:
+        raise Fault(
+            Code.INVALID_PARTITIONS,
+            f"{added} more partitions would take the cluster, which has {present}, past its limit of "
+            f"{MAX_PARTITIONS}: ask for fewer, or delete a topic",
+        )
+    new = [
+        Partition(index, nodes, isr=nodes, leader=None)
+        for index, nodes in enumerate(place(image, topic.partitions, added, replicas), start=len(topic.partitions))
+    ]
+    grown = replace(topic, partitions=(*topic.partitions, *new))
+    # An empty log is complete on every replica, so one that is down stays eligible if the others are too few.
+    started = [with_isr(p, image.live_epochs, grown.min_isr(p)) for p in new]
+    return replace(topic, partitions=(*topic.partitions, *(replace(p, leader=(*p.isr, None)[0]) for p in started)))
