@@ -1,0 +1,40 @@
+"""Consumer groups as pure logic: events and the time go in, replies and records to store come out."""
+
+from skidway.coordinator.groups.limits import check_group_name, processing_timeout_ms, session_timeout_ms
+from skidway.coordinator.groups.model import (
+    Assigned,
+    Assignment,
+    Beat,
+    GroupState,
+    GroupView,
+    MemberView,
+    Offset,
+    Partition,
+    PartitionView,
+    Summary,
+    TopicShape,
+)
+from skidway.coordinator.groups.records import PROBE, StateRecord
+from skidway.coordinator.groups.shard import PROBE_INTERVAL, Ready, Shard
+
+__all__ = [
+    "PROBE",
+    "PROBE_INTERVAL",
+    "Assigned",
+    "Assignment",
+    "Beat",
+    "GroupState",
+    "GroupView",
+    "MemberView",
+    "Offset",
+    "Partition",
+    "PartitionView",
+    "Ready",
+    "Shard",
+    "StateRecord",
+    "Summary",
+    "TopicShape",
+    "check_group_name",
+    "processing_timeout_ms",
+    "session_timeout_ms",
+]

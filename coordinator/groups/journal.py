@@ -1,0 +1,47 @@
+"""Collects what an event asks to be stored, in an order of which every prefix is a safe state to recover."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from skidway.coordinator.groups.model import Commit, Member, Partition
+from skidway.coordinator.groups.records import StateRecord, commit_record, member_record
+
+
+class Removal(NamedTuple):
+    group: str
+    member_id: str
+    reason: str
+
+
+class Ready(NamedTuple):
+    """What to do after an event. No reply may go out before these records, and all earlier ones, are replicated."""
+
+    records: list[StateRecord]
+    changed: list[tuple[str, str]]  # The group and id of each member whose waiting heartbeat should look again.
+    expelled: list[Removal]  # For the log: members removed against their will.
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.ready = Ready([], [], [])
+        self.epoch = 0
+
+    def next_epoch(self) -> int:
+        """Every epoch drawn is stored in a record of its own, so epochs never outrun the offsets of the log.
+
+        A coordinator that starts counting at the log's end therefore repeats none, even of members long gone.
+        """
+        self.epoch += 1
+        return self.epoch
+
+    def member(self, group: str, member_id: str, member: Member | None) -> None:
+        self.ready.records.append(member_record(group, member_id, member))
+        self.ready.changed.append((group, member_id))
+
+    def commit(self, group: str, partition: Partition, commit: Commit | None) -> None:
+        self.ready.records.append(commit_record(group, partition, commit))
+
+    def take(self) -> Ready:
+        ready, self.ready = self.ready, Ready([], [], [])
+        return ready

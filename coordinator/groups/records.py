@@ -1,0 +1,129 @@
+"""How members and commits are stored in the commits topic.
+
+Key and value each begin with a format version; the batch around them carries the checksum. The last record of a key is
+the whole truth about it, so compaction changes nothing that a coordinator reads.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from skidway.coordinator.groups.model import Commit, Holding, Member, Partition
+from skidway.internal.v1 import group_state_pb2 as pb
+from skidway.wire.errors import Code, Fault
+
+_VERSION = b"\x01"
+
+
+class StateRecord(NamedTuple):
+    key: bytes
+    value: bytes | None
+
+
+class CommitChange(NamedTuple):
+    group: str
+    partition: Partition
+    commit: Commit | None
+
+
+class MemberChange(NamedTuple):
+    group: str
+    member_id: str
+    member: Member | None
+
+
+PROBE = StateRecord(_VERSION + pb.GroupKey(probe=True).SerializeToString(), _VERSION)
+
+
+def commit_record(group: str, partition: Partition, commit: Commit | None) -> StateRecord:
+    named = pb.StoredPartition(topic_id=partition.topic_id, partition=partition.number)
+    key = _VERSION + pb.GroupKey(group=group, commit=named).SerializeToString()
+    if commit is None:
+        return StateRecord(key, None)
+    value = pb.StoredCommit(
+        offset=commit.offset,
+        leader_epoch=commit.leader_epoch,
+        metadata=commit.metadata,
+        committed_ms=commit.committed_ms,
+    )
+    return StateRecord(key, _VERSION + value.SerializeToString())
+
+
+def member_record(group: str, member_id: str, member: Member | None) -> StateRecord:
+    key = _VERSION + pb.GroupKey(group=group, member=member_id).SerializeToString()
+    if member is None:
+        return StateRecord(key, None)
+    value = pb.StoredMember(
+        joined_epoch=member.joined_epoch,
+        epoch=member.epoch,
+        topics=member.topics,
+        instance_id=member.instance_id,
+        client_name=member.client_name,
+        session_timeout_ms=member.session_timeout_ms,
+        processing_timeout_ms=member.processing_timeout_ms,
+        away=member.away,
+    )
+    for partition, holding in sorted(member.holdings.items()):
+        if not value.holdings or value.holdings[-1].topic_id != partition.topic_id:
+            value.holdings.add(topic_id=partition.topic_id)
+        lists = value.holdings[-1]
+        lists.partitions.append(partition.number)
+        lists.granted_epochs.append(holding.granted_epoch)
+        lists.revoked_epochs.append(holding.revoked_epoch)
+    return StateRecord(key, _VERSION + value.SerializeToString())
+
+
+def decode(record: StateRecord) -> CommitChange | MemberChange | None:
+    """None for a record that holds no state. Raises rather than guess at one that this release cannot read."""
+    try:
+        key = pb.GroupKey.FromString(_body(record.key))
+        body = None if record.value is None else _body(record.value)
+        if key.HasField("commit"):
+            partition = Partition(key.commit.topic_id, key.commit.partition)
+            return CommitChange(key.group, partition, None if body is None else _commit(body))
+        if key.HasField("member"):
+            return MemberChange(key.group, key.member, None if body is None else _member(key.member, body))
+    except (DecodeError, ValueError) as error:
+        raise Fault(Code.LOG_DAMAGED, f"a record of the commits topic cannot be decoded: {error}") from error
+    return None
+
+
+def _body(stored: bytes) -> bytes:
+    if stored[:1] > _VERSION:
+        raise Fault(
+            Code.INTERNAL,
+            f"the commits topic holds a record of format {stored[0]}, and this release reads only format "
+            f"{_VERSION[0]}: upgrade this broker",
+        )
+    if stored[:1] != _VERSION:
+        raise ValueError("it has no format version")
+    return stored[1:]
+
+
+def _commit(body: bytes) -> Commit:
+    stored = pb.StoredCommit.FromString(body)
+    return Commit(stored.offset, stored.leader_epoch, stored.metadata, stored.committed_ms)
+
+
+def _member(member_id: str, body: bytes) -> Member:
+    stored = pb.StoredMember.FromString(body)
+    return Member(
+        id=member_id,
+        joined_epoch=stored.joined_epoch,
+        epoch=stored.epoch,
+        topics=tuple(stored.topics),
+        instance_id=stored.instance_id,
+        client_name=stored.client_name,
+        session_timeout_ms=stored.session_timeout_ms,
+        processing_timeout_ms=stored.processing_timeout_ms,
+        away=stored.away,
+        holdings={
+            Partition(lists.topic_id, number): Holding(granted, revoked)
+            for lists in stored.holdings
+            for number, granted, revoked in zip(
+                lists.partitions, lists.granted_epochs, lists.revoked_epochs, strict=True
+            )
+        },
+    )

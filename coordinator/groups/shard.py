@@ -1,0 +1,283 @@
+"""The groups that live in one partition of the commits topic.
+
+Use: `replay` every stored record, `start`, then feed events. State changes at once, ahead of the log, so after each
+event the caller must `take` the records, append them in order, and hold every reply, refusals too, until all records so
+far are replicated. If a write fails, the shard is ahead of the log for good: throw it away and replay a new one.
+
+A coordinator that was replaced without knowing it must not keep members alive, so the caller also answers a heartbeat
+only on the strength of a write begun at most PROBE_INTERVAL before it arrived; `start` adds that much to every session.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from skidway.coordinator.groups import limits, records
+from skidway.coordinator.groups.commits import Commits
+from skidway.coordinator.groups.journal import Journal, Ready
+from skidway.coordinator.groups.membership import Membership, fenced
+from skidway.coordinator.groups.model import (
+    Assigned,
+    Assignment,
+    Beat,
+    Commit,
+    GroupView,
+    Member,
+    MemberView,
+    Offset,
+    Partition,
+    PartitionView,
+    Summary,
+    TopicShape,
+)
+from skidway.wire.errors import Code, Fault
+
+__all__ = ["PROBE_INTERVAL", "Ready", "Shard"]
+
+PROBE_INTERVAL = 1.0
+_LEAVERS_KEPT = 1024
+
+
+class Shard:
+    def __init__(self) -> None:
+        self._journal = Journal()
+        self._commits = Commits(self._journal)
+        self._memberships: dict[str, Membership] = {}  # Only those with members.
+        self._replayed: dict[tuple[str, str], Member] = {}
+        self._topics: Mapping[str, TopicShape] = {}
+        self._names: dict[str, str] = {}  # By topic id.
+        # A join can be overtaken by its own leave, and would then hold partitions for a whole session.
+        self._leavers: dict[tuple[str, str], None] = {}
+
+    def replay(self, record: records.StateRecord) -> None:
+        change = records.decode(record)
+        if isinstance(change, records.CommitChange):
+            self._commits.replay(*change)
+        elif change is not None and change.member is not None:
+            self._replayed[change.group, change.member_id] = change.member
+        elif change is not None:
+            self._replayed.pop((change.group, change.member_id), None)
+
+    def start(self, topics: Mapping[str, TopicShape], log_end_offset: int, now: float) -> None:
+        """`topics` must be no older than any that an earlier coordinator had, or commits on newer ones are deleted."""
+        self._journal.epoch = log_end_offset
+        self._set_topics(topics)
+        self._commits.keep_only(self._names)
+        by_group: dict[str, list[Member]] = {}
+        for (group, _), member in sorted(self._replayed.items()):
+            by_group.setdefault(group, []).append(member)
+        self._replayed.clear()
+        for group, members in by_group.items():
+            self._memberships[group] = Membership(group, self._journal, topics)
+            self._memberships[group].restore(members, now + PROBE_INTERVAL)
+
+    def take(self) -> Ready:
+        return self._journal.take()
+
+    def set_topics(self, topics: Mapping[str, TopicShape], now: float) -> None:
+        changed = frozenset(name for name, _ in topics.items() ^ self._topics.items())
+        if not changed:
+            return
+        deleted = any(name in self._topics for name in changed)
+        self._set_topics(topics)
+        if deleted:
+            self._commits.keep_only(self._names)
+        for membership in self._memberships.values():
+            membership.set_topics(topics, changed, now)
+
+    def expire(self, now: float) -> None:
+        for group, membership in list(self._memberships.items()):
+            membership.expire(now)
+            self._forget_if_empty(group)
+
+    def next_deadline(self) -> float | None:
+        """When to call `expire`. Only an event that changes a member can bring it forward."""
+        return min((at for membership in self._memberships.values() for at in membership.deadlines()), default=None)
+
+    def heartbeat(self, beat: Beat, now: float) -> int:
+        """Returns the member's epoch. If that is the one it sent, it has nothing new to learn from `assignment`."""
+        limits.check_beat(beat)
+        if (beat.group, beat.member_id) in self._leavers:
+            raise fenced(beat.group, beat.member_id)
+        if beat.epoch == 0:
+            self._check_room(beat.group)
+        membership = self._membership(beat.group)
+        membership.heartbeat(beat, now)
+        self._memberships[beat.group] = membership
+        return membership.members[beat.member_id].epoch
+
+    def member(self, group: str, member_id: str) -> Member:
+        return self._membership(group).find(member_id)
+
+    def assignment(self, group: str, member_id: str) -> Assignment:
+        member = self.member(group, member_id)
+        partitions = [
+            Assigned(self._names[key.topic_id], key.topic_id, key.number, self._commits.offset(group, key))
+            for key, holding in member.holdings.items()
+            if not holding.revoked_epoch
+        ]
+        return Assignment(
+            epoch=member.epoch,
+            partitions=tuple(sorted(partitions, key=lambda assigned: (assigned.topic, assigned.partition))),
+            missing_topics=tuple(name for name in member.topics if name not in self._topics),
+            more_coming=self._memberships[group].awaits_partitions(member_id),
+        )
+
+    def leave(self, group: str, member_id: str, now: float, *, for_good: bool = False) -> None:
+        limits.check_group_name(group)
+        limits.check_name("member id", member_id)
+        self._membership(group).leave(member_id, now, for_good=for_good)
+        self._forget_if_empty(group)
+        self._leavers[group, member_id] = None
+        if len(self._leavers) > _LEAVERS_KEPT:
+            del self._leavers[next(iter(self._leavers))]
+
+    def commit(
+        self, group: str, member_id: str, epoch: int, offsets: Sequence[Offset], wall_ms: int, *, whole: bool = False
+    ) -> list[Fault | None]:
+        """Stores the offsets that the caller may commit, and says why not for each of the rest.
+
+        An empty `member_id` commits from outside the group. With `whole`, one refusal raises and nothing is stored.
+        """
+        limits.check_group_name(group)
+        limits.check_name("member id", member_id, required=False)
+        member = None
+        if member_id:
+            member = self._membership(group).find(member_id, epoch)
+        else:
+            self._check_empty(group, "its commits can be set only by them")
+            self._check_room(group)
+        results: list[Fault | None] = []
+        accepted: dict[Partition, Commit] = {}
+        for offset in offsets:
+            try:
+                partition = self._check_offset(offset)
+                if member is not None:
+                    _check_holds(group, member, epoch, partition, offset.topic)
+            except Fault as fault:
+                if whole:
+                    raise
+                results.append(fault)
+            else:
+                accepted[partition] = Commit(offset.offset, offset.leader_epoch, offset.metadata, wall_ms)
+                results.append(None)
+        for partition, commit in accepted.items():
+            self._commits.put(group, partition, commit)
+        return results
+
+    def commits(self, group: str) -> list[Offset]:
+        limits.check_group_name(group)
+        offsets = [
+            Offset(self._names[key.topic_id], key.number, held.offset, key.topic_id, held.metadata, held.leader_epoch)
+            for key, held in self._commits.of(group).items()
+        ]
+        return sorted(offsets, key=lambda offset: (offset.topic, offset.partition))
+
+    def delete(self, group: str) -> None:
+        self._check_exists(group)
+        self._check_empty(group, "it cannot be deleted")
+        self._membership(group).clear()
+        self._forget_if_empty(group)
+        self._commits.delete_group(group)
+
+    def summaries(self) -> list[Summary]:
+        return [self._summary(group) for group in sorted(self._memberships.keys() | self._commits.groups)]
+
+    def describe(self, group: str) -> GroupView:
+        self._check_exists(group)
+        summary, membership = self._summary(group), self._membership(group)
+        partitions = []
+        for name in summary.topics:
+            shape = self._topics.get(name, TopicShape("", 0))
+            for number in range(shape.partitions):
+                key = Partition(shape.id, number)
+                holder = membership.holders.get(key)
+                member_id, position = (None, None) if holder is None else (holder.id, holder.positions.get(key))
+                committed = self._commits.offset(group, key)
+                partitions.append(PartitionView(name, shape.id, number, member_id, position, committed))
+        members = [
+            MemberView(member.id, member.instance_id, member.client_name, member.topics, member.away)
+            for _, member in sorted(membership.members.items())
+        ]
+        return GroupView(summary, tuple(members), tuple(partitions))
+
+    def _summary(self, group: str) -> Summary:
+        membership = self._membership(group)
+        topics = {name for member in membership.members.values() for name in member.topics}
+        topics.update(self._names[key.topic_id] for key in (*self._commits.of(group), *membership.holders))
+        return Summary(group, membership.state, membership.live, tuple(sorted(topics)))
+
+    def _set_topics(self, topics: Mapping[str, TopicShape]) -> None:
+        self._topics = topics
+        self._names = {shape.id: name for name, shape in topics.items()}
+
+    def _membership(self, group: str) -> Membership:
+        return self._memberships.get(group) or Membership(group, self._journal, self._topics)
+
+    def _forget_if_empty(self, group: str) -> None:
+        if group in self._memberships and not self._memberships[group].members:
+            del self._memberships[group]
+
+    def _exists(self, group: str) -> bool:
+        return group in self._memberships or group in self._commits.groups
+
+    def _check_exists(self, group: str) -> None:
+        limits.check_group_name(group)
+        if not self._exists(group):
+            raise Fault(
+                Code.UNKNOWN_GROUP,
+                f"group {group!r} does not exist: it has no members and no commits; see `skidway group list`",
+            )
+
+    def _check_empty(self, group: str, consequence: str) -> None:
+        if live := self._membership(group).live:
+            raise Fault(
+                Code.GROUP_NOT_EMPTY,
+                f"group {group!r} has live members ({live}), so {consequence}: stop its consumers first; one that "
+                "has crashed counts until its session timeout has passed",
+            )
+
+    def _check_room(self, group: str) -> None:
+        if self._exists(group):
+            return
+        count = len(self._commits.groups) + sum(name not in self._commits.groups for name in self._memberships)
+        if count >= limits.MAX_GROUPS_PER_SHARD:
+            raise Fault(
+                Code.LIMIT_EXCEEDED,
+                f"group {group!r} cannot be created: its partition of the commits topic holds {count:,} groups, "
+                "which is the limit; remove unused ones with `skidway group delete`",
+            )
+
+    def _check_offset(self, offset: Offset) -> Partition:
+        shape = self._topics.get(offset.topic)
+        if shape is None:
+            raise Fault(Code.UNKNOWN_TOPIC, f"topic {offset.topic[:255]!r} does not exist, so it takes no commits")
+        if offset.topic_id and offset.topic_id != shape.id:
+            raise Fault(
+                Code.UNKNOWN_TOPIC,
+                f"topic {offset.topic!r} was deleted and created again: old offsets mean nothing in the new one",
+            )
+        if not 0 <= offset.partition < shape.partitions:
+            raise Fault(
+                Code.UNKNOWN_PARTITION,
+                f"topic {offset.topic!r} has no partition {offset.partition}: use 0 to {shape.partitions - 1}",
+            )
+        if offset.offset < 0:
+            raise Fault(Code.INVALID_ARGUMENT, f"offset {offset.offset} is negative: commit the next offset to read")
+        if (size := len(offset.metadata.encode())) > limits.MAX_METADATA_BYTES:
+            raise Fault(
+                Code.LIMIT_EXCEEDED,
+                f"a commit's metadata has {size:,} bytes: shorten it to {limits.MAX_METADATA_BYTES:,} or fewer",
+            )
+        return Partition(shape.id, offset.partition)
+
+
+def _check_holds(group: str, member: Member, epoch: int, partition: Partition, topic: str) -> None:
+    holding = member.holdings.get(partition)
+    # An older epoch is from an earlier time of owning it, and another member may have committed since.
+    if holding is None or epoch < holding.granted_epoch:
+        raise Fault(
+            Code.FENCED_MEMBER,
+            f"member {member.id!r} of group {group!r} does not own partition {partition.number} of {topic!r}, or has "
+            "lost it since reading it: its owner reads on from the last commit",
+        )
