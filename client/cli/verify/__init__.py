@@ -1,0 +1,1 @@
+"""`skidway verify`: a workload, and a pure checker of what became of it."""
