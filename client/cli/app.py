@@ -20,7 +20,11 @@ BAD_USAGE = 2
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
-_COMMANDS: dict[str, tuple[str, str]] = {}
+_COMMANDS = {
+    "topic": ("topic:app", "Create, inspect, change and delete topics."),
+    "group": ("group:app", "Inspect consumer groups, and move their commits."),
+    "cluster": ("cluster:app", "See the brokers and their health."),
+}
 
 _HELP = """A partitioned, replicated message log.
 
@@ -83,9 +87,9 @@ def run(app: App, argv: Sequence[str] | None = None) -> int:
 
 
 def _is_client_error(error: Exception) -> bool:
-    import skidway.client
+    from skidway.client import SkidwayError
 
-    return isinstance(error, getattr(skidway.client, "SkidwayError", ()))
+    return isinstance(error, SkidwayError)
 
 
 def _fail(message: str, code: int) -> int:

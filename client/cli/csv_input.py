@@ -10,7 +10,7 @@ import csv
 import json
 import re
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -23,6 +23,7 @@ _SAMPLE_LINES = 200
 _ENOUGH_SINGLE_CELLS = 8
 _SEP_LINE = re.compile(r'"?sep=(.)"?', re.IGNORECASE)
 _FENCE = re.compile(r"```\w*")
+_NUMERIC = re.compile(r"[-+]?[0-9][-0-9.,:/ TZ]*")
 _quote = json.JSONEncoder(ensure_ascii=False).encode
 
 _Rows = list[tuple[int, list[str]]]
@@ -63,12 +64,13 @@ def read_rows(
     key_field: str | None,
     delimiter: str | None,
     header_line: int | None,
+    columns: Sequence[str] | None,
     note: Callable[[str], None],
 ) -> Iterator[tuple[int, bytes | None, bytes] | None]:
-    """Yield (line, key, value) for each row, and None where reading on may block."""
+    """Yield (line, key, value) for each row, and None where reading on may block. With `columns` there is no header."""
     csv.field_size_limit(MAX_LINE_BYTES)
     lines = _Lines(batches)
-    layout = _find_layout(lines, key_field, delimiter, header_line)
+    layout = _find_layout(lines, key_field, delimiter, header_line, headless=columns is not None)
     if layout is None:
         return
     for text in islice(lines, layout.header_line - 1):
@@ -76,18 +78,27 @@ def read_rows(
             note(f"line {lines.number} is above the header and is left out: {text.strip()[:60]}")
 
     rows = _rows(lines, layout.delimiter)
-    header_at, names = next(rows)
-    names = _column_names(names, header_at)
+    header_at, cells = (1, list(columns)) if columns else next(rows)
+    header = "--columns" if columns else f"the header on line {header_at}"
+    names = _column_names(cells, header_at)
+    if not columns and not header_line and _NUMERIC.fullmatch(names[0]):
+        raise UsageError(
+            f"line {header_at} begins with {names[0][:40]!r}, like data and unlike a header: name the columns with "
+            f"--columns A,B,... or, if it is the header, add --header-line {header_at}"
+        )
     key_name = None if key_field is None else find_field([name for name in names if name], key_field, header_at)
     key_column = None if key_name is None else names.index(key_name)
     labels = [(column, _quote(name) + ":") for column, name in enumerate(names) if name]
     unnamed = [column for column, name in enumerate(names) if not name]
-    width, reads = len(names), lines.reads
+    width, reads, first_row = len(names), lines.reads, True
     for number, cells in rows:
         if any(cells) and not (len(cells) == 1 and _FENCE.fullmatch(cells[0]) and width > 1):
             if len(cells) < width or any(cells[width:]) or (unnamed and any(cells[column] for column in unnamed)):
-                raise UsageError(_misfit(number, cells, header_at, names, layout.delimiter))
+                raise UsageError(_misfit(number, cells, header, names, layout.delimiter))
             key = None if key_column is None else cells[key_column].encode() or None
+            if "" in cells and (oddity := _oddity(cells, width, first_row and key_column is not None and key is None)):
+                note(f"line {number} {oddity}; it is a record like any other")
+            first_row = False
             members = ",".join([label + _quote(cells[column]) for column, label in labels])
             yield number, key, f"{{{members}}}".encode()
         if not lines.waiting or reads != lines.reads:
@@ -130,20 +141,27 @@ def _column_names(cells: list[str], line: int) -> list[str]:
     return [names[0] or ("" if "index" in names else "index"), *names[1:]]
 
 
-def _misfit(line: int, cells: list[str], header_line: int, names: list[str], delimiter: str) -> str:
+def _oddity(cells: list[str], width: int, keyless_first_row: bool) -> str | None:
+    """Rows that may not be data. They are pointed out and kept, because only their author can tell."""
+    if "" in cells[:width] and cells[0].lower().rstrip(":") in ("total", "totals", "grand total", "sum"):
+        return "looks like a row of totals"
+    return "is the first row and has no key, like a row of units" if keyless_first_row else None
+
+
+def _misfit(line: int, cells: list[str], header: str, names: list[str], delimiter: str) -> str:
     if len(cells) < len(names):
-        cause = f"has {len(cells)} of the {len(names)} cells that the header on line {header_line} names"
+        cause = f"has {len(cells)} of the {len(names)} cells that {header} names"
         return f"line {line} {cause}: add the missing ones, or remove the line"
     column = next(i for i, cell in enumerate(cells) if cell and (i >= len(names) or not names[i]))
     return (
-        f"line {line} has {cells[column][:40]!r} in column {column + 1}, which the header on line {header_line} does "
+        f"line {line} has {cells[column][:40]!r} in column {column + 1}, which {header} does "
         f"not name: quote cells that contain {delimiter!r}, name the column, or give the header's place with "
         "--header-line"
     )
 
 
 def _find_layout(
-    lines: _Lines, key_field: str | None, delimiter: str | None, header_line: int | None
+    lines: _Lines, key_field: str | None, delimiter: str | None, header_line: int | None, *, headless: bool
 ) -> _Layout | None:
     """Read no further than it takes to see a header and a row, so that a slow pipe is not held up."""
     skip = (header_line or 1) - 1
@@ -153,7 +171,8 @@ def _find_layout(
         if sample and not header_line and (told := _SEP_LINE.fullmatch(sample[0].rstrip("\n"))):
             delimiter, sample[0] = delimiter or told[1], "\n"
         tables = {each: _sample_rows(sample, each, skip) for each in delimiter or _DELIMITERS}
-        if not more or len(sample) == _SAMPLE_LINES or any(_settled(rows, key_field) for rows in tables.values()):
+        settled = any(bool(rows) if headless else _settled(rows, key_field) for rows in tables.values())
+        if settled or not more or len(sample) == _SAMPLE_LINES:
             break
     if not any(line.strip() for line in sample):
         if header_line and lines.waiting:
@@ -162,6 +181,8 @@ def _find_layout(
             return None
         raise UsageError(f"line 1 to line {_SAMPLE_LINES} are blank: give the header's place with --header-line")
     chosen = _choose_delimiter(tables)
+    if headless:
+        return _Layout(chosen, 1)
     if not tables[chosen] and not header_line:
         return None if not more and len(sample) < _SAMPLE_LINES and '"' not in "".join(sample) else _Layout(chosen, 1)
     return _Layout(chosen, header_line or _choose_header(tables[chosen], key_field))
@@ -220,13 +241,15 @@ def _choose_header(rows: _Rows, key_field: str | None) -> int:
         if not wide or (wide[0] > 0 and len(rows[0][1]) == 1 and len(rows[-1][1]) == 1):
             return rows[0][0]
     first = wide[0]
+    if first and len(rows[first - 1][1]) == 2 and not rows[first - 1][1][0] and _NUMERIC.fullmatch(rows[first][1][0]):
+        return rows[first - 1][0]  # A data frame's index and its one column.
     if named is not None and named in wide and _filled(rows[named][1]) > _filled(rows[first][1]):
         return rows[named][0]
     for index in range(first + 1, len(rows)):
         line, cells = rows[index]
         if _reach(cells) > _reach(rows[first][1]):
             stands_apart = line > rows[index - 1][0] + 1
-            could_name = all(cell and not re.fullmatch(r"[-+0-9.,:/ ]+", cell) for cell in cells[: _reach(cells)])
+            could_name = all(cell and not _NUMERIC.fullmatch(cell) for cell in cells[: _reach(cells)])
             return line if stands_apart and could_name else rows[first][0]
     return rows[first][0]
 

@@ -31,6 +31,7 @@ class Options:
     skip_blank: bool = False
     delimiter: str | None = None
     header_line: int | None = None
+    columns: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,14 +49,15 @@ def guess_format(name: str) -> Format:
 
 
 def read_chunks(batches: Iterable[list[bytes]], options: Options, note: Callable[[str], None]) -> Iterator[Chunk]:
-    """`note` hears of every line that is left out, other than blank ones."""
+    """`note` hears of lines that are left out, other than blank ones, and of lines that may not be meant as data."""
     if options.format == "lines":
         return _plain(batches, options)
     if options.format == "records":
         return _exported(batches)
     if options.format == "jsonl":
         return _gather(_json_lines(batches, options.key_field, note))
-    return _gather(csv_input.read_rows(batches, options.key_field, options.delimiter, options.header_line, note))
+    layout = options.delimiter, options.header_line, options.columns
+    return _gather(csv_input.read_rows(batches, options.key_field, *layout, note))
 
 
 def _numbered(batches: Iterable[list[bytes]]) -> Iterator[tuple[range, list[bytes]]]:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-Cell = str | int | None
+Cell = str | int | float | None
 
 
 def printable(text: str) -> str:
@@ -36,9 +36,9 @@ def show_table(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
     from rich.text import Text
 
     table = list(rows)
-    numeric = [any(isinstance(row[i], int) for row in table) for i in range(len(columns))]
+    numeric = [any(isinstance(row[i], int | float) for row in table) for i in range(len(columns))]
     texts = [[name.upper() for name in columns]]
-    texts += [["-" if cell in (None, "") else printable(str(cell)) for cell in row] for row in table]
+    texts += [[_cell(cell) for cell in row] for row in table]
     widths = [max(cell_len(row[i]) for row in texts) for i in range(len(columns))]
 
     def line(row: list[str]) -> str:
@@ -52,6 +52,12 @@ def show_table(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
         print(line(texts[0]))
     for row in texts[1:]:
         print(line(row))
+
+
+def _cell(cell: Cell) -> str:
+    if cell is None or cell == "":
+        return "-"
+    return f"{cell:.1f}" if isinstance(cell, float) else printable(str(cell))
 
 
 def count(number: int, noun: str) -> str:

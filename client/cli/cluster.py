@@ -1,0 +1,48 @@
+"""`skidway cluster`: the brokers and their health."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+
+from cyclopts import App
+
+from skidway.client.cli.options import DEFAULT_CONNECTION, Connection, Json
+from skidway.client.cli.output import count, show, show_json, show_table
+
+app = App(name="cluster")
+
+
+@app.command
+def status(*, json: Json = False, connection: Connection = DEFAULT_CONNECTION) -> None:
+    """Show the brokers, the controller, and how many partitions are in trouble.
+
+    ```
+    skidway cluster status
+    skidway cluster status --json | jq .under_replicated_partitions
+    ```
+    """
+    with connection.admin() as admin:
+        cluster = admin.describe_cluster()
+    if json:
+        show_json(asdict(cluster))
+        return
+    live = sum(broker.state == "live" for broker in cluster.brokers)
+    controller = "no controller" if cluster.controller is None else f"controller {cluster.controller}"
+    show(f"Cluster {cluster.cluster_id}: {live} of {count(len(cluster.brokers), 'broker')} live, {controller}")
+    show(
+        f"{count(cluster.topics, 'topic')}, {count(cluster.partitions, 'partition')} (Skidway's own included): "
+        f"{cluster.under_replicated_partitions:,} under-replicated, {cluster.leaderless_partitions:,} without a leader"
+    )
+    show()
+    show_table(
+        ("node", "address", "state", "role"),
+        [
+            (
+                b.node_id,
+                b.address,
+                b.state,
+                "controller" if b.node_id == cluster.controller else "voter" if b.voter else "broker",
+            )
+            for b in cluster.brokers
+        ],
+    )
