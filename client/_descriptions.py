@@ -1,0 +1,115 @@
+"""Turns the admin service's replies into the client's own values. What a reply leaves unset becomes None."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from skidway.client import _types as types
+from skidway.v1 import admin_pb2, broker_pb2
+from skidway.wire.errors import Code
+
+_BROKER_STATES: dict[int, types.BrokerState] = {
+    broker_pb2.BROKER_STATE_LIVE: "live",
+    broker_pb2.BROKER_STATE_STOPPING: "stopping",
+    broker_pb2.BROKER_STATE_FENCED: "fenced",
+}
+_GROUP_STATES: dict[int, types.GroupState] = {
+    admin_pb2.GROUP_STATE_EMPTY: "empty",
+    admin_pb2.GROUP_STATE_REBALANCING: "rebalancing",
+    admin_pb2.GROUP_STATE_STABLE: "stable",
+}
+
+
+def optional(message: Any, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None
+
+
+def topic_summary(topic: broker_pb2.TopicMetadata) -> types.TopicSummary:
+    return types.TopicSummary(
+        name=topic.name,
+        topic_id=topic.topic_id,
+        partitions=len(topic.partitions),
+        replicas=min((len(partition.replicas) for partition in topic.partitions), default=0),
+        compacted=topic.compacted,
+        under_replicated_partitions=sum(len(partition.isr) < len(partition.replicas) for partition in topic.partitions),
+        leaderless_partitions=sum(not partition.HasField("leader") for partition in topic.partitions),
+    )
+
+
+def topic(reply: admin_pb2.DescribeTopicResponse) -> types.TopicDescription:
+    return types.TopicDescription(
+        name=reply.topic.name,
+        topic_id=reply.topic.topic_id,
+        partitions=[_partition(*pair) for pair in zip(reply.topic.partitions, reply.offsets, strict=True)],
+        config=dict(sorted(reply.config.items())),
+        overridden=sorted(reply.overridden),
+    )
+
+
+def _partition(
+    partition: broker_pb2.PartitionMetadata, offsets: broker_pb2.PartitionOffsets
+) -> types.PartitionDescription:
+    known = not offsets.HasField("error") or int(offsets.error.code) == Code.OFFSET_NOT_AVAILABLE
+    return types.PartitionDescription(
+        partition=partition.partition,
+        leader=optional(partition, "leader"),
+        leader_epoch=partition.leader_epoch,
+        replicas=list(partition.replicas),
+        isr=list(partition.isr),
+        log_start_offset=offsets.log_start_offset if known else None,
+        high_watermark=offsets.high_watermark if known else None,
+        log_end_offset=offsets.log_end_offset if known else None,
+        size_bytes=offsets.size_bytes if known else None,
+        error=offsets.error.message or None,
+    )
+
+
+def cluster(reply: admin_pb2.DescribeClusterResponse) -> types.ClusterDescription:
+    return types.ClusterDescription(
+        cluster_id=reply.cluster_id,
+        controller=optional(reply, "controller"),
+        brokers=[
+            types.BrokerDescription(b.node_id, b.address, _BROKER_STATES.get(b.state, "unknown"), b.voter)
+            for b in reply.brokers
+        ],
+        topics=reply.topics,
+        partitions=reply.partitions,
+        under_replicated_partitions=reply.under_replicated_partitions,
+        leaderless_partitions=reply.leaderless_partitions,
+    )
+
+
+def group_summary(group: admin_pb2.GroupSummary) -> types.GroupSummary:
+    state = _GROUP_STATES.get(group.state, "unknown")
+    return types.GroupSummary(group.name, state, group.members, list(group.topics), group.coordinator)
+
+
+def group(reply: admin_pb2.DescribeGroupResponse) -> types.GroupDescription:
+    summary = group_summary(reply.group)
+    return types.GroupDescription(
+        name=summary.name,
+        state=summary.state,
+        coordinator=summary.coordinator,
+        topics=summary.topics,
+        members=[
+            types.GroupMember(m.member_id, m.instance_id or None, m.client_name, list(m.topics), m.away)
+            for m in reply.members
+        ],
+        partitions=[_group_partition(partition) for partition in reply.partitions],
+    )
+
+
+def _group_partition(partition: admin_pb2.GroupPartition) -> types.GroupPartition:
+    return types.GroupPartition(
+        topic=partition.topic,
+        partition=partition.partition,
+        member_id=partition.member_id or None,
+        current_offset=optional(partition, "current_offset"),
+        committed_offset=optional(partition, "committed_offset"),
+        log_start_offset=optional(partition, "log_start_offset"),
+        high_watermark=optional(partition, "high_watermark"),
+        log_end_offset=optional(partition, "log_end_offset"),
+        lag=optional(partition, "lag"),
+        lag_seconds=optional(partition, "lag_seconds"),
+        error=partition.error.message or None,
+    )

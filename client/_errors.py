@@ -1,0 +1,138 @@
+"""The exceptions that users see, and the one place where a broker's error becomes one of them."""
+
+from __future__ import annotations
+
+from skidway.wire.errors import Code, Fault
+
+
+class SkidwayError(Exception):
+    """The base of every error that the client raises. The message says what happened, to what, and what to do.
+
+    Attributes:
+        code: The broker's name for the cause, such as "UNKNOWN_TOPIC", or None if the client found the fault itself.
+        outcome_unknown: For a write, True if it may have taken effect and False if it certainly did not.
+    """
+
+    def __init__(self, message: str, *, code: str | None = None, outcome_unknown: bool = False) -> None:
+        super().__init__(message)
+        self.code = code
+        self.outcome_unknown = outcome_unknown
+
+
+class InvalidArgumentError(SkidwayError, ValueError):
+    """An argument, name or setting is not allowed. Nothing was changed."""
+
+
+class UnavailableError(SkidwayError):
+    """No broker could be reached, or the cluster could not do the work in the time allowed."""
+
+
+class ClosedError(SkidwayError):
+    """The client was closed."""
+
+
+class ForkError(SkidwayError):
+    """The client cannot work in this process because of a fork."""
+
+
+class UnknownTopicError(SkidwayError):
+    """The topic or partition does not exist, or the topic was deleted while in use."""
+
+
+class TopicExistsError(SkidwayError):
+    """A topic with this name exists."""
+
+
+class InvalidRecordError(InvalidArgumentError):
+    """The topic cannot take this record. It was not written."""
+
+
+class RecordTooLargeError(InvalidRecordError):
+    """The record is larger than the topic's max.message.bytes. It was not written."""
+
+
+class BufferFullError(SkidwayError):
+    """The producer's buffer had no room for the record. It was not written."""
+
+
+class DeliveryError(SkidwayError):
+    """Some records failed since the last flush. `__cause__` is the first of their errors.
+
+    Attributes:
+        not_written: How many records certainly were not written.
+        unknown: How many may or may not have been.
+    """
+
+    not_written: int
+    unknown: int
+
+
+class OffsetOutOfRangeError(SkidwayError):
+    """An offset lies outside its partition's log."""
+
+
+class RecordsDeletedError(OffsetOutOfRangeError):
+    """Retention deleted records before the consumer read them.
+
+    Attributes:
+        topic: The topic.
+        partition: The partition.
+        offset: The consumer's position, which is the first offset that is gone.
+        missing: How many offsets are gone. The log now starts at `offset + missing`.
+    """
+
+    topic: str
+    partition: int
+    offset: int
+    missing: int
+
+
+class LogDamagedError(SkidwayError):
+    """Stored records are damaged and cannot be read."""
+
+
+class UnknownGroupError(SkidwayError):
+    """No group has this name."""
+
+
+class GroupInUseError(SkidwayError):
+    """Live members of the group stand in the way."""
+
+
+class FencedError(SkidwayError):
+    """The commit was refused because the consumer no longer owns the partition. Polling joins the group again."""
+
+
+_CLASSES: dict[Code, type[SkidwayError]] = {
+    Code.INVALID_ARGUMENT: InvalidArgumentError,
+    Code.INVALID_TOPIC: InvalidArgumentError,
+    Code.INVALID_CONFIG: InvalidArgumentError,
+    Code.INVALID_PARTITIONS: InvalidArgumentError,
+    Code.INVALID_REPLICAS: InvalidArgumentError,
+    Code.UNKNOWN_TOPIC: UnknownTopicError,
+    Code.UNKNOWN_PARTITION: UnknownTopicError,
+    Code.TOPIC_EXISTS: TopicExistsError,
+    Code.OFFSET_OUT_OF_RANGE: OffsetOutOfRangeError,
+    Code.LOG_DAMAGED: LogDamagedError,
+    Code.RECORD_TOO_LARGE: RecordTooLargeError,
+    Code.INVALID_RECORD: InvalidRecordError,
+    Code.INVALID_TIMESTAMP: InvalidRecordError,
+    Code.UNKNOWN_GROUP: UnknownGroupError,
+    Code.FENCED_MEMBER: FencedError,
+    Code.GROUP_NOT_EMPTY: GroupInUseError,
+    Code.INSTANCE_IN_USE: GroupInUseError,
+    Code.GROUP_PROTOCOL_MISMATCH: GroupInUseError,
+}
+
+
+def from_fault(fault: Fault, message: str | None = None, *, outcome_unknown: bool = False) -> SkidwayError:
+    """The error to show for a fault, with the fault's own message unless another is given."""
+    kind = _CLASSES.get(fault.code, UnavailableError if fault.code.retriable else SkidwayError)
+    return kind(message or fault.message, code=fault.code.name, outcome_unknown=outcome_unknown)
+
+
+def fresh(error: SkidwayError) -> SkidwayError:
+    """A copy to raise, because one exception raised many times collects every traceback."""
+    copy = type(error)(*error.args)
+    copy.__dict__.update(error.__dict__)
+    return copy

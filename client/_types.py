@@ -1,0 +1,146 @@
+"""The values that the client returns. All are immutable. An offset that marks an end or a position means "next"."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+BrokerState = Literal["live", "stopping", "fenced", "unknown"]
+GroupState = Literal["empty", "rebalancing", "stable", "unknown"]
+
+
+class Receipt(NamedTuple):
+    """Where a record was written. The offset is None with acks=0."""
+
+    partition: int
+    offset: int | None
+
+
+class TopicPartition(NamedTuple):
+    """One partition of one topic. Equal to the plain tuple."""
+
+    topic: str
+    partition: int
+
+
+@dataclass(frozen=True, slots=True)
+class TopicSummary:
+    """A topic in brief; the numbers count partitions, except `replicas`, which is per partition."""
+
+    name: str
+    topic_id: str
+    partitions: int
+    replicas: int
+    compacted: bool
+    under_replicated_partitions: int
+    leaderless_partitions: int
+
+
+@dataclass(frozen=True, slots=True)
+class PartitionDescription:
+    """Who holds a partition, by node id, and its offsets, which are None with an `error` if no leader gave them."""
+
+    partition: int
+    leader: int | None
+    leader_epoch: int
+    replicas: list[int]
+    isr: list[int]
+    log_start_offset: int | None
+    high_watermark: int | None
+    log_end_offset: int | None
+    size_bytes: int | None
+    error: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class TopicDescription:
+    """A topic in full. `config` has every setting in force, and `overridden` names those that are not defaults."""
+
+    name: str
+    topic_id: str
+    partitions: list[PartitionDescription]
+    config: dict[str, str]
+    overridden: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class BrokerDescription:
+    """A member of the cluster, with the address that it advertises."""
+
+    node_id: int
+    address: str
+    state: BrokerState
+    voter: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterDescription:
+    """The brokers, the controller's node id (None while there is none), and counts of topics and partitions."""
+
+    cluster_id: str
+    controller: int | None
+    brokers: list[BrokerDescription]
+    topics: int
+    partitions: int
+    under_replicated_partitions: int
+    leaderless_partitions: int
+
+
+@dataclass(frozen=True, slots=True)
+class GroupSummary:
+    """A group in brief, with the number of its live members and the node id of its coordinator."""
+
+    name: str
+    state: GroupState
+    members: int
+    topics: list[str]
+    coordinator: int
+
+
+@dataclass(frozen=True, slots=True)
+class GroupMember:
+    """A member of a group. One that is `away` is static and has left; its partitions wait for it."""
+
+    member_id: str
+    instance_id: str | None
+    client_name: str
+    topics: list[str]
+    away: bool
+
+
+@dataclass(frozen=True, slots=True)
+class GroupPartition:
+    """How far a group has read one partition. `error` says why a value is None that should not be."""
+
+    topic: str
+    partition: int
+    member_id: str | None
+    current_offset: int | None
+    committed_offset: int | None
+    log_start_offset: int | None
+    high_watermark: int | None
+    log_end_offset: int | None
+    lag: int | None
+    lag_seconds: float | None
+    error: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class GroupDescription:
+    """A group in full, with the node id of its coordinator."""
+
+    name: str
+    state: GroupState
+    coordinator: int
+    topics: list[str]
+    members: list[GroupMember]
+    partitions: list[GroupPartition]
+
+
+@dataclass(frozen=True, slots=True)
+class SeekResult:
+    """How a group's commit on one partition moved. `old_offset` is None if there was no commit."""
+
+    partition: int
+    old_offset: int | None
+    new_offset: int
