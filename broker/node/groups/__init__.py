@@ -1,0 +1,5 @@
+"""Runs the group logic on the partitions of the commits topic that this node leads."""
+
+from skidway.broker.node.groups.service import Groups
+
+__all__ = ["Groups"]
