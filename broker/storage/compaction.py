@@ -1,0 +1,270 @@
+"""Keeps each key's newest record in the closed segments below the high watermark.
+
+A pass maps the keys of the uncompacted part, up to a fixed number of them, and then rewrites the segments up to there,
+oldest first, so that a tombstone never goes before the records that it deletes. Each rewritten segment is committed
+by saving the log's state. The work is done off the loop in steps of a few milliseconds, which is how it shares the
+interpreter, and any truncation voids it.
+"""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+
+from skidway.broker.storage.disk import Disk
+from skidway.broker.storage.epochs import Epochs
+from skidway.broker.storage.files import remove_if_present
+from skidway.broker.storage.log import Log
+from skidway.broker.storage.reserve import reserve_bytes
+from skidway.broker.storage.scan import Batch, Hole, walk_segment
+from skidway.broker.storage.segment import Segment, fillers
+from skidway.broker.storage.sieve import RECORDS_PER_PAUSE, Sieve, Tombstones, emptied, entries
+from skidway.broker.storage.work import Worker
+from skidway.coordinator.metadata.topic_config import TopicConfig
+from skidway.wire.batch import read_body, read_header
+
+MAX_KEYS = 250_000
+
+# Work is counted in records; these are the other costs in that unit.
+_STEP_WORK = 1000
+_BATCH_WORK = 4
+_COMMIT_WORK = 2000
+_BYTES_PER_WORK = 1024
+
+_WRITE_BYTES = 256 * 1024
+_IDLE_REWRITE_BYTES_PER_MS = 200
+
+
+def eligible_segments(log: Log) -> list[Segment]:
+    """Closed, committed, and after any damage, which cannot be copied."""
+    state = log.state
+    after = state.damage[-1].end_offset if state.damage else 0
+    return [s for s in state.segments[:-1] if after <= s.base_offset and s.next_offset <= state.high_watermark]
+
+
+def is_due(log: Log, now_ms: int, last_pass_ms: int | None) -> bool:
+    """A pass rewrites everything, so it waits for new data or for time in proportion to what is already compact."""
+    segments = eligible_segments(log)
+    dirty = sum(segment.size for segment in segments if segment.next_offset > log.state.compacted_below)
+    clean = sum(segment.size for segment in segments) - dirty
+    if dirty and 2 * dirty >= clean:
+        return True
+    if last_pass_ms is not None and 0 <= now_ms - last_pass_ms < clean // _IDLE_REWRITE_BYTES_PER_MS:
+        return False
+    keep_from = _keep_tombstones_from(log)
+    return dirty > 0 or any(
+        (segment.purge_due_ms is not None and segment.purge_due_ms <= now_ms)
+        or (segment.held_tombstone is not None and (keep_from is None or segment.held_tombstone < keep_from))
+        for segment in segments
+    )
+
+
+def _keep_tombstones_from(log: Log) -> int | None:
+    # The records that a tombstone deletes may lie in or before the damage, out of reach.
+    return 0 if log.damage else log.keep_tombstones_from
+
+
+class _MetDamage(Exception):
+    def __init__(self, offset: int) -> None:
+        self.offset = offset
+
+
+@dataclass(slots=True)
+class _Output:
+    """A staged segment that is to replace its sources."""
+
+    disk: Disk
+    segment: Segment
+    sources: list[Segment] = field(default_factory=list)
+    tombstones: Tombstones = field(default_factory=Tombstones)
+    pending: bytearray = field(default_factory=bytearray)
+    gap_epoch: int = -1
+    gap_end: int = 0  # Offsets from the segment's end up to here have been dropped, and need a filler.
+    changed: bool = False
+
+    def drop(self, batch: Batch) -> None:
+        # An epoch gets a filler of its own, so that a follower copying this log learns where each began.
+        if batch.header.leader_epoch != self.gap_epoch:
+            self.close_gap()
+        self.gap_epoch, self.gap_end = batch.header.leader_epoch, batch.header.next_offset
+
+    def keep(self, batch: bytes) -> None:
+        self.close_gap()
+        self._add(batch)
+
+    def close_gap(self) -> None:
+        for filler in fillers(self.segment.next_offset, self.gap_end, self.gap_epoch):
+            self._add(filler)
+
+    def _add(self, batch: bytes) -> None:
+        header = read_header(batch)
+        self.segment.note(header.size, header.next_offset, header.max_timestamp)
+        self.pending += batch
+        if len(self.pending) >= _WRITE_BYTES:
+            self.write()
+
+    def write(self) -> None:
+        space = self.disk.space()
+        # Compaction frees space, so it may borrow half the reserve.
+        if space.total_bytes and space.free_bytes - len(self.pending) < reserve_bytes(space) // 2:
+            raise OSError(errno.ENOSPC, "the disk is too full to compact")
+        self.disk.write(self.segment.path, self.segment.size - len(self.pending), bytes(self.pending))
+        self.pending.clear()
+        self.segment.store_marks(self.disk)
+
+
+class Compaction:
+    """One pass over one log. Call `step` until `finished`, or `abandon` it."""
+
+    def __init__(self, disk: Disk, worker: Worker, log: Log, config: TopicConfig, now_ms: int) -> None:
+        state = log.state
+        self.log = log
+        self.finished = False
+        self._disk = disk
+        self._worker = worker
+        self._cuts = state.cuts
+        self._segments = eligible_segments(log)
+        self._remaining = self._segments[:]
+        self._segment_bytes = config.segment_bytes
+        self._compacted_below = state.compacted_below
+        self._epochs = Epochs(state.epochs.entries)
+        self._retriable = state.producers.retriable_offsets()
+        self._sieve = Sieve(now_ms, config.delete_retention_ms, _keep_tombstones_from(log))
+        self._version = state.next_serial()
+        self._output: _Output | None = None
+        self._steps = self._run()
+
+    async def step(self) -> int:
+        """Returns the work done. After an error the pass must be abandoned."""
+        if self._is_void():
+            await self.abandon()
+            return 0
+        try:
+            work, output = await self._worker.run(self._advance)
+        except _MetDamage as damage:
+            if not self._is_void():
+                self.log.reader.examine(damage.offset)
+            await self.abandon()
+            return _STEP_WORK
+        if self._is_void() or (output and not self._may_purge(output.tombstones)):
+            await self.abandon()
+        elif output:
+            await self._commit(output)
+            work += _COMMIT_WORK
+        return work
+
+    async def abandon(self) -> None:
+        self.finished = True
+        await self._worker.run(self._remove_output)
+
+    def _is_void(self) -> bool:
+        log, state = self.log, self.log.state
+        if log.durability.retired or state.cuts != self._cuts or log.config is None or not log.config.compacts:
+            return True
+        return bool(self._remaining) and not state.holds(self._remaining[0])
+
+    def _may_purge(self, tombstones: Tombstones) -> bool:
+        keep_from = _keep_tombstones_from(self.log)
+        return keep_from is None or tombstones.purged_below <= keep_from
+
+    async def _commit(self, output: _Output) -> None:
+        state, segment = self.log.state, output.sources[0]
+        self._output = None
+        del self._remaining[: len(output.sources)]
+        if output.changed:
+            segment = output.segment
+            first = state.segment_number(segment.base_offset)
+            state.segments[first : first + len(output.sources)] = [segment]
+            state.obsolete += output.sources
+            state.purged_below = max(state.purged_below, output.tombstones.purged_below)
+            self.log.reader.forget_positions()
+        segment.purge_due_ms, segment.held_tombstone = output.tombstones.next_due_ms, output.tombstones.first_held
+        state.reshaped = True
+        if segment.next_offset >= self._sieve.mapped_below:
+            state.compacted_below = self._sieve.mapped_below
+            self.finished = True
+        if output.changed or self.finished:
+            await self.log.durability.save()
+
+    # What follows runs off the loop. It reads closed segments and writes only its own staged files.
+
+    def _advance(self) -> tuple[int, _Output | None]:
+        work = 0
+        while work < _STEP_WORK:
+            result = next(self._steps)
+            if isinstance(result, _Output):
+                return work, result
+            work += result
+        return work, None
+
+    def _run(self) -> Iterator[int | _Output]:
+        yield from self._map_keys()
+        sources = [segment for segment in self._segments if segment.base_offset < self._sieve.mapped_below]
+        sources.reverse()
+        while sources:
+            first = sources[-1]
+            staged = Segment(first.directory, first.base_offset, first.base_offset, version=self._version, staged=True)
+            output = self._output = _Output(self._disk, staged)
+            self._disk.create(staged.path)
+            while sources and (not output.sources or staged.size + sources[-1].size <= self._segment_bytes):
+                yield from self._copy(sources.pop(), output)
+            self._finish(output)
+            yield output
+
+    def _batches(self, segment: Segment) -> Iterator[Batch]:
+        for item in walk_segment(self._disk, segment, self._epochs.agrees, segment.start):
+            if isinstance(item, Hole):
+                raise _MetDamage(item.offset)
+            yield item
+
+    def _map_keys(self) -> Generator[int, None, None]:
+        sieve, newest = self._sieve, self._sieve.newest
+        for segment in self._segments:
+            if segment.next_offset <= self._compacted_below:
+                continue
+            for _, header, data in self._batches(segment):
+                if header.count and header.next_offset > self._compacted_below:
+                    for number, entry in enumerate(entries(read_body(data, 0, header), header), 1):
+                        if entry.key is not None and entry.offset >= self._compacted_below:
+                            if len(newest) >= MAX_KEYS and entry.key not in newest:
+                                sieve.mapped_below = entry.offset
+                                return
+                            newest[entry.key] = entry.offset
+                        if not number % RECORDS_PER_PAUSE:
+                            yield RECORDS_PER_PAUSE
+                    yield header.count % RECORDS_PER_PAUSE
+                yield _BATCH_WORK + header.size // _BYTES_PER_WORK
+        sieve.mapped_below = self._segments[-1].next_offset
+
+    def _copy(self, source: Segment, output: _Output) -> Generator[int, None, None]:
+        output.sources.append(source)
+        for batch in self._batches(source):
+            header = batch.header
+            result = yield from self._sieve.sift(batch, output.tombstones)
+            if result is None and header.base_offset in self._retriable:
+                result = emptied(header) if header.count else batch.data
+            if result is None:
+                output.drop(batch)
+                output.changed |= header.count > 0
+            else:
+                output.keep(result)
+                output.changed |= result is not batch.data
+            yield _BATCH_WORK + header.size // _BYTES_PER_WORK
+
+    def _finish(self, output: _Output) -> None:
+        segment, sources = output.segment, output.sources
+        output.close_gap()
+        output.changed |= len(sources) > 1 or segment.size != sources[0].size
+        if not output.changed:
+            self._remove_output()
+            return
+        output.write()
+        segment.first_write_ms, segment.last_write_ms = sources[0].first_write_ms, sources[-1].last_write_ms
+        self._disk.sync(segment.path)
+        self._disk.sync_dir(segment.directory)
+
+    def _remove_output(self) -> None:
+        if self._output is not None:
+            remove_if_present(self._disk, self._output.segment.path)
+            remove_if_present(self._disk, self._output.segment.index_path)

@@ -1,0 +1,347 @@
+"""One replica of one partition: batches at consecutive offsets, in segment files.
+
+Everything here runs on the event loop. An append either happens whole or leaves the log as it was, and offsets are
+reused only after a cut has been made durable.
+"""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import structlog
+
+from skidway.broker.storage.disk import Disk
+from skidway.broker.storage.durability import Durability
+from skidway.broker.storage.epochs import Epochs
+from skidway.broker.storage.producers import Producers
+from skidway.broker.storage.reader import Reader, replay
+from skidway.broker.storage.reserve import Reserve
+from skidway.broker.storage.scan import MAX_STORED_BATCH_BYTES, Batch, Hole
+from skidway.broker.storage.segment import Segment, fillers, is_filler
+from skidway.broker.storage.state import Damage, LogState
+from skidway.coordinator.metadata.topic_config import TopicConfig
+from skidway.wire.batch import BatchHeader, iter_batches, read_header, stamp, verify_checksum
+from skidway.wire.errors import Code, Fault
+
+__all__ = ["Appended", "Damage", "Log", "Shared"]
+
+logger = structlog.get_logger()
+
+DEFAULT_CONFIG = TopicConfig()
+_MIN_RETENTION_ROLL_BYTES = 1024 * 1024
+_MAX_GAP_OFFSETS = 2**44
+
+
+class Appended(NamedTuple):
+    base_offset: int
+    next_offset: int
+    duplicate: bool
+
+
+@dataclass(slots=True)
+class Shared:
+    """What the logs of one store have in common."""
+
+    disk: Disk
+    reserve: Reserve
+    on_damage: Callable[[Log], None]
+    unflushed_since_ms: dict[Log, int] = field(default_factory=dict)
+
+
+class Log:
+    """`state`, `durability` and `reader` are for the rest of this package only."""
+
+    def __init__(self, shared: Shared, state: LogState, durability: Durability, config: TopicConfig | None) -> None:
+        self.topic, self.topic_id, self.partition, _ = state.name
+        self.config = config
+        self.keep_tombstones_from: int | None = None
+        self.state = state
+        self.durability = durability
+        self.reader = Reader(shared.disk, state, lambda: shared.on_damage(self))
+        self._shared = shared
+        self._disk = shared.disk
+
+    @property
+    def start_offset(self) -> int:
+        return self.state.start_offset
+
+    @property
+    def end_offset(self) -> int:
+        return self.state.segments[-1].next_offset
+
+    @property
+    def high_watermark(self) -> int:
+        return self.state.high_watermark
+
+    @high_watermark.setter
+    def high_watermark(self, offset: int) -> None:
+        self.state.high_watermark = max(self.state.start_offset, min(offset, self.end_offset))
+
+    @property
+    def flushed_offset(self) -> int:
+        return self.durability.flushed_offset
+
+    @property
+    def needs_flush(self) -> bool:
+        return self.end_offset - self.durability.flushed_offset >= (self.config or DEFAULT_CONFIG).flush_messages
+
+    @property
+    def failed(self) -> bool:
+        """Whether a sync failed. Writes are then refused until the unflushed tail is cut or the broker restarts."""
+        return self.durability.sync_failure is not None
+
+    @property
+    def last_epoch(self) -> int:
+        return self.state.epochs.last
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(segment.size for segment in self.state.segments)
+
+    @property
+    def damage(self) -> Damage | None:
+        """The lowest range that is known to be damaged."""
+        return self.state.damage[0] if self.state.damage else None
+
+    @property
+    def purged_below(self) -> int:
+        """Compaction may have dropped tombstones below this offset."""
+        return self.state.purged_below
+
+    def begin_epoch(self, epoch: int) -> int:
+        """Starts leading. Returns the epoch's first offset."""
+        return max(self.state.epochs.begin(epoch, self.end_offset), self.state.start_offset)
+
+    def end_of_epoch(self, epoch: int) -> tuple[int, int]:
+        """The largest known epoch up to `epoch` and where it ends, or (-1, -1) if `epoch` is above all known."""
+        return self.state.epochs.end_of(epoch, self.state.start_offset, self.end_offset)
+
+    def append_as_leader(self, batch: bytes, header: BatchHeader, epoch: int, now_ms: int) -> Appended:
+        """Stamps and stores a validated batch, unless it is a producer's retry of one that is already here."""
+        state = self.state
+        if epoch < state.epochs.last:
+            raise ValueError(f"leader epoch {epoch} cannot write after a batch of epoch {state.epochs.last}")
+        base_offset = self.end_offset
+        if header.producer_id >= 0:
+            original = state.producers.check(header, log_is_new=base_offset == 0)
+            if original is not None:
+                return Appended(original, original + header.last_offset_delta + 1, True)
+        try:
+            self._write(stamp(batch, base_offset, epoch), now_ms)
+        except OSError as error:
+            raise self._storage_failed("write to", error) from error
+        state.note_batch(header, epoch, now_ms)
+        return Appended(base_offset, self.end_offset, False)
+
+    def append_as_follower(self, batches: bytes, max_epoch: int, now_ms: int) -> None:
+        """Stores the leader's batches up to the first that is stamped above `max_epoch`, or that is refused."""
+        accepted: list[tuple[BatchHeader, bytes]] = []
+        try:
+            self._accept(batches, max_epoch, accepted)
+        finally:
+            try:
+                self._write_copies(accepted, now_ms)
+            except OSError as error:
+                raise self._storage_failed("write to", error) from error
+
+    def _accept(self, batches: bytes, max_epoch: int, accepted: list[tuple[BatchHeader, bytes]]) -> None:
+        offset, epoch = self.end_offset, self.last_epoch
+        for position, header in iter_batches(batches):
+            if header.leader_epoch > max_epoch:
+                return
+            verify_checksum(batches, position, header)
+            base_offset, next_offset = header.base_offset, header.next_offset
+            # Compaction on the leader merges fillers, and its log may start in the middle of a batch.
+            may_overlap = not accepted and (is_filler(header) or offset == self.state.start_offset)
+            if (
+                next_offset <= max(offset, base_offset)
+                or not (0 if may_overlap else offset) <= base_offset <= offset + _MAX_GAP_OFFSETS
+                or header.leader_epoch < max(epoch, 0)
+                or header.size > MAX_STORED_BATCH_BYTES
+            ):
+                raise Fault(
+                    Code.CORRUPT_BATCH,
+                    f"a batch at offset {base_offset} in epoch {header.leader_epoch} cannot follow "
+                    f"offset {offset} in epoch {epoch} of {self.state.name}",
+                )
+            if base_offset > offset:
+                gap = fillers(offset, base_offset, header.leader_epoch if epoch < 0 else epoch)
+                accepted += ((read_header(filler), filler) for filler in gap)
+            if base_offset < offset and is_filler(header):
+                accepted += ((read_header(rest), rest) for rest in fillers(offset, next_offset, header.leader_epoch))
+            else:
+                accepted.append((header, batches[position : position + header.size]))
+            offset, epoch = next_offset, header.leader_epoch
+
+    def _write_copies(self, batches: list[tuple[BatchHeader, bytes]], now_ms: int) -> None:
+        first = 0
+        if batches and batches[0][0].base_offset < self.end_offset:
+            self._begin_before_start(*batches[0], now_ms)
+            first = 1
+        while first < len(batches):
+            # One write for as many as fit in the segment.
+            last, room = first + 1, self._segment_bytes() - batches[first][0].size
+            if self.state.segments[-1].size <= room:
+                room -= self.state.segments[-1].size
+            while last < len(batches) and (room := room - batches[last][0].size) >= 0:
+                last += 1
+            self._write(b"".join(data for _, data in batches[first:last]), now_ms)
+            for header, _ in batches[first:last]:
+                self.state.note_batch(header, header.leader_epoch, now_ms)
+            first = last
+
+    def _begin_before_start(self, header: BatchHeader, batch: bytes, now_ms: int) -> None:
+        """Gives an empty log a first segment that begins with this batch, and keeps the log's start."""
+        state, start_offset = self.state, self.state.start_offset
+        self._raise_if_retired()
+        self._shared.reserve.claim(len(batch))
+        segment = Segment(
+            state.name.directory, header.base_offset, header.base_offset, version=state.next_serial(), staged=True
+        )
+        self.durability.create_file(segment)
+        self._disk.write(segment.path, 0, batch)
+        state.forget_from(header.base_offset)
+        state.restart_at(start_offset)
+        self._note_cut(start_offset)
+        state.segments = [segment]
+        state.note_batch(header, header.leader_epoch, now_ms)
+        self.durability.settle()
+
+    def _segment_bytes(self) -> int:
+        """Retention removes whole segments, so a small limit needs segments to match."""
+        config = self.config or DEFAULT_CONFIG
+        if config.retention_bytes >= 0 and config.deletes:
+            return min(config.segment_bytes, max(config.retention_bytes, _MIN_RETENTION_ROLL_BYTES))
+        return config.segment_bytes
+
+    def _write(self, data: bytes, now_ms: int) -> None:
+        state, durability = self.state, self.durability
+        self._raise_if_retired()
+        if durability.unsettled or durability.sync_failure:
+            durability.settle()
+        self._shared.reserve.claim(len(data))
+        segment = state.segments[-1]
+        # New batches are kept out of a damaged file, which may even be shorter than it should be.
+        if segment.size + len(data) > self._segment_bytes() or (
+            state.damage and state.damage[-1].end_offset > segment.base_offset
+        ):
+            self.roll()
+            segment = state.segments[-1]
+        if not segment.size:
+            durability.create_file(segment)
+        try:
+            self._disk.write(segment.path, segment.size, data)
+        except OSError:
+            self._shared.reserve.look_again()
+            try:
+                self._disk.truncate(segment.path, segment.size)
+            except OSError:
+                state.cuts += 1
+                durability.unsettled = True
+            raise
+        self.reader.note_append(segment.next_offset, segment.size)
+        segment.store_marks(self._disk)
+        self._shared.unflushed_since_ms.setdefault(self, now_ms)
+
+    def roll(self) -> None:
+        """Starts a new segment, unless the newest is empty. Its file is made when it is first needed."""
+        state = self.state
+        if state.segments[-1].next_offset > state.segments[-1].base_offset:
+            state.segments.append(Segment(state.name.directory, self.end_offset, self.end_offset))
+            state.reshaped = True
+
+    def read(self, offset: int, max_bytes: int, limit_offset: int, at_least_one: bool = True) -> bytes:
+        """Whole batches wholly below `limit_offset`, from the one that holds `offset`. Some may hold no records."""
+        self._raise_if_retired()
+        try:
+            return self.reader.read(offset, max_bytes, limit_offset, at_least_one)
+        except OSError as error:
+            raise self._storage_failed("read", error) from error
+
+    def offset_for_time(self, timestamp_ms: int, limit_offset: int) -> tuple[int, int] | None:
+        """The offset and timestamp of the first record below `limit_offset` that is not older than `timestamp_ms`."""
+        self._raise_if_retired()
+        try:
+            return self.reader.offset_for_time(timestamp_ms, limit_offset)
+        except OSError as error:
+            raise self._storage_failed("read", error) from error
+
+    def truncate(self, offset: int) -> None:
+        """Durably drops the batch that holds `offset` and all after it. Below the start, the log restarts there."""
+        self._raise_if_retired()
+        try:
+            if offset < self.end_offset:
+                self._cut(max(offset, 0))
+            if self.durability.unsettled:
+                self.durability.settle()
+        except OSError as error:
+            raise self._storage_failed("truncate", error) from error
+
+    def _cut(self, offset: int) -> None:
+        state = self.state
+        end_offset = offset
+        if offset >= state.start_offset:
+            number = state.segment_number(offset)
+            segment = state.segments[number]
+            marks, mark, items = self.reader.walk_from(segment, lambda mark: mark.offset < offset)
+            kept: list[Batch | Hole] = []
+            for item in items:
+                if offset < (item.header.next_offset if isinstance(item, Batch) else item.end_offset or 0):
+                    break
+                kept.append(item)
+            segment.rewind(marks, mark)
+            for item in kept:
+                replay(segment, item)
+            state.obsolete += state.segments[number + 1 :]
+            del state.segments[number + 1 :]
+            end_offset = segment.next_offset
+        state.forget_from(end_offset)
+        if end_offset < state.start_offset:
+            state.restart_at(min(offset, state.start_offset))
+        self._note_cut(end_offset)
+
+    def reset(self, offset: int, purged_below: int = 0) -> None:
+        """Durably drops every batch, epoch and producer, and starts again at `offset`."""
+        self._raise_if_retired()
+        state = self.state
+        state.restart_at(offset)
+        state.epochs, state.producers, state.purged_below = Epochs(), Producers(), purged_below
+        self._note_cut(offset)
+        try:
+            self.durability.settle()
+        except OSError as error:
+            raise self._storage_failed("reset", error) from error
+
+    def _note_cut(self, offset: int) -> None:
+        self.reader.forget_positions()
+        self.durability.note_cut(offset)
+
+    def advance_start(self, offset: int) -> None:
+        """Raises the start, at most to the high watermark. It is durable after the store's next `maintain`."""
+        offset = min(offset, self.state.high_watermark)
+        if offset > self.state.start_offset:
+            self.state.raise_start(offset)
+            self.state.reshaped = True
+
+    async def flush(self) -> None:
+        """Makes durable all that was appended before the call and has not been cut or deleted since."""
+        try:
+            await self.durability.flush()
+        except OSError as error:
+            raise self._storage_failed("flush", error) from error
+
+    def _raise_if_retired(self) -> None:
+        if self.durability.retired:
+            raise Fault(Code.NOT_LEADER, f"this broker no longer serves {self.state.name}; look up its leader again")
+
+    def _storage_failed(self, action: str, error: OSError) -> Fault:
+        if self.failed:
+            remedy = "check the disk, then restart the broker"
+        elif error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy = "free some space, delete a topic or lower its retention, and writes resume by themselves"
+        else:
+            remedy = "check the broker's disk"
+        return Fault(Code.STORAGE_FAILED, f"cannot {action} {self.state.name}: {error.strerror or error}; {remedy}")

@@ -1,0 +1,96 @@
+"""What each idempotent producer last wrote to a log, so that a retried batch is stored once and a gap is refused.
+
+A producer has at most five batches in flight, and those five are matched against retries. Twice as many are kept, so
+that truncation is undone in memory with no scan of the log: if all ten are cut away, some had been acknowledged, and
+the producer is forgotten until the records come back from the leader.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from skidway.wire.batch import BatchHeader
+from skidway.wire.errors import Code, Fault
+
+EXPIRY_MS = 86_400_000
+MAX_PRODUCERS = 10_000
+_IN_FLIGHT = 5
+_REMEMBERED = 2 * _IN_FLIGHT
+_SEQUENCES = 2**31
+
+
+class Written(NamedTuple):
+    epoch: int
+    first_sequence: int
+    last_offset_delta: int
+    base_offset: int
+    arrived_ms: int
+
+
+class Producers:
+    def __init__(self) -> None:
+        # The producer that has been idle longest comes first. Histories are immutable, so a shallow copy is a snapshot.
+        self._histories: dict[int, tuple[Written, ...]] = {}
+
+    def check(self, header: BatchHeader, log_is_new: bool) -> int | None:
+        """The base offset of the original if the batch is a retry, or None if it may be appended; else raises."""
+        history = self._histories.get(header.producer_id)
+        if history is None:
+            # On a new log, a later batch can only have overtaken the first, which could then never be written.
+            expected = 0 if log_is_new else header.base_sequence
+        else:
+            last = history[-1]
+            if header.producer_epoch < last.epoch:
+                raise Fault(
+                    Code.STALE_PRODUCER_EPOCH,
+                    f"producer {header.producer_id} sent epoch {header.producer_epoch} after epoch {last.epoch}; "
+                    "the batch was not written: get a new producer id",
+                )
+            same_epoch = header.producer_epoch == last.epoch
+            expected = (last.first_sequence + last.last_offset_delta + 1) % _SEQUENCES if same_epoch else 0
+            if header.base_sequence != expected:
+                identity = (header.producer_epoch, header.base_sequence, header.last_offset_delta)
+                for written in history[-_IN_FLIGHT:]:
+                    if written[:3] == identity:
+                        return written.base_offset
+        if header.base_sequence != expected:
+            raise Fault(
+                Code.OUT_OF_ORDER_SEQUENCE,
+                f"producer {header.producer_id} sent sequence {header.base_sequence} where {expected} is next; "
+                "the batch was not written: send batches in order, with at most five in flight",
+            )
+        return None
+
+    def note_batch(self, header: BatchHeader, base_offset: int, now_ms: int) -> None:
+        histories = self._histories
+        written = Written(header.producer_epoch, header.base_sequence, header.last_offset_delta, base_offset, now_ms)
+        histories[header.producer_id] = (*histories.pop(header.producer_id, ())[1 - _REMEMBERED :], written)
+        if len(histories) > MAX_PRODUCERS:
+            del histories[next(iter(histories))]
+
+    def cut_from(self, offset: int) -> None:
+        kept = (
+            (producer, tuple(written for written in history if written.base_offset < offset))
+            for producer, history in self._histories.items()
+        )
+        self._histories = dict(sorted((item for item in kept if item[1]), key=lambda item: item[1][-1].base_offset))
+
+    def expire(self, now_ms: int) -> None:
+        while self._histories:
+            producer, history = next(iter(self._histories.items()))
+            if now_ms - history[-1].arrived_ms < EXPIRY_MS:
+                return
+            del self._histories[producer]
+
+    def retriable_offsets(self) -> set[int]:
+        """The base offsets of the batches that a producer might still send again."""
+        return {written.base_offset for history in self._histories.values() for written in history[-_IN_FLIGHT:]}
+
+    def to_stored(self) -> list[Any]:
+        return list(self._histories.items())
+
+    @classmethod
+    def from_stored(cls, stored: list[Any]) -> Producers:
+        producers = cls()
+        producers._histories = {producer: tuple(Written(*row) for row in history) for producer, history in stored}
+        return producers

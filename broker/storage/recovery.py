@@ -1,0 +1,258 @@
+"""Rebuilds a log's state at start-up from its state file and the batches written since.
+
+Only what a crash can explain is cut: a bad stretch, above the offset recorded as flushed, that ends its file or holds
+a sector that was never written. Any other bad stretch is damage; it is reported, and what follows it is kept.
+`examine` only reads, so a directory can be refused, or inspected, untouched.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import structlog
+
+from skidway.broker.storage.checkpoint import Progress
+from skidway.broker.storage.disk import Disk
+from skidway.broker.storage.durability import Durability
+from skidway.broker.storage.epochs import Epochs
+from skidway.broker.storage.files import DamagedFile, list_if_present, read_checked, remove_if_present, size_if_present
+from skidway.broker.storage.layout import AUXILIARY_NAME, SEGMENT_NAME, STATE, LogName
+from skidway.broker.storage.reader import rebuild_index, replay
+from skidway.broker.storage.scan import Batch, Hole, Scanner, walk_segment
+from skidway.broker.storage.segment import Mark, Segment
+from skidway.broker.storage.state import LogState
+
+logger = structlog.get_logger()
+
+_SECTOR_BYTES = 512
+_COPY_BYTES = 1024 * 1024
+
+
+@dataclass(slots=True)
+class Findings:
+    state: LogState
+    flushed_offset: int = 0
+    saved_offset: int | None = None
+    sync_failed: bool = False
+    needs_settling: bool = False
+    repairs: list[str] = field(default_factory=list)
+    losses: list[str] = field(default_factory=list)  # Of data that had been flushed.
+    leftovers: list[str] = field(default_factory=list)
+    bad_indexes: list[Segment] = field(default_factory=list)
+
+
+def examine(disk: Disk, name: LogName, progress: Progress | None, now_ms: int) -> Findings:
+    """`progress` is None if the checkpoint is lost. Raises NewerFormat or OSError."""
+    return _Examination(disk, name, progress, now_ms).run()
+
+
+class _Examination:
+    def __init__(self, disk: Disk, name: LogName, progress: Progress | None, now_ms: int) -> None:
+        self._disk = disk
+        self._now_ms = now_ms
+        self._names = list_if_present(disk, name.directory)
+        self._bases = [int(match[1]) for entry in self._names if (match := SEGMENT_NAME.fullmatch(entry))]
+        try:
+            payload = read_checked(disk, f"{name.directory}/{STATE}")
+            self._state_lost = payload is None and (progress is None or progress.has_state_file)
+        except DamagedFile:
+            payload, self._state_lost = None, True
+        progress = progress or Progress()
+        if payload is not None:
+            state = LogState.decode(name, payload)
+        elif self._state_lost:
+            state = LogState.empty(name, self._bases[0] if self._bases else progress.start_offset)
+            state.cuts = progress.cuts
+        else:
+            state = LogState.empty(name)
+        self._state = state
+        self._progress = progress if progress.cuts == state.cuts else Progress()
+        self._flushed = max(state.end_offset, self._progress.flushed_offset)
+        # The epochs that are on record, and so can be checked exactly, are those of the flushed batches.
+        newer = [entry for entry in self._progress.epochs if entry[0] > state.epochs.last]
+        self._recorded_epochs = Epochs([*state.epochs.entries, *newer])
+        self._found = Findings(state, saved_offset=None if payload is None else state.end_offset)
+
+    def run(self) -> Findings:
+        state, found, progress = self._state, self._found, self._progress
+        if self._state_lost:
+            found.repairs.append("its state file is missing or damaged, and was rebuilt from the batches")
+            found.needs_settling = True
+            if progress.flushed_offset > 0 and progress.start_offset < state.start_offset:
+                found.losses.append(f"offsets {progress.start_offset} to {state.start_offset - 1} are missing")
+        if progress.start_offset > state.start_offset:
+            state.raise_start(progress.start_offset)
+        state.drop_segments_before_start()
+        if self._check_saved_segments():
+            self._replay()
+        if state.end_offset < self._flushed:
+            found.losses.append(f"it was flushed up to offset {self._flushed}, but now ends at {state.end_offset}")
+            found.needs_settling = True
+        if self._state_lost:  # How far compaction got is lost too, so assume the most.
+            state.purged_below = state.end_offset if self._compacted else 0
+        self._find_leftovers()
+        state.high_watermark = min(max(state.high_watermark, progress.high_watermark), state.end_offset)
+        if state.end_offset < state.start_offset:
+            state.epochs = Epochs()
+            state.restart_at(state.start_offset)
+            found.needs_settling = True
+        state.raise_start(state.start_offset)
+        found.flushed_offset = min(self._flushed, state.end_offset)
+        found.sync_failed = progress.sync_failed
+        if found.needs_settling:
+            state.cuts += 1
+        return found
+
+    _compacted = False
+
+    def _check_saved_segments(self) -> bool:
+        """Reads only segments that are too short or were damaged. Returns whether the log may go on past them."""
+        state, disk = self._state, self._disk
+        damage, state.damage = state.damage, []
+        if damage:  # An operator may have restored the file, which compaction has been passing over.
+            state.compacted_below, state.reshaped = 0, True
+        for segment in state.segments:
+            if segment.version and size_if_present(disk, segment.staged_path) is not None:
+                segment.path, segment.staged = segment.staged_path, True
+                self._found.needs_settling = True
+            size = size_if_present(disk, segment.path) or 0
+            if size < segment.size:
+                if segment is state.segments[-1] and segment.base_offset >= max(self._bases, default=0):
+                    self._cut_to_file(segment, size)
+                    return False
+                self._found.losses.append(f"{segment.path} has {size} of its {segment.size} bytes")
+            if size < segment.size or any(a < segment.next_offset and segment.base_offset < b for a, b in damage):
+                for item in walk_segment(disk, segment, state.epochs.agrees, segment.start):
+                    if isinstance(item, Hole):
+                        state.note_damage(item.offset, item.end_offset or 0)
+            if not segment.index_looks_sound(disk):
+                self._found.bad_indexes.append(segment)
+        return True
+
+    def _cut_to_file(self, segment: Segment, size: int) -> None:
+        state = self._state
+        scanner = Scanner(self._disk, segment, size, state.epochs.agrees)
+        segment.rewind(0, segment.start)
+        for item in scanner.walk(segment.start):
+            if isinstance(item, Hole):
+                if item.end_offset is None:
+                    break
+                state.note_damage(item.offset, item.end_offset)
+            replay(segment, item)
+        state.forget_from(segment.next_offset)
+
+    def _epoch_fits(self, offset: int, epoch: int) -> bool:
+        recorded = self._recorded_epochs.span_at(offset)[0]
+        if recorded is not None and offset < self._flushed:
+            return epoch == recorded
+        return epoch >= max(0, self._state.epochs.last)
+
+    def _replay(self) -> None:
+        state = self._state
+        while True:
+            segment = state.segments[-1]
+            size = size_if_present(self._disk, segment.path) or 0
+            tail = self._replay_segment(segment, size)
+            following = next(
+                (base for base in self._bases if base > segment.base_offset and base >= state.end_offset), None
+            )
+            if following is not None and (
+                following <= self._flushed or self._state_lost or following == state.end_offset
+            ):
+                if following > state.end_offset:
+                    if tail is None or tail.cut_short:
+                        self._found.losses.append(f"offsets {state.end_offset} to {following - 1} are missing")
+                    self._keep_damage(Hole(segment.size, max(size, segment.size), state.end_offset, following))
+                state.segments.append(Segment(state.name.directory, following, following))
+                state.reshaped = True
+                continue
+            if tail is not None and tail.offset < self._flushed and not tail.cut_short:
+                self._keep_damage(tail._replace(end_offset=self._flushed))
+            elif tail is not None:
+                self._found.repairs.append(f"cut a torn tail of {size - tail.position} bytes at offset {tail.offset}")
+                self._found.needs_settling = True
+            return
+
+    def _replay_segment(self, segment: Segment, size: int) -> Hole | None:
+        """Takes in the batches after the segment's known end. Returns the bad stretch at which they stop, if any."""
+        start = Mark(segment.next_offset, segment.size, segment.max_timestamp)
+        for item in Scanner(self._disk, segment, size, self._epoch_fits).walk(start):
+            if isinstance(item, Batch):
+                header = item.header
+                self._state.note_batch(header, header.leader_epoch, self._now_ms)
+                self._compacted |= header.count <= header.last_offset_delta
+            elif item.end_offset is None or (item.offset >= self._flushed and self._was_never_written(segment, item)):
+                return item
+            else:
+                self._keep_damage(item)
+        return None
+
+    def _keep_damage(self, hole: Hole) -> None:
+        state = self._state
+        end_offset = hole.end_offset or 0
+        state.note_damage(hole.offset, end_offset)
+        replay(state.segments[-1], hole)
+        state.segments[-1].last_write_ms = self._now_ms
+        for epoch, first_offset in self._recorded_epochs.entries:
+            if hole.offset <= first_offset < end_offset:
+                state.epochs.note_batch(epoch, first_offset)
+
+    def _was_never_written(self, segment: Segment, hole: Hole) -> bool:
+        """A power cut can keep a later page and lose an earlier one, which then reads as zeros."""
+        position = hole.position
+        while position < hole.end_position:
+            sector = self._disk.read(segment.path, position, _SECTOR_BYTES - position % _SECTOR_BYTES)
+            if not any(sector):
+                return True
+            position += len(sector)
+        return False
+
+    def _find_leftovers(self) -> None:
+        state, found = self._state, self._found
+        known = {path for segment in (*state.segments, *state.obsolete) for path in (segment.path, segment.index_path)}
+        for entry in self._names:
+            path = f"{state.name.directory}/{entry}"
+            if path in known:
+                continue
+            if match := SEGMENT_NAME.fullmatch(entry):
+                # The log could grow to its base offset, and it would then pass for the next segment.
+                state.obsolete.append(Segment(state.name.directory, int(match[1]), int(match[1])))
+                found.needs_settling = True
+            elif AUXILIARY_NAME.fullmatch(entry):
+                found.leftovers.append(path)
+
+
+def repair(disk: Disk, found: Findings, durability: Durability) -> None:
+    """Acts on the findings. What a full disk prevents is left for the log to finish later."""
+    state = found.state
+    directory = state.name.directory
+    for text in found.repairs:
+        logger.warning("log repaired", log=directory, detail=text)
+    for text in found.losses:
+        logger.error("flushed records are missing", log=directory, detail=text)
+    durability.flushed_offset, durability.saved_offset = found.flushed_offset, found.saved_offset
+    durability.unsettled = found.needs_settling
+    if found.sync_failed:
+        try:
+            _write_again(disk, state, found.flushed_offset)
+        except OSError as error:
+            durability.sync_failure = error
+    for segment in found.bad_indexes:
+        if state.holds(segment):
+            rebuild_index(disk, state, segment)
+    try:
+        if found.leftovers:
+            disk.sync_dir(directory)  # The state file that disowns them may not be durable yet.
+        for path in found.leftovers:
+            remove_if_present(disk, path)
+        if found.needs_settling:
+            durability.settle()
+    except OSError as error:
+        logger.error("cannot finish repairing a log yet", log=directory, error=str(error))
+
+
+def _write_again(disk: Disk, state: LogState, flushed_offset: int) -> None:
+    """After a failed sync, bytes can be readable yet not on the disk. Writing them again makes the next sync count."""
+    for segment in state.segments[state.segment_number(flushed_offset) :]:
+        for position in range(0, segment.size, _COPY_BYTES):
+            disk.write(segment.path, position, disk.read(segment.path, position, _COPY_BYTES))
