@@ -6,7 +6,7 @@ OUT ?= protos
 .PHONY: run test lint generate check-generated clean
 
 run: .venv/run.stamp
-	@PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/skidway dev --brokers 3
+	@$(BIN)/skidway dev --brokers 3
 
 test: .venv/dev.stamp
 	$(BIN)/pytest

@@ -28,29 +28,30 @@ class ReplicaLog(Protocol):
 
 
 def find_divergence(log: ReplicaLog, offset: int, last_epoch: int) -> pb.Divergence | None:
-    """On the leader: whether a follower that ends at `offset`, with a batch of `last_epoch`, holds anything we do not."""
+    """On the leader: whether a follower that ends at `offset`, in `last_epoch`, holds anything that we do not."""
     epoch, end = log.end_of_epoch(last_epoch) if last_epoch >= 0 else (last_epoch, log.end_offset)
     if epoch < last_epoch or end < offset:
         return pb.Divergence(epoch=epoch, end_offset=max(end, 0))
     return None
 
 
-def follow(log: ReplicaLog, update: pb.ReplicaUpdate, now_ms: int) -> None:
-    """On the follower: act on the leader's answer to our present position."""
+def follow(log: ReplicaLog, update: pb.ReplicaUpdate, now_ms: int) -> bool:
+    """On the follower: act on the leader's news of our present position. Returns whether that position is used up."""
     if update.HasField("divergence"):
         # One cut may not be enough: the next fetch tests the epoch that this one lays bare.
         _, own_end = log.end_of_epoch(update.divergence.epoch)
         cut(log, min(update.divergence.end_offset, own_end if own_end >= 0 else log.end_offset))
-        return
+        return True
     missed_tombstones = update.purged_below > max(log.end_offset, log.purged_below)
     if update.log_start_offset > log.end_offset or missed_tombstones:
         log.reset(update.log_start_offset, update.purged_below)
-        return
+        return True
     if batches := update.batches:
         log.append_as_follower(batches, update.leader_epoch, now_ms)
     log.high_watermark = max(log.high_watermark, min(update.high_watermark, log.end_offset))
     if update.log_start_offset > log.start_offset:
         log.advance_start(update.log_start_offset)
+    return bool(batches)
 
 
 def cut(log: ReplicaLog, offset: int) -> None:

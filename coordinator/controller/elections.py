@@ -90,7 +90,7 @@ def _longest(partition: Partition, candidates: Collection[int], ends: LogEnds) -
 
 
 def force(partition: Partition, ends: LogEnds) -> Partition:
-    """Elect the longest replica at hand. Those waited for may hold records that it lacks, so they lose their standing."""
+    """Elect the longest live replica. Those waited for will cut their logs to match, so they lose their standing."""
     leader = _longest(partition, ends, ends)
     return with_leader(replace(partition, isr=(leader,), eligible=(), crashed=()), leader)
 

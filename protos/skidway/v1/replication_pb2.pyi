@@ -81,7 +81,7 @@ class ReplicaPosition(_message.Message):
     topic_id: _builtins.str
     partition: _builtins.int
     leader_epoch: _builtins.int
-    """The epoch in which it follows this leader; -1 takes the partition out of the session."""
+    """The epoch in which it follows this leader."""
     offset: _builtins.int
     """Its log end offset."""
     last_epoch: _builtins.int

@@ -1,0 +1,1 @@
+"""The commands that run brokers, and the root of the `skidway` command."""

@@ -1,0 +1,109 @@
+"""`skidway dev`."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from skidway.broker.commands.ports import check_port
+from skidway.broker.config import Address, NodeError
+from skidway.broker.testing import Broker, Cluster
+from skidway.client.cli.errors import CommandFailed, UsageError
+from skidway.client.cli.output import note
+
+_DEFAULT_PORT = 7400
+_MAX_BROKERS = 15
+_RESTART_SECONDS = 5
+
+
+class _DevCluster(Cluster):
+    """On consecutive ports, with warnings on the terminal."""
+
+    def __init__(self, directory: Path, brokers: int, port: int) -> None:
+        self._port = port
+        super().__init__(directory, brokers)
+
+    def _address(self, node: int) -> str:
+        address = Address("127.0.0.1", self._port + node - 1)
+        check_port(address, "--port")
+        return str(address)
+
+    def _broker(self, settings: dict[str, str]) -> Broker:
+        return Broker({**settings, "log-level": "warning"}, None, self._has_quorum)
+
+
+def dev(*, brokers: int = 1, data_dir: Path | None = None, port: int = _DEFAULT_PORT) -> None:
+    """Run a cluster on this machine until Ctrl-C. Topics are created on first use.
+
+    A broker that you kill is started again after five seconds, so that you can watch a failover.
+
+    ```
+    skidway dev
+    skidway dev --brokers 3 --data-dir ./data
+    ```
+
+    Parameters
+    ----------
+    brokers
+        How many brokers to run, each in its own process.
+    data_dir
+        Keep the data here. Without it, the data is deleted on exit.
+    port
+        The first broker's port; the others take the next ones.
+    """
+    if not 1 <= brokers <= _MAX_BROKERS:
+        raise UsageError(f"--brokers is {brokers}: use 1 to {_MAX_BROKERS}")
+    if not 1 <= port <= 65536 - brokers:
+        raise UsageError(f"--port is {port}: use 1 to {65536 - brokers}")
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        with suppress(KeyboardInterrupt), ExitStack() as stack:
+            directory = data_dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="skidway-dev-")))
+            cluster = stack.enter_context(_DevCluster(directory, brokers, port))
+            print(_welcome(cluster, data_dir, port), flush=True)
+            _watch(cluster)
+    except (NodeError, RuntimeError) as error:
+        raise CommandFailed(str(error)) from None
+
+
+def _watch(cluster: Cluster) -> None:
+    while True:
+        time.sleep(0.2)
+        if down := [str(node) for node, broker in cluster.nodes.items() if broker.pid is None]:
+            note(f"Broker {', '.join(down)} is down; starting it again in {_RESTART_SECONDS} s.")
+            time.sleep(_RESTART_SECONDS)
+            cluster.start()
+            note("Running again: " + ", ".join(f"broker {n} (pid {b.pid})" for n, b in cluster.nodes.items()) + ".")
+
+
+def _welcome(cluster: Cluster, data_dir: Path | None, port: int) -> str:
+    steps = [
+        "skidway topic create orders --partitions 6",
+        "echo hello | skidway produce orders",
+        "skidway consume orders --to-end",
+        "skidway cluster status",
+    ]
+    if port != _DEFAULT_PORT:
+        steps.insert(0, f"export SKIDWAY_BOOTSTRAP={cluster.address}")
+    activate = Path(sys.prefix, "bin", "activate")
+    if activate.exists() and shutil.which("skidway") != str(activate.with_name("skidway")):
+        inside = activate.is_relative_to(Path.cwd())
+        steps.insert(0, f". {shlex.quote(os.path.relpath(activate) if inside else str(activate))}")
+    return "\n".join(
+        [
+            "Skidway is running.\n",
+            *(f"  broker {node}   gRPC {b.address}   pid {b.pid}" for node, b in cluster.nodes.items()),
+            f"\nData is kept in {data_dir}." if data_dir else "\nData is deleted on exit; --data-dir keeps it.",
+            "Ctrl-C stops the cluster. In another terminal, try:\n",
+            *(f"  {step}" for step in steps),
+            "",
+        ]
+    )

@@ -1,0 +1,117 @@
+"""A node in a real process: its port, its directory, its threads and its signals."""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import gc
+import os
+import random
+import signal
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import structlog
+
+from skidway.broker.commands.logs import configure_logging
+from skidway.broker.commands.ports import check_port
+from skidway.broker.commands.settings import Settings
+from skidway.broker.config import NodeError
+from skidway.broker.grpc_api.network import GrpcNetwork
+from skidway.broker.grpc_api.server import GrpcServer
+from skidway.broker.node.environment import Environment
+from skidway.broker.node.node import Node
+from skidway.broker.storage.disk import RealDisk
+from skidway.broker.storage.files import NewerFormat
+from skidway.coordinator.metadata.changes import NewerMetadata
+from skidway.coordinator.raft.api import RaftStoreError
+from skidway.coordinator.raft.thread import start_raft
+from skidway.wire.errors import Fault
+
+_WORKER_THREADS = 16
+_T = TypeVar("_T")
+
+log = structlog.get_logger()
+
+
+def run_broker(settings: Settings, on_start: Callable[[Node], None] | None = None) -> None:
+    """Serve until SIGTERM or SIGINT. Raises `NodeError` for what an operator can put right."""
+    configure_logging(settings.log_level, settings.node.node_id)
+    check_port(settings.listen, "--listen")
+    try:
+        with _locked(settings.data_dir):
+            # What has been imported lives for good; the collector need not walk it again and again.
+            gc.freeze()
+            asyncio.run(_serve(settings, on_start))
+    except (RaftStoreError, NewerFormat, NewerMetadata, Fault) as error:
+        raise NodeError(str(error)) from None
+    except OSError as error:
+        raise NodeError(
+            f"cannot use the data directory {str(settings.data_dir)!r}: {error.strerror or error}. "
+            "Put that right, or choose another --data-dir"
+        ) from None
+
+
+@contextmanager
+def _locked(directory: Path) -> Iterator[None]:
+    directory.mkdir(parents=True, exist_ok=True)
+    # Locking the directory itself needs no file, so it changes nothing and works on a full disk.
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise NodeError(
+                f"the data directory {str(directory)!r} is in use by another broker: "
+                "stop it, or choose another --data-dir"
+            ) from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+async def _serve(settings: Settings, on_start: Callable[[Node], None] | None) -> None:
+    loop, config = asyncio.get_running_loop(), settings.node
+    loop.set_default_executor(ThreadPoolExecutor(_WORKER_THREADS, thread_name_prefix="skidway"))
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop.set)
+
+    def offload(work: Callable[[], _T]) -> Awaitable[_T]:
+        return loop.run_in_executor(None, work)
+
+    network = GrpcNetwork()
+    env = Environment(
+        now=loop.time,
+        wall_ms=lambda: time.time_ns() // 1_000_000,
+        rng=random.SystemRandom(),
+        disk=RealDisk(settings.data_dir),
+        offload=offload,
+        network=network,
+        start_raft=partial(start_raft, config.node_id, sorted(config.voters), settings.data_dir / "raft"),
+    )
+    node = Node(config, env)
+    server = GrpcServer(node, network)
+    try:
+        # The port opens first, so that a node that takes long to recover is seen to be alive.
+        await server.start(settings.listen)
+        log.info("starting", listen=str(settings.listen), advertise=config.advertise, data_dir=str(settings.data_dir))
+        await node.start()
+        if on_start is not None:
+            on_start(node)
+        node.failure.add_done_callback(lambda _: stop.set())
+        await stop.wait()
+        log.info("stopping")
+        await node.leave()
+    finally:
+        await server.stop()
+        await node.close()
+        await network.close()
+    if node.failure.done():
+        raise node.failure.result()
+    log.info("stopped")

@@ -1,0 +1,78 @@
+"""`skidway serve`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from skidway.broker.commands import settings
+from skidway.broker.config import NodeError
+from skidway.client.cli.errors import CommandFailed, UsageError
+from skidway.client.cli.text import read_text
+
+
+def serve(
+    *,
+    data_dir: str | None = None,
+    listen: str | None = None,
+    advertise: str | None = None,
+    node_id: int | None = None,
+    voters: str | None = None,
+    auto_create_topics: bool = False,
+    log_level: str | None = None,
+    config: Path | None = None,
+) -> None:
+    """Run one broker until SIGTERM or Ctrl-C, which hand its partitions over first.
+
+    Each flag is also a variable (`--data-dir` is `SKIDWAY_DATA_DIR`) and a key of the config file (`data-dir`).
+
+    ```
+    skidway serve
+    skidway serve --node-id 1 --listen 10.0.0.1:7400 --voters 1@10.0.0.1:7400,2@10.0.0.2:7400,3@10.0.0.3:7400
+    ```
+
+    Parameters
+    ----------
+    data_dir
+        Where the records and the metadata are kept. Default: ./skidway-data
+    listen
+        HOST:PORT for clients and other nodes. Default: 127.0.0.1:7400
+    advertise
+        HOST:PORT to which clients are sent. Default: this node's entry in --voters, or else --listen.
+    node_id
+        This node's number. Required with --voters; otherwise 1.
+    voters
+        ID@HOST:PORT of the 1, 3 or 5 nodes that keep the metadata, joined by commas; the same list on every node.
+        A node whose id is not listed joins without a vote. Default: a cluster of one.
+    auto_create_topics
+        Create a topic when a client first uses it.
+    log_level
+        debug, info, warning or error. Default: info
+    config
+        A TOML file of settings. Flags and variables override it.
+    """
+    flags = {
+        "data-dir": data_dir,
+        "listen": listen,
+        "advertise": advertise,
+        "node-id": node_id,
+        "voters": voters,
+        "auto-create-topics": auto_create_topics or None,
+        "log-level": log_level,
+    }
+    if config is None and os.environ.get("SKIDWAY_CONFIG"):
+        config = Path(os.environ["SKIDWAY_CONFIG"])
+    try:
+        values = settings.from_toml(read_text(config), config) if config else {}
+        values |= settings.from_environment(os.environ)
+        values |= {name: str(value) for name, value in flags.items() if value is not None}
+        resolved = settings.resolve(values)
+    except NodeError as error:
+        raise UsageError(str(error)) from None
+
+    from skidway.broker.commands.process import run_broker  # Slow to import, and not needed for help or errors.
+
+    try:
+        run_broker(resolved)
+    except NodeError as error:
+        raise CommandFailed(str(error)) from None

@@ -1,0 +1,100 @@
+"""A broker's settings, from flags, `SKIDWAY_*` variables and a config file, in that order of precedence."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import socket
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from skidway.broker.config import Address, NodeConfig, NodeError, check_node_id, parse_address, parse_voters
+
+NAMES = ("data-dir", "listen", "advertise", "node-id", "voters", "auto-create-topics", "log-level")
+LOG_LEVELS = ("debug", "info", "warning", "error")
+
+_DEFAULT_LISTEN = "127.0.0.1:7400"
+_SWITCH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Settings:
+    data_dir: Path
+    listen: Address
+    log_level: str
+    node: NodeConfig
+
+
+def from_environment(environment: Mapping[str, str]) -> dict[str, str]:
+    found = {name: environment.get("SKIDWAY_" + name.upper().replace("-", "_"), "") for name in NAMES}
+    return {name: text for name, text in found.items() if text}
+
+
+def from_toml(text: str, path: Path) -> dict[str, str]:
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise NodeError(f'{path} is not valid TOML: {error}. Text needs quotes: listen = "127.0.0.1:7400"') from None
+    found: dict[str, str] = {}
+    for key, value in table.items():
+        name = re.sub(r"[_ ]", "-", key.strip().lower())
+        if name not in NAMES:
+            close = difflib.get_close_matches(name, NAMES, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(NAMES)}"
+            raise NodeError(f"{path} has an unknown setting {key!r}: {hint}")
+        if name in found:
+            raise NodeError(f"{path} sets {name} twice: remove one")
+        if isinstance(value, dict) or (isinstance(value, list) and name != "voters"):
+            raise NodeError(f"{path} gives {key} several values: give it one")
+        found[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    return found
+
+
+def resolve(values: Mapping[str, str]) -> Settings:
+    voters = parse_voters(values["voters"]) if "voters" in values else {}
+    if voters and "node-id" not in values:
+        raise NodeError(
+            "--voters needs --node-id: give this node's id in that list, or a new one to join without a vote"
+        )
+    node_id = _node_id(values.get("node-id", "1"))
+    listen = parse_address(values.get("listen", _DEFAULT_LISTEN), "--listen")
+    if "advertise" in values:
+        advertise = parse_address(values["advertise"], "--advertise")
+        if advertise.is_wildcard:
+            raise NodeError(f"--advertise is {advertise}: give an address that clients can connect to")
+    elif node_id in voters:
+        advertise = parse_address(voters[node_id])
+        if advertise.port != listen.port:
+            raise NodeError(
+                f"--voters has node {node_id} at {advertise}, but --listen is {listen}: make the ports agree, "
+                "or give --advertise if a port is mapped to another"
+            )
+    else:
+        advertise = Address(socket.gethostname(), listen.port) if listen.is_wildcard else listen
+    if any(address == str(advertise) and node != node_id for node, address in voters.items()):
+        raise NodeError(f"--voters gives {advertise} to another node than {node_id}: correct --node-id or --listen")
+    log_level = values.get("log-level", "info").strip().lower()
+    if log_level not in LOG_LEVELS:
+        raise NodeError(f"--log-level is {log_level!r}: use one of {', '.join(LOG_LEVELS)}")
+    node = NodeConfig(
+        node_id=node_id,
+        advertise=str(advertise),
+        voters=voters or {node_id: str(advertise)},
+        auto_create_topics=_switch(values, "auto-create-topics"),
+    )
+    return Settings(Path(values.get("data-dir", "skidway-data")).expanduser(), listen, log_level, node)
+
+
+def _node_id(text: str) -> int:
+    if not re.fullmatch(r"-?[0-9]{1,18}", text.strip()):
+        raise NodeError(f"--node-id is {text!r}: use a whole number")
+    return check_node_id(int(text), "--node-id")
+
+
+def _switch(values: Mapping[str, str], name: str) -> bool:
+    text = values.get(name, "false").strip().lower()
+    if text not in _SWITCH:
+        raise NodeError(f"{name} is {text!r}: use true or false")
+    return _SWITCH[text]

@@ -1,0 +1,88 @@
+"""`skidway.v1.AdminService`."""
+
+from __future__ import annotations
+
+from skidway.broker.grpc_api import convert
+from skidway.broker.grpc_api.calls import Context, deadline_of, handler
+from skidway.broker.grpc_api.groups import GroupAdmin
+from skidway.broker.grpc_api.router import OffsetQuery, Router
+from skidway.broker.node.node import Node
+from skidway.coordinator.metadata.topic_config import is_internal
+from skidway.v1 import admin_pb2 as pb
+
+
+class AdminServicer(GroupAdmin):
+    def __init__(self, node: Node, router: Router) -> None:
+        super().__init__(node, router)
+        self._node = node
+        self._router = router
+
+    @handler
+    async def CreateTopic(self, request: pb.CreateTopicRequest, context: Context) -> pb.CreateTopicResponse:
+        created = await self._node.admin.create_topic(
+            request.name,
+            request.partitions if request.HasField("partitions") else 1,
+            request.replicas if request.HasField("replicas") else None,
+            request.config,
+            deadline_of(context),
+            if_missing=request.if_missing,
+            request_id=request.request_id,
+        )
+        return pb.CreateTopicResponse(created=created)
+
+    @handler
+    async def AlterTopic(self, request: pb.AlterTopicRequest, context: Context) -> pb.AlterTopicResponse:
+        await self._node.admin.alter_topic(
+            request.name,
+            request.config,
+            request.reset_config,
+            request.partitions if request.HasField("partitions") else None,
+            deadline_of(context),
+            request_id=request.request_id,
+        )
+        return pb.AlterTopicResponse()
+
+    @handler
+    async def DeleteTopic(self, request: pb.DeleteTopicRequest, context: Context) -> pb.DeleteTopicResponse:
+        await self._node.admin.delete_topic(request.name, deadline_of(context), request_id=request.request_id)
+        return pb.DeleteTopicResponse()
+
+    @handler
+    async def ListTopics(self, request: pb.ListTopicsRequest, context: Context) -> pb.ListTopicsResponse:
+        await self._node.admin.joined(deadline_of(context))
+        topics = self._node.image.topics
+        names = [name for name in sorted(topics) if request.include_internal or not is_internal(name)]
+        return pb.ListTopicsResponse(topics=[convert.topic_message(topics[name]) for name in names])
+
+    @handler
+    async def DescribeTopic(self, request: pb.DescribeTopicRequest, context: Context) -> pb.DescribeTopicResponse:
+        topic = await self._node.admin.find_topic(request.name, deadline_of(context))
+        offsets = await self._router.list_offsets([OffsetQuery(topic.name, p.index) for p in topic.partitions])
+        return pb.DescribeTopicResponse(
+            topic=convert.topic_message(topic),
+            offsets=map(convert.offsets_message, offsets),
+            config=topic.config.as_text(),
+            overridden=sorted(topic.overrides),
+        )
+
+    @handler
+    async def DescribeCluster(self, request: pb.DescribeClusterRequest, context: Context) -> pb.DescribeClusterResponse:
+        await self._node.admin.joined(deadline_of(context))
+        image = self._node.image
+        partitions = [partition for _, partition in image.partitions()]
+        return pb.DescribeClusterResponse(
+            cluster_id=image.cluster_id,
+            controller=self._node.membership.controller,
+            brokers=convert.broker_messages(self._node),
+            topics=sum(not is_internal(name) for name in image.topics),
+            partitions=len(partitions),
+            under_replicated_partitions=sum(len(p.isr) < len(p.replicas) for p in partitions),
+            leaderless_partitions=sum(p.leader is None for p in partitions),
+        )
+
+    @handler
+    async def ForceElection(self, request: pb.ForceElectionRequest, context: Context) -> pb.ForceElectionResponse:
+        leader = await self._node.admin.force_election(
+            request.topic, request.partition, deadline_of(context), request_id=request.request_id
+        )
+        return pb.ForceElectionResponse(leader=leader)

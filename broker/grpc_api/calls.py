@@ -1,0 +1,98 @@
+"""What every handler needs: its deadline, and a `Fault` turned into a gRPC status with an `ErrorInfo`, and back."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn, TypeVar
+
+import grpc
+import structlog
+from google.rpc import error_details_pb2, status_pb2
+
+from skidway.wire.errors import ERROR_DOMAIN, Code, Fault
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+DEFAULT_TIMEOUT = 30.0
+MAX_TIMEOUT = 300.0
+MAX_WAIT = 60.0
+
+_DETAILS_KEY = "grpc-status-details-bin"
+_MAX_MESSAGE_CHARACTERS = 1500  # The message travels in the trailers, twice, and clients cap those at 8 KiB.
+_Status = grpc.StatusCode
+_STATUSES = {
+    Code.INTERNAL: _Status.INTERNAL,
+    Code.TIMED_OUT: _Status.DEADLINE_EXCEEDED,
+    Code.OUTCOME_UNKNOWN: _Status.UNKNOWN,
+    Code.LIMIT_EXCEEDED: _Status.RESOURCE_EXHAUSTED,
+    Code.STORAGE_FAILED: _Status.RESOURCE_EXHAUSTED,
+    Code.UNKNOWN_TOPIC: _Status.NOT_FOUND,
+    Code.UNKNOWN_PARTITION: _Status.NOT_FOUND,
+    Code.UNKNOWN_GROUP: _Status.NOT_FOUND,
+    Code.TOPIC_EXISTS: _Status.ALREADY_EXISTS,
+    Code.INSTANCE_IN_USE: _Status.ALREADY_EXISTS,
+    Code.OFFSET_OUT_OF_RANGE: _Status.OUT_OF_RANGE,
+    Code.LOG_DAMAGED: _Status.DATA_LOSS,
+    Code.OUT_OF_ORDER_SEQUENCE: _Status.FAILED_PRECONDITION,
+    Code.STALE_PRODUCER_EPOCH: _Status.FAILED_PRECONDITION,
+    Code.FENCED_MEMBER: _Status.FAILED_PRECONDITION,
+    Code.GROUP_NOT_EMPTY: _Status.FAILED_PRECONDITION,
+    Code.GROUP_PROTOCOL_MISMATCH: _Status.FAILED_PRECONDITION,
+}
+
+_Self = TypeVar("_Self")
+_Request = TypeVar("_Request")
+_Response = TypeVar("_Response")
+
+log = structlog.get_logger()
+
+
+def handler(
+    method: Callable[[_Self, _Request, Context], Coroutine[Any, Any, _Response]],
+) -> Callable[[_Self, _Request, Context], Coroutine[Any, Any, _Response]]:
+    """Decorates a unary handler, or a streaming one that uses `context.write`."""
+
+    @functools.wraps(method)
+    async def guarded(self: _Self, request: _Request, context: Context) -> _Response:
+        try:
+            return await method(self, request, context)
+        except Fault as fault:
+            await abort(context, fault)
+        except (grpc.aio.AbortError, grpc.aio.InternalError, grpc.aio.UsageError):
+            raise  # The call is over: the client left, or the server is stopping.
+        except Exception as error:
+            log.exception("call failed", call=method.__name__)
+            await abort(context, Fault(Code.INTERNAL, f"the broker failed with {type(error).__name__}: see its log"))
+
+    return guarded
+
+
+async def abort(context: Context, fault: Fault) -> NoReturn:
+    status = _STATUSES.get(fault.code, _Status.UNAVAILABLE if fault.code.retriable else _Status.INVALID_ARGUMENT)
+    message = fault.message.encode()[:_MAX_MESSAGE_CHARACTERS].decode(errors="ignore")
+    details = status_pb2.Status(code=status.value[0], message=message)
+    details.details.add().Pack(error_details_pb2.ErrorInfo(domain=ERROR_DOMAIN, reason=fault.code.name))
+    await context.abort(status, message, ((_DETAILS_KEY, details.SerializeToString()),))
+
+
+def fault_in(error: grpc.aio.AioRpcError) -> Fault | None:
+    """The fault that another broker answered with; None if the call failed without an answer."""
+    for key, value in error.trailing_metadata() or ():
+        if key == _DETAILS_KEY and isinstance(value, bytes):
+            status, info = status_pb2.Status.FromString(value), error_details_pb2.ErrorInfo()
+            if any(detail.Unpack(info) for detail in status.details) and info.domain == ERROR_DOMAIN:
+                return Fault(Code.__members__.get(info.reason, Code.INTERNAL), status.message)
+    return None
+
+
+def deadline_of(context: Context, timeout_ms: int = 0) -> float:
+    """When to give up: a little before the client does, so that it hears why."""
+    if timeout_ms < 0:
+        raise Fault(Code.INVALID_ARGUMENT, f"the timeout is {timeout_ms} ms: it cannot be negative")
+    remaining: float | None = context.time_remaining()
+    timeout = timeout_ms / 1000 or (DEFAULT_TIMEOUT if remaining is None else MAX_TIMEOUT)
+    if remaining is not None:
+        timeout = min(timeout, remaining - min(0.1, remaining / 10))
+    return asyncio.get_running_loop().time() + min(timeout, MAX_TIMEOUT)

@@ -1,0 +1,201 @@
+"""Partition operations for any partition: served here if this node leads it, and otherwise forwarded, one hop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import grpc
+
+from skidway.broker.grpc_api import convert
+from skidway.broker.grpc_api.calls import fault_in
+from skidway.broker.grpc_api.network import GrpcNetwork, is_being_cancelled
+from skidway.broker.grpc_api.upstream import Upstream
+from skidway.broker.node.node import Node
+from skidway.broker.node.partitions import Fetched, Offsets, Patience, Position
+from skidway.broker.node.writes import Acks, Write
+from skidway.coordinator.metadata.image import BrokerState
+from skidway.v1 import broker_pb2 as pb
+from skidway.v1.broker_pb2_grpc import BrokerServiceStub
+from skidway.wire.errors import Code, Fault
+
+_REPLY_SECONDS = 3.0
+_CALL_ERRORS = (grpc.RpcError, grpc.aio.UsageError, asyncio.InvalidStateError, TimeoutError, asyncio.CancelledError)
+
+
+class Batch(NamedTuple):
+    topic: str
+    partition: int
+    data: bytes
+
+
+class OffsetQuery(NamedTuple):
+    topic: str
+    partition: int
+    timestamp_ms: int | None = None
+
+
+class Router:
+    def __init__(self, node: Node, network: GrpcNetwork) -> None:
+        self._node = node
+        self._network = network
+        self._upstreams: dict[int, Upstream] = {}
+        node.on_image(self._drop_fenced_upstreams)
+
+    def channel(self, node_id: int) -> grpc.aio.Channel:
+        return self._network.channel(self._node.membership.peers.address_of(node_id))
+
+    async def produce(
+        self, batches: Sequence[Batch], acks: Acks, deadline: float, *, leader_only: bool = False
+    ) -> list[Write]:
+        """Hand the batches to their leaders, in order. Pass the result to `settle` for the outcomes."""
+        writes: dict[int, Write] = {}
+        for leader, indexes in self._by_leader(batches, leader_only).items():
+            if leader == self._node.node_id:
+                for index in indexes:
+                    writes[index] = await self._node.partitions.produce(*batches[index], acks)
+                continue
+            request = pb.ProduceStreamRequest(
+                acks=convert.acks_message(acks), timeout_ms=max(1, self._ms_until(deadline)), leader_only=True
+            )
+            for index in indexes:
+                topic, partition, data = batches[index]
+                request.batches.add(topic=topic, partition=partition, batch=data)
+                writes[index] = Write(f"partition {partition} of {topic!r}", -1, -1)
+            self._upstream(leader).send(request, [writes[index] for index in indexes])
+        return [writes[index] for index in range(len(batches))]
+
+    async def fetch(
+        self,
+        positions: Sequence[Position],
+        min_bytes: int,
+        max_bytes: int,
+        patience: Patience,
+        *,
+        leader_only: bool = False,
+    ) -> list[Fetched]:
+        """As `Partitions.fetch`. With several leaders, the first to answer ends the wait of the others."""
+        parts = self._by_leader(positions, leader_only)
+        if all(leader == self._node.node_id for leader in parts):
+            return await self._node.partitions.fetch(positions, min_bytes, max_bytes, patience)
+        results = [Fetched() for _ in positions]
+
+        async def fetch_part(leader: int, indexes: list[int]) -> None:
+            wanted = ([positions[i] for i in indexes], -(-min_bytes // len(parts)), -(-max_bytes // len(parts)))
+            if leader == self._node.node_id:
+                fetched = await self._node.partitions.fetch(*wanted, patience)
+            else:
+                fetched = await self._forward_fetch(leader, *wanted, patience)
+            patience.give_up()
+            for index, result in zip(indexes, fetched, strict=True):
+                results[index] = result
+
+        async with asyncio.TaskGroup() as group:
+            for leader, indexes in parts.items():
+                group.create_task(fetch_part(leader, indexes))
+        # Each leader may have gone over its share with its first batch; only the first of all is allowed to.
+        total = 0
+        for result in results:
+            if total and total + len(result.batches) > max_bytes:
+                result.batches = b""
+            total += len(result.batches)
+        return results
+
+    async def list_offsets(self, queries: Sequence[OffsetQuery], *, leader_only: bool = False) -> list[Offsets]:
+        results = [Offsets() for _ in queries]
+
+        async def ask(leader: int, indexes: list[int]) -> None:
+            wanted = [queries[index] for index in indexes]
+            if leader == self._node.node_id:
+                found = [self._node.partitions.offsets(*query) for query in wanted]
+            else:
+                found = await self._forward_list_offsets(leader, wanted)
+            for index, offsets in zip(indexes, found, strict=True):
+                results[index] = offsets
+
+        await asyncio.gather(*(ask(*part) for part in self._by_leader(queries, leader_only).items()))
+        return results
+
+    def _by_leader(self, items: Iterable[Batch | Position | OffsetQuery], leader_only: bool) -> dict[int, list[int]]:
+        """What cannot be forwarded stays here, where the node says why it fails."""
+        here, topics = self._node.node_id, self._node.image.topics
+        may_forward = not leader_only and self._node.membership.epoch > 0
+        parts: dict[int, list[int]] = defaultdict(list)
+        for index, item in enumerate(items):
+            leader = None
+            if may_forward and (topic := topics.get(item.topic)) and 0 <= item.partition < len(topic.partitions):
+                leader = topic.partitions[item.partition].leader
+            parts[here if leader is None else leader].append(index)
+        return parts
+
+    def _upstream(self, leader: int) -> Upstream:
+        upstream = self._upstreams.get(leader)
+        if upstream is None or upstream.closed:
+            upstream = self._upstreams[leader] = Upstream(leader, self.channel(leader), self._node.tasks)
+        return upstream
+
+    def _drop_fenced_upstreams(self) -> None:
+        for node_id in list(self._upstreams):
+            broker = self._node.image.brokers.get(node_id)
+            if broker is None or broker.state is BrokerState.FENCED:
+                self._upstreams.pop(node_id).close()
+
+    async def _forward_fetch(
+        self, leader: int, positions: list[Position], min_bytes: int, max_bytes: int, patience: Patience
+    ) -> list[Fetched]:
+        request = pb.FetchStreamRequest(
+            positions=[convert.position_message(position) for position in positions],
+            min_bytes=min_bytes,
+            max_bytes=max_bytes,
+            partition_max_bytes=max(position.max_bytes for position in positions),
+            max_wait_ms=self._ms_until(patience.deadline),
+            leader_only=True,
+        )
+        call = BrokerServiceStub(self.channel(leader)).FetchStream()
+
+        def replied(done: asyncio.Future[Any]) -> None:
+            if not done.cancelled():
+                done.exception()  # Marks it as seen, in case a failed write has left nobody to await it.
+            patience.signal.notify()
+
+        reply = asyncio.ensure_future(call.read())
+        reply.add_done_callback(replied)
+        try:
+            async with asyncio.timeout(_REPLY_SECONDS):
+                await call.write(request)
+            deadline = patience.deadline
+            await patience.signal.until(lambda: reply.done() or patience.deadline < deadline, deadline)
+            async with asyncio.timeout(_REPLY_SECONDS):
+                if not reply.done() and patience.deadline < deadline:
+                    await call.write(pb.FetchStreamRequest())  # A further request ends the wait, and loses no answer.
+                response = await reply
+            if not isinstance(response, pb.FetchStreamResponse):
+                raise TimeoutError
+            return [convert.fetched_from(result) for result in response.results]
+        except _CALL_ERRORS as error:
+            fault = _forwarding_fault(leader, error)
+            return [Fetched(fault=fault) for _ in positions]
+        finally:
+            call.cancel()
+            reply.cancel()
+
+    async def _forward_list_offsets(self, leader: int, queries: list[OffsetQuery]) -> list[Offsets]:
+        request = pb.ListOffsetsRequest(queries=[pb.OffsetQuery(**q._asdict()) for q in queries], leader_only=True)
+        try:
+            response = await BrokerServiceStub(self.channel(leader)).ListOffsets(request, timeout=_REPLY_SECONDS)
+        except _CALL_ERRORS as error:
+            fault = _forwarding_fault(leader, error)
+            return [Offsets(fault=fault) for _ in queries]
+        return [convert.offsets_from(result) for result in response.results]
+
+    def _ms_until(self, deadline: float) -> int:
+        return int(max(0.0, deadline - self._node.env.now()) * 1000)
+
+
+def _forwarding_fault(leader: int, error: BaseException) -> Fault:
+    if isinstance(error, asyncio.CancelledError) and is_being_cancelled():
+        raise error
+    fault = fault_in(error) if isinstance(error, grpc.aio.AioRpcError) else None
+    return fault or Fault(Code.UNAVAILABLE, f"the leader, node {leader}, does not answer: try again")

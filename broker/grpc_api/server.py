@@ -1,0 +1,95 @@
+"""The one gRPC port: clients' calls, replication, the nodes' control traffic, reflection and health."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from skidway.broker.config import Address, NodeError
+from skidway.broker.grpc_api.admin_service import AdminServicer
+from skidway.broker.grpc_api.broker_service import BrokerServicer
+from skidway.broker.grpc_api.calls import Context, handler
+from skidway.broker.grpc_api.groups import GroupServicer
+from skidway.broker.grpc_api.network import MAX_MESSAGE_BYTES, GrpcNetwork
+from skidway.broker.grpc_api.router import Router
+from skidway.broker.node.node import Node
+from skidway.internal.v1 import peer_pb2, peer_pb2_grpc
+from skidway.v1 import admin_pb2_grpc, broker_pb2_grpc, group_pb2_grpc, replication_pb2, replication_pb2_grpc
+
+LIVENESS_SERVICE = "liveness"
+"""A name for health checks that is SERVING as long as the process answers, even while it recovers its logs."""
+
+_CLIENT_SERVICES = ("skidway.v1.BrokerService", "skidway.v1.GroupService", "skidway.v1.AdminService")
+_OPTIONS = (
+    ("grpc.so_reuseport", 0),  # gRPC's default would let a second broker share the port in silence.
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.keepalive_time_ms", 60_000),
+)
+_STOP_GRACE_SECONDS = 0.1
+
+
+class _PeerServicer:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    @handler
+    async def Link(self, requests: AsyncIterator[peer_pb2.LinkRequest], context: Context) -> peer_pb2.LinkResponse:
+        async for request in requests:
+            self._node.receive(request)
+        return peer_pb2.LinkResponse()
+
+    @handler
+    async def Replicate(self, requests: AsyncIterator[replication_pb2.ReplicateRequest], context: Context) -> None:
+        async for request in requests:
+            await context.write(await self._node.replicate(request))
+
+
+class GrpcServer:
+    def __init__(self, node: Node, network: GrpcNetwork) -> None:
+        self._node = node
+        self._server = grpc.aio.server(options=_OPTIONS)
+        self._health = health.aio.HealthServicer()
+        router = Router(node, network)
+        peers = _PeerServicer(node)
+        services: list[tuple[Any, object]] = [
+            (broker_pb2_grpc.add_BrokerServiceServicer_to_server, BrokerServicer(node, router)),
+            (group_pb2_grpc.add_GroupServiceServicer_to_server, GroupServicer(node, router)),
+            (admin_pb2_grpc.add_AdminServiceServicer_to_server, AdminServicer(node, router)),
+            (replication_pb2_grpc.add_ReplicationServiceServicer_to_server, peers),
+            (peer_pb2_grpc.add_PeerServiceServicer_to_server, peers),
+            (health_pb2_grpc.add_HealthServicer_to_server, self._health),
+        ]
+        for add, servicer in services:
+            add(servicer, self._server)
+        listed = (*_CLIENT_SERVICES, "skidway.v1.ReplicationService", health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(listed, self._server)
+        node.on_image(lambda: None if self._ready == node.is_ready else self._follow_readiness())
+        self._ready = False
+
+    async def start(self, listen: Address) -> None:
+        await self._health.set(LIVENESS_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        await self._publish_readiness()
+        try:
+            self._server.add_insecure_port(str(listen))
+        except RuntimeError:
+            raise NodeError(f"cannot listen on {listen}: stop what uses the port, or choose another --listen") from None
+        await self._server.start()
+
+    async def stop(self) -> None:
+        await self._server.stop(_STOP_GRACE_SECONDS)
+
+    def _follow_readiness(self) -> None:
+        self._ready = self._node.is_ready
+        self._node.tasks.spawn(self._publish_readiness())
+
+    async def _publish_readiness(self) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for service in ("", *_CLIENT_SERVICES):
+            await self._health.set(service, statuses.SERVING if self._ready else statuses.NOT_SERVING)

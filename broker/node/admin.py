@@ -1,0 +1,159 @@
+"""Changes to the metadata, as calls that return once the whole cluster has them."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+
+from skidway.broker.config import NodeConfig
+from skidway.broker.node.environment import Environment
+from skidway.broker.node.membership import Membership
+from skidway.coordinator.metadata.image import Topic
+from skidway.coordinator.metadata.topic_config import (
+    COMMITS_TOPIC,
+    NEVER,
+    check_setting_name,
+    check_settings,
+    check_topic_name,
+)
+from skidway.internal.v1 import peer_pb2 as pb
+from skidway.wire.errors import Code, Fault
+
+_COMMITS_PARTITIONS = 12
+_COMMITS_SETTINGS = {"cleanup.policy": "compact", "segment.bytes": str(8 * 1024 * 1024)}
+_PRODUCER_ID_BLOCK = 1000
+_JOIN_SECONDS = 3.0
+
+
+class Admin:
+    def __init__(self, config: NodeConfig, env: Environment, membership: Membership) -> None:
+        self._config = config
+        self._env = env
+        self._membership = membership
+        self._producer_ids: Iterator[int] = iter(())
+
+    async def joined(self, deadline: float) -> None:
+        """Give a node that has just started a moment to learn the metadata."""
+        membership = self._membership
+        if not await membership.changed.until(lambda: membership.epoch, min(deadline, self._env.now() + _JOIN_SECONDS)):
+            reason = membership.obstacle()
+            raise Fault(Code.UNAVAILABLE, f"node {self._config.node_id} has not joined its cluster: {reason}")
+
+    async def find_topic(self, name: str, deadline: float, *, auto_create: bool = False) -> Topic:
+        await self.joined(deadline)
+        if name not in self._membership.image.topics:
+            check_topic_name(name)
+            if auto_create and self._config.auto_create_topics:
+                await self.create_topic(name, 1, None, {}, deadline, if_missing=True)
+        return self._membership.image.topic(name)
+
+    async def ensure_commits_topic(self, deadline: float) -> Topic:
+        await self.joined(deadline)
+        if COMMITS_TOPIC not in self._membership.image.topics:
+            create = pb.CreateTopic(
+                name=COMMITS_TOPIC, partitions=_COMMITS_PARTITIONS, settings=_COMMITS_SETTINGS, if_missing=True
+            )
+            await self._ask(pb.Request(create_topic=create), "creating the topic for commits", deadline)
+        return self._membership.image.topic(COMMITS_TOPIC)
+
+    async def create_topic(
+        self,
+        name: str,
+        partitions: int,
+        replicas: int | None,
+        settings: Mapping[str, str],
+        deadline: float,
+        *,
+        if_missing: bool = False,
+        dry_run: bool = False,
+        request_id: str = "",
+    ) -> bool:
+        """Returns whether the topic is new."""
+        check_topic_name(name)
+        create = pb.CreateTopic(
+            name=name,
+            partitions=partitions,
+            replicas=replicas,
+            settings=check_settings(settings, NEVER),
+            if_missing=if_missing,
+            dry_run=dry_run,
+        )
+        created = await self._ask(pb.Request(id=request_id, create_topic=create), f"creating topic {name!r}", deadline)
+        if created and not dry_run:
+            await self._started(name, 0, deadline)
+        await self._spread(deadline)
+        return bool(created)
+
+    async def alter_topic(
+        self,
+        name: str,
+        settings: Mapping[str, str],
+        reset: Sequence[str],
+        partitions: int | None,
+        deadline: float,
+        *,
+        dry_run: bool = False,
+        request_id: str = "",
+    ) -> None:
+        check_topic_name(name)
+        for setting in reset:
+            check_setting_name(setting)
+        before = self._membership.image.topics.get(name)
+        alter = pb.AlterTopic(
+            name=name,
+            settings=check_settings(settings, NEVER),
+            reset=sorted(set(reset)),
+            partitions=partitions,
+            dry_run=dry_run,
+        )
+        await self._ask(pb.Request(id=request_id, alter_topic=alter), f"altering topic {name!r}", deadline)
+        await self._started(name, len(before.partitions) if before else 0, deadline)
+        await self._spread(deadline)
+
+    async def delete_topic(self, name: str, deadline: float, *, request_id: str = "") -> None:
+        check_topic_name(name)
+        request = pb.Request(id=request_id, delete_topic=pb.DeleteTopic(name=name))
+        await self._ask(request, f"deleting topic {name!r}", deadline)
+        await self._spread(deadline)
+
+    async def force_election(self, topic: str, partition: int, deadline: float, *, request_id: str = "") -> int:
+        await self.find_topic(topic, deadline)
+        request = pb.Request(id=request_id, force_election=pb.ForceElection(topic=topic, partition=partition))
+        leader = await self._ask(request, f"the election for partition {partition} of {topic!r}", deadline)
+        await self._spread(deadline)
+        return leader
+
+    async def new_producer_id(self, deadline: float) -> int:
+        while (producer_id := next(self._producer_ids, None)) is None:
+            request = pb.Request(allocate_producer_ids=pb.AllocateProducerIds(count=_PRODUCER_ID_BLOCK))
+            first = await self._ask(request, "allocating a producer id", deadline)
+            self._producer_ids = iter(range(first, first + _PRODUCER_ID_BLOCK))
+        return producer_id
+
+    async def _ask(self, request: pb.Request, action: str, deadline: float) -> int:
+        await self.joined(deadline)
+        # Hashing the whole request keeps a caller's id short, and apart from another request that reuses it.
+        request.id = request.id or self._env.random_id()
+        request.id = hashlib.sha256(request.SerializeToString(deterministic=True)).hexdigest()[:32]
+        outcome = await self._membership.request(request, deadline)
+        if outcome is None:
+            raise Fault(Code.TIMED_OUT, f"{action} timed out and may yet happen: {self._membership.obstacle()}")
+        if outcome.code is not None:
+            raise Fault(outcome.code, outcome.message)
+        return outcome.number
+
+    async def _started(self, name: str, first_partition: int, deadline: float) -> None:
+        def started() -> bool:
+            image = self._membership.image
+            new = image.topics[name].partitions[first_partition:] if name in image.topics else ()
+            return all(p.leader is not None for p in new)
+
+        if not await self._membership.changed.until(started, deadline):
+            raise Fault(
+                Code.TIMED_OUT, f"topic {name!r} exists, but not all of its partitions have a leader: start all brokers"
+            )
+
+    async def _spread(self, deadline: float) -> None:
+        version = self._membership.image.version
+        if not await self._membership.changed.until(lambda: self._membership.is_spread(version), deadline):
+            raise Fault(Code.TIMED_OUT, "the change was made, but a live broker has yet to confirm that it knows of it")

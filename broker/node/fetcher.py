@@ -1,0 +1,141 @@
+"""The follower's side of `Replicate`: one session with one leader, for every partition followed there.
+
+Sending a position acknowledges all before it, so a log is flushed first if its topic asks for that. The set of
+partitions and their epochs is fixed for the life of a fetcher: when it changes the fetcher is stopped and another
+started, and a reply that was asked for under an old epoch is never acted on.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from typing import NamedTuple
+
+import structlog
+
+from skidway.broker.node.environment import Environment
+from skidway.broker.node.membership import Membership
+from skidway.broker.node.waiting import Tasks
+from skidway.broker.replication.following import follow
+from skidway.broker.storage.log import Log
+from skidway.coordinator.metadata.image import PartitionKey
+from skidway.v1 import replication_pb2 as pb
+from skidway.wire.errors import Fault
+
+_MAX_WAIT_SECONDS = 0.5
+_REPLY_SECONDS = 5.0
+_REDIAL_SECONDS = 0.05
+_HOLD_SECONDS = 1.0
+
+logger = structlog.get_logger()
+
+
+class Followed(NamedTuple):
+    log: Log
+    leader_epoch: int
+
+
+class Fetcher:
+    def __init__(
+        self,
+        node_id: int,
+        leader: int,
+        partitions: Mapping[PartitionKey, Followed],
+        env: Environment,
+        membership: Membership,
+        tasks: Tasks,
+        session_ids: Iterator[int],
+    ) -> None:
+        self.partitions = partitions
+        self._node_id = node_id
+        self._leader = leader
+        self._env = env
+        self._membership = membership
+        self._session_ids = session_ids
+        self._held: dict[PartitionKey, float] = {}
+        """Partitions whose log has just failed, and when to try them again. They do not hold up the others."""
+        self._stopped = False
+        self._task = tasks.spawn(self._run())
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._task.cancel()
+
+    async def _run(self) -> None:
+        while not self._stopped:
+            try:
+                await self._session()
+            except (ConnectionError, TimeoutError) as error:
+                logger.debug("replication interrupted", leader=self._leader, reason=str(error))
+            await asyncio.sleep(_REDIAL_SECONDS)
+
+    async def _session(self) -> None:
+        peers, session = self._membership.peers, next(self._session_ids)
+        unsent = dict.fromkeys(self.partitions)
+        with closing(self._env.network.open_replication(peers.address_of(self._leader))) as stream:
+            for sequence in itertools.count():
+                request = pb.ReplicateRequest(
+                    cluster_id=peers.cluster_id,
+                    follower=self._node_id,
+                    leader=self._leader,
+                    broker_epoch=self._membership.epoch,
+                    session=session,
+                    sequence=sequence,
+                    max_wait_ms=round(_MAX_WAIT_SECONDS * 1000),
+                )
+                await self._add_positions(request, unsent)
+                async with asyncio.timeout(_MAX_WAIT_SECONDS + _REPLY_SECONDS):
+                    response = await stream.exchange(request)
+                if self._stopped or response.session_lost:
+                    return
+                for update in response.updates:
+                    key = (update.topic_id, update.partition)
+                    if self._apply(key, update):
+                        unsent[key] = None
+
+    async def _add_positions(self, request: pb.ReplicateRequest, unsent: dict[PartitionKey, None]) -> None:
+        if self._held:
+            now = self._env.now()
+            self._held = {key: until for key, until in self._held.items() if until > now}
+        due = [key for key in unsent if key not in self._held]
+        if flushes := [self._flush(key) for key in due if self.partitions[key].log.needs_flush]:
+            await asyncio.gather(*flushes)
+        for key in due:
+            log, leader_epoch = self.partitions[key]
+            if key not in self._held:
+                del unsent[key]
+                request.positions.add(
+                    topic_id=key[0],
+                    partition=key[1],
+                    leader_epoch=leader_epoch,
+                    offset=log.end_offset,
+                    last_epoch=log.last_epoch,
+                )
+
+    async def _flush(self, key: PartitionKey) -> None:
+        try:
+            await self.partitions[key].log.flush()
+        except Fault as fault:
+            self._hold(key, fault)
+
+    def _apply(self, key: PartitionKey, update: pb.ReplicaUpdate) -> bool:
+        """Returns whether the leader now needs the partition's position again."""
+        log, leader_epoch = self.partitions[key]
+        end, watermark = log.end_offset, log.high_watermark
+        if (update.leader_epoch, update.offset) != (leader_epoch, end):
+            return True
+        try:
+            answered = follow(log, update, self._env.wall_ms())
+        except Fault as fault:
+            self._hold(key, fault)
+            return True
+        if log.end_offset < end:
+            report = logger.warning if log.end_offset < watermark else logger.info
+            report("log cut to match the leader's", topic=log.topic, partition=key[1], was=end, now=log.end_offset)
+        return answered
+
+    def _hold(self, key: PartitionKey, fault: Fault) -> None:
+        self._held[key] = self._env.now() + _HOLD_SECONDS
+        logger.error("cannot replicate", topic=self.partitions[key].log.topic, partition=key[1], reason=fault.message)

@@ -1,0 +1,170 @@
+"""A partition that this node leads, for one leader epoch: its log, the rules of `Leadership`, and who waits on it.
+
+The object dies with its epoch and takes its waiting writes with it. A write can therefore never be acknowledged by a
+high watermark that has passed other records at its offsets.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol
+
+import structlog
+
+from skidway.broker.node.environment import Environment
+from skidway.broker.node.waiting import Tasks
+from skidway.broker.node.writes import Acks, WaitingWrites, Write
+from skidway.broker.replication.leadership import Leadership
+from skidway.broker.storage.log import Log
+from skidway.coordinator.metadata.image import Image, Partition, PartitionKey, Topic
+from skidway.wire.batch import BatchHeader
+from skidway.wire.errors import Code, Fault
+
+_FLUSH_RETRY_SECONDS = 0.5
+
+logger = structlog.get_logger()
+
+
+class LeaderEvents(Protocol):
+    def appended(self, key: PartitionKey) -> None: ...
+    def offsets_moved(self, key: PartitionKey) -> None: ...
+    def proposed(self) -> None: ...
+
+
+class LeaderReplica:
+    def __init__(
+        self,
+        image: Image,
+        topic: Topic,
+        partition: Partition,
+        log: Log,
+        env: Environment,
+        tasks: Tasks,
+        events: LeaderEvents,
+    ) -> None:
+        self.key = (topic.id, partition.index)
+        self.name = f"partition {partition.index} of {topic.name!r}"
+        self.topic = topic
+        self.epoch = partition.leader_epoch
+        self.log = log
+        self.resigned = False
+        self.watchers: dict[Callable[[], None], None] = {}
+        """Called when there is more to read, and on resigning."""
+        epoch_start = log.begin_epoch(self.epoch)
+        self.leadership = Leadership(partition, topic.min_isr(partition), image.live_epochs, epoch_start, env.now())
+        self._env = env
+        self._tasks = tasks
+        self._events = events
+        self._unreplicated = WaitingWrites()
+        self._unflushed = WaitingWrites()
+        self._flushing = False
+        self._advance()
+
+    @property
+    def watermark_is_current(self) -> bool:
+        """False while a new leader's high watermark may be below one that readers saw under the last."""
+        return self.log.high_watermark >= self.leadership.epoch_start
+
+    def append(self, batch: bytes, header: BatchHeader, acks: Acks) -> Write:
+        """Store a batch that has been validated."""
+        leadership, log = self.leadership, self.log
+        if acks is Acks.ALL and not leadership.has_min_isr:
+            raise Fault(
+                Code.NOT_ENOUGH_REPLICAS,
+                f"{self.name} has {len(leadership.partition.isr)} replica(s) in sync and min.insync.replicas is "
+                f"{leadership.min_isr}, so nothing was written: start the brokers that are down",
+            )
+        previous_end = log.end_offset
+        appended = log.append_as_leader(batch, header, self.epoch, self._env.wall_ms())
+        # A repeat waits like its original, which may not be replicated yet either.
+        write = Write(self.name, appended.base_offset, appended.next_offset)
+        if acks is Acks.NONE:
+            write.finish()
+        else:
+            (self._unreplicated if acks is Acks.ALL else self._unflushed).add(write)
+        if not appended.duplicate:
+            leadership.on_append(previous_end, self._env.now())
+            self._events.appended(self.key)
+        self._advance()
+        return write
+
+    def read(self, offset: int, max_bytes: int, *, at_least_one: bool = True) -> bytes:
+        """Committed batches, from the one that holds the offset."""
+        log = self.log
+        if not log.start_offset <= offset <= log.end_offset:
+            raise Fault(
+                Code.OFFSET_OUT_OF_RANGE,
+                f"{self.name} has no offset {offset}: its log runs from {log.start_offset} to {log.end_offset}",
+            )
+        if offset >= log.high_watermark:
+            return b""
+        try:
+            return log.read(offset, max_bytes, log.high_watermark, at_least_one)
+        except Fault as fault:
+            if fault.code is Code.LOG_DAMAGED and len(self.leadership.partition.isr) > 1:
+                raise Fault(Code.UNAVAILABLE, f"another replica is taking over for repairs, as {fault}") from None
+            raise
+
+    def on_fetch(self, follower: int, broker_epoch: int, offset: int) -> None:
+        self.leadership.on_fetch(follower, broker_epoch, offset, self.log.end_offset, self._env.now())
+        self._advance()
+        if follower not in self.leadership.partition.isr:
+            self._review()
+
+    def on_metadata(self, image: Image, topic: Topic, partition: Partition) -> None:
+        if partition.isr != self.leadership.partition.isr:
+            logger.info("in-sync set changed", topic=topic.name, partition=partition.index, isr=list(partition.isr))
+        self.topic = topic
+        self.leadership.on_metadata(partition, topic.min_isr(partition), image.live_epochs)
+        self.tick()
+
+    def tick(self) -> None:
+        self.log.keep_tombstones_from = self.leadership.slowest_follower(self._env.now())
+        self._advance()
+        self._review()
+
+    def resign(self) -> None:
+        self.resigned = True
+        self.log.keep_tombstones_from = None
+        fault = Fault(
+            Code.OUTCOME_UNKNOWN, f"the leader of {self.name} changed before the write was confirmed; it may be kept"
+        )
+        self._unreplicated.fail(fault)
+        self._unflushed.fail(fault)
+        self._wake_watchers()
+
+    def _review(self) -> None:
+        if self.leadership.review(self.log.high_watermark, self.log.end_offset, self._env.now()):
+            self._events.proposed()
+
+    def _advance(self) -> None:
+        log = self.log
+        own_progress = log.end_offset
+        if log.needs_flush:
+            own_progress = log.flushed_offset
+            if not self._flushing:
+                self._flushing = True
+                self._tasks.spawn(self._flush())
+        self._unflushed.release(own_progress)
+        watermark = self.leadership.watermark(log.high_watermark, own_progress, log.end_offset, self._env.now())
+        if watermark > log.high_watermark:
+            log.high_watermark = watermark
+            self._events.offsets_moved(self.key)
+            self._wake_watchers()
+        self._unreplicated.release(watermark)
+
+    async def _flush(self) -> None:
+        """One sync covers every batch that arrived during the one before."""
+        try:
+            await self.log.flush()
+        except Fault as fault:
+            logger.error("flush failed", topic=self.topic.name, partition=self.key[1], reason=fault.message)
+            await asyncio.sleep(_FLUSH_RETRY_SECONDS)
+        self._flushing = False
+        if not self.resigned:
+            self._advance()
+
+    def _wake_watchers(self) -> None:
+        for watcher in self.watchers:
+            watcher()

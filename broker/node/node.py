@@ -1,0 +1,171 @@
+"""A node from start to stop, and the door through which front ends and peers reach its parts.
+
+An unexpected exception stops the node: a replica in an unknown state is more dangerous than one that is down.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import structlog
+
+from skidway.broker.config import NodeConfig, NodeError
+from skidway.broker.node import identity
+from skidway.broker.node.admin import Admin
+from skidway.broker.node.environment import Environment
+from skidway.broker.node.groups import Groups
+from skidway.broker.node.membership import Membership
+from skidway.broker.node.partitions import Partitions
+from skidway.broker.node.replicas import Replicas
+from skidway.broker.node.waiting import Tasks
+from skidway.broker.storage.files import DamagedFile
+from skidway.broker.storage.store import LogStore
+from skidway.coordinator.metadata.image import BrokerState, Image
+from skidway.internal.v1 import peer_pb2
+from skidway.v1.replication_pb2 import ReplicateRequest, ReplicateResponse
+
+_FLUSH_CHECK_SECONDS = 0.1
+_MAINTENANCE_SECONDS = 1.0
+
+log = structlog.get_logger()
+
+
+class Node:
+    def __init__(self, config: NodeConfig, env: Environment) -> None:
+        self.config = config
+        self.node_id = config.node_id
+        self.env = env
+        self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        """Done once the node cannot go on. Its owner must then `close` it."""
+        self.tasks = Tasks(self._fail)
+        self.membership = Membership(config, env, self)
+        self.replicas = Replicas(config.node_id, env, self.membership, self.tasks)
+        self.partitions = Partitions(config.node_id, env, self.membership, self.replicas.leaders)
+        self.admin = Admin(config, env, self.membership)
+        self._image_watchers: list[Callable[[], None]] = []
+        self._store: LogStore | None = None
+        self._cluster_id = ""
+        self._unclaimed_topics: list[str] = []
+        self._clean_epoch = 0
+        self._running = False
+        self.groups = Groups(self)
+
+    @property
+    def image(self) -> Image:
+        """The metadata in force. It may be old until the node has registered: see `Admin.joined`."""
+        return self.membership.image
+
+    @property
+    def is_ready(self) -> bool:
+        return self._running and self.membership.state is BrokerState.LIVE
+
+    def on_image(self, watcher: Callable[[], None]) -> None:
+        """Call `watcher` whenever a new image has been put in force, leaderships included."""
+        self._image_watchers.append(watcher)
+
+    async def start(self) -> None:
+        """Recover the logs and begin to join the cluster."""
+        env = self.env
+        try:
+            found = identity.read_identity(env.disk)
+            is_new = found is None
+        except DamagedFile:
+            log.warning("the identity file is damaged; it will be written again from the metadata")
+            found, is_new = None, False
+        if found is not None:
+            found.check(self.config)
+            self._cluster_id = found.cluster_id
+        clean_epoch = identity.take_clean_epoch(env.disk)
+        store = self._store = await LogStore.open(env.disk, env.offload, env.wall_ms())
+        self._clean_epoch = clean_epoch if store.intact else 0
+        if found is None:
+            self._unclaimed_topics = [topic_id for topic_id, _ in store.logs]
+        self.replicas.open(store)
+        self._running = True
+        self.membership.start(self._cluster_id, self._clean_epoch, may_found=is_new and not store.logs)
+        self.tasks.spawn(self.membership.run())
+        self.tasks.spawn(self.replicas.run())
+        self.tasks.spawn(self.groups.run())
+        self.tasks.spawn(self._repeat(store.flush_due, _FLUSH_CHECK_SECONDS))
+        self.tasks.spawn(self._repeat(store.maintain, _MAINTENANCE_SECONDS))
+
+    async def leave(self) -> None:
+        """Hand over all that can be handed over, then stop serving. Waiting calls get their answers."""
+        if self._running and not self.failure.done():
+            await self.membership.leave()
+        self._halt()
+
+    async def close(self) -> None:
+        """Flush and let go of the data directory."""
+        self._halt()
+        await self.tasks.cancel()
+        if self.membership.voter is not None:
+            await self.env.offload(self.membership.voter.raft.close)
+        if self._store is None or not await self._store.close():
+            return
+        failure = self.failure.result() if self.failure.done() else None
+        if failure is None or isinstance(failure, NodeError):
+            try:
+                identity.mark_clean_stop(self.env.disk, self.membership.epoch or self._clean_epoch)
+            except OSError as error:
+                log.warning("cannot mark the stop as clean, so it will count as a crash", reason=str(error))
+
+    def receive(self, message: peer_pb2.LinkRequest) -> None:
+        self.guard(self.membership.receive, message)
+
+    async def replicate(self, request: ReplicateRequest) -> ReplicateResponse:
+        if not self._running or (request.cluster_id, request.leader) != (self.image.cluster_id, self.node_id):
+            return ReplicateResponse(session_lost=True)
+        return await self.replicas.feeds.serve(request)
+
+    # The rest is what `Membership` asks of its node.
+
+    def guard(self, function: Callable[..., None], *arguments: object) -> None:
+        if self._running:
+            try:
+                function(*arguments)
+            except Exception as error:
+                self._fail(error)
+
+    def joined(self, cluster_id: str) -> None:
+        if self._cluster_id and cluster_id != self._cluster_id:
+            raise NodeError(
+                f"the data directory belongs to cluster {self._cluster_id}, but the metadata is that of cluster "
+                f"{cluster_id}: use this node's own directory, or an empty one"
+            )
+
+    def apply(self, image: Image) -> None:
+        if not self._cluster_id:
+            self._claim_directory(image)
+        self.replicas.apply(image)
+        for watcher in self._image_watchers:
+            watcher()
+
+    def report(self, status: peer_pb2.Status) -> None:
+        self.replicas.report(status)
+
+    def _claim_directory(self, image: Image) -> None:
+        # Logs that the metadata does not name are deleted, so first be sure that it is their metadata.
+        if self._unclaimed_topics and not any(topic_id in image.topics_by_id for topic_id in self._unclaimed_topics):
+            raise NodeError(
+                "the data directory has no identity file, and holds logs that this cluster does not know: "
+                "use this node's own directory, or an empty one"
+            )
+        voters = tuple(sorted(self.config.voters))
+        identity.write_identity(self.env.disk, identity.Identity(image.cluster_id, self.node_id, voters))
+        self._cluster_id = image.cluster_id
+
+    async def _repeat(self, work: Callable[[int], Awaitable[None]], seconds: float) -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            await work(self.env.wall_ms())
+
+    def _halt(self) -> None:
+        self._running = False
+        self.replicas.stop()
+
+    def _fail(self, error: BaseException) -> None:
+        if not self.failure.done():
+            self.failure.set_result(error)
+        self._halt()

@@ -1,0 +1,163 @@
+"""Makes this node's logs, leaders and fetchers what the metadata says they should be.
+
+It is all done in one step of the event loop, so a log is never written as a leader's and a follower's at once.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections import defaultdict
+
+import structlog
+
+from skidway.broker.config import NodeError
+from skidway.broker.node.environment import Environment
+from skidway.broker.node.feeds import Feeds
+from skidway.broker.node.fetcher import Fetcher, Followed
+from skidway.broker.node.leader import LeaderReplica
+from skidway.broker.node.membership import Membership
+from skidway.broker.node.waiting import Tasks
+from skidway.broker.replication.following import cut
+from skidway.broker.storage.log import Log
+from skidway.broker.storage.store import LogStore
+from skidway.coordinator.metadata.image import Image, Partition, PartitionKey, Topic
+from skidway.internal.v1 import peer_pb2 as pb
+from skidway.wire.errors import Fault
+
+_TICK_SECONDS = 0.5
+
+logger = structlog.get_logger()
+
+
+class Replicas:
+    _store: LogStore
+
+    def __init__(self, node_id: int, env: Environment, membership: Membership, tasks: Tasks) -> None:
+        self.leaders: dict[PartitionKey, LeaderReplica] = {}
+        self.feeds = Feeds(env, self.leaders, lambda: membership.image)
+        self._node_id = node_id
+        self._env = env
+        self._membership = membership
+        self._tasks = tasks
+        self._held: dict[PartitionKey, Partition] = {}
+        self._fetchers: dict[int, Fetcher] = {}
+        self._session_ids = itertools.count(1)
+        self._log_starts: dict[PartitionKey, int] = {}
+
+    def open(self, store: LogStore) -> None:
+        self._store = store
+        store.on_damage = lambda _: self._membership.beat_soon()
+
+    def apply(self, image: Image) -> None:
+        before, self._held = self._held, {}
+        followed: dict[int, dict[PartitionKey, Followed]] = defaultdict(dict)
+        for topic, partition in image.partitions():
+            if self._node_id not in partition.replicas:
+                continue
+            key = (topic.id, partition.index)
+            self._held[key] = partition
+            log = self._store.logs.get(key)
+            if log is None:
+                log = self._store.create(topic.name, topic.id, partition.index, topic.config)
+            log.config = topic.config
+            if key not in before or before[key].leader_epoch != partition.leader_epoch:
+                self._begin_epoch(image, topic, partition, log)
+            elif key in self.leaders:
+                self.leaders[key].on_metadata(image, topic, partition)
+            if partition.leader is not None and partition.leader != self._node_id:
+                followed[partition.leader][key] = Followed(log, partition.leader_epoch)
+        self._follow(followed)
+        for key in [key for key in self._store.logs if key not in self._held]:
+            self._resign(key)
+            self._store.delete(key)
+
+    def stop(self) -> None:
+        self._follow({})
+        for key in list(self.leaders):
+            self._resign(key)
+
+    def report(self, status: pb.Status) -> None:
+        """Add what the controller should know to a heartbeat."""
+        for (topic_id, index), leader in self.leaders.items():
+            if (proposal := leader.leadership.proposal) is not None:
+                status.proposals.add(
+                    topic_id=topic_id,
+                    partition=index,
+                    partition_epoch=proposal.partition_epoch,
+                    isr=proposal.isr,
+                    joiner_epochs=proposal.joiner_epochs,
+                )
+        logs = self._store.logs
+        for key, partition in self._held.items():
+            log = logs[key]
+            if partition.leader is None:
+                status.log_ends.add(
+                    topic_id=key[0],
+                    partition=key[1],
+                    leader_epoch=partition.leader_epoch,
+                    last_epoch=log.last_epoch,
+                    end_offset=log.end_offset,
+                )
+            if log.damage is not None:
+                status.damage.add(topic_id=key[0], partition=key[1], leader_epoch=partition.leader_epoch)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            for key, leader in self.leaders.items():
+                if leader.log.failed and len(leader.leadership.partition.isr) > 1:
+                    raise NodeError(
+                        f"the disk failed to sync {leader.name}, so this broker stops and lets another lead: "
+                        "check the disk, then start it again"
+                    )
+                leader.tick()
+                if self._log_starts.get(key) != leader.log.start_offset:
+                    self._log_starts[key] = leader.log.start_offset
+                    self.feeds.offsets_moved(key)
+
+    def appended(self, key: PartitionKey) -> None:
+        self.feeds.appended(key)
+
+    def offsets_moved(self, key: PartitionKey) -> None:
+        self.feeds.offsets_moved(key)
+
+    def proposed(self) -> None:
+        self._membership.beat_soon()
+
+    def _begin_epoch(self, image: Image, topic: Topic, partition: Partition, log: Log) -> None:
+        key = (topic.id, partition.index)
+        self._resign(key)
+        if partition.leader == self._node_id:
+            self.leaders[key] = LeaderReplica(image, topic, partition, log, self._env, self._tasks, self)
+            self.feeds.began_leading(key)
+        elif partition.leader is not None and self._node_id not in partition.isr + partition.eligible:
+            # Only now is it safe to drop records: nobody counts on them, and this epoch's leader has not heard of them.
+            _drop_damage(topic, log)
+
+    def _resign(self, key: PartitionKey) -> None:
+        if (leader := self.leaders.pop(key, None)) is not None:
+            self._log_starts.pop(key, None)
+            leader.resign()
+
+    def _follow(self, followed: dict[int, dict[PartitionKey, Followed]]) -> None:
+        for leader, fetcher in list(self._fetchers.items()):
+            if followed.get(leader) != fetcher.partitions:
+                self._fetchers.pop(leader).stop()
+        for leader, partitions in followed.items():
+            if leader not in self._fetchers:
+                self._fetchers[leader] = Fetcher(
+                    self._node_id, leader, partitions, self._env, self._membership, self._tasks, self._session_ids
+                )
+
+
+def _drop_damage(topic: Topic, log: Log) -> None:
+    if log.damage is None:
+        return
+    # Replicas compact apart, so the start of one compacted log cannot be joined to the rest of another.
+    offset = log.start_offset if topic.config.compacts else log.damage.start_offset
+    logger.warning("repairing from the leader", topic=topic.name, partition=log.partition, from_offset=offset)
+    try:
+        cut(log, offset)
+    except Fault as fault:
+        logger.error("cannot repair", topic=topic.name, partition=log.partition, reason=fault.message)

@@ -1,0 +1,71 @@
+"""Waiting on the event loop: for a condition, always with a deadline; and tasks whose failure is never silent."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+
+class Signal:
+    """Wakes those who wait for some state to change."""
+
+    __slots__ = ("_waiters",)
+
+    def __init__(self) -> None:
+        self._waiters: dict[asyncio.Future[bool], None] = {}
+
+    def notify(self) -> None:
+        for waiter in self._waiters:
+            _resolve(waiter, True)
+
+    async def wait(self, deadline: float) -> bool:
+        """Until the next `notify`. Returns False if the deadline came first."""
+        loop = asyncio.get_running_loop()
+        if deadline <= loop.time():
+            return False
+        waiter: asyncio.Future[bool] = loop.create_future()
+        self._waiters[waiter] = None
+        timer = loop.call_at(deadline, _resolve, waiter, False)
+        try:
+            return await waiter
+        finally:
+            timer.cancel()
+            del self._waiters[waiter]
+
+    async def until(self, condition: Callable[[], object], deadline: float) -> bool:
+        """Until the condition holds. Returns False if the deadline came first."""
+        while not condition():
+            if not await self.wait(deadline):
+                return bool(condition())
+        return True
+
+
+def _resolve(waiter: asyncio.Future[bool], value: bool) -> None:
+    if not waiter.done():
+        waiter.set_result(value)
+
+
+class Tasks:
+    """Background work. An exception that escapes a task goes to `on_error`."""
+
+    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+        self._on_error = on_error
+        self._running: dict[asyncio.Task[None], None] = {}
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.get_running_loop().create_task(work)
+        self._running[task] = None
+        task.add_done_callback(self._finished)
+        return task
+
+    async def cancel(self) -> None:
+        while running := list(self._running):
+            for task in running:
+                task.cancel()
+            await asyncio.wait(running)
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        del self._running[task]
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self._on_error(error)

@@ -1,0 +1,93 @@
+"""Several brokers on this machine, as one cluster."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from skidway.broker.testing._ports import reserve_port
+from skidway.broker.testing._process import Broker
+
+
+class Cluster:
+    """Real brokers, each in its own process, on free loopback ports. Use it in a `with` block.
+
+    The first three brokers are voters; with fewer than three, the first is. Data and logs go under `directory`.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str], brokers: int = 3, *, auto_create_topics: bool = True) -> None:
+        if brokers < 1:
+            raise ValueError(f"a cluster needs at least 1 broker, not {brokers}")
+        self._directory = Path(directory).absolute()
+        self._reservations: list[socket.socket] = []
+        addresses = {node: self._address(node) for node in range(1, brokers + 1)}
+        self._voters = list(addresses)[: 3 if brokers >= 3 else 1]
+        shared = {
+            "voters": ",".join(f"{node}@{addresses[node]}" for node in self._voters),
+            "auto-create-topics": str(auto_create_topics),
+        }
+        self.nodes: Mapping[int, Broker] = {
+            node: self._broker(
+                {**shared, "node-id": str(node), "listen": address, "data-dir": str(self._directory / f"node-{node}")}
+            )
+            for node, address in addresses.items()
+        }
+        """By node id, from 1."""
+
+    @property
+    def address(self) -> str:
+        """Every broker's address, joined by commas, as clients take it."""
+        return ",".join(broker.address for broker in self.nodes.values())
+
+    def start(self) -> None:
+        """Start the brokers that are down, together, and return once each sees them all live."""
+        self._directory.mkdir(parents=True, exist_ok=True)
+        started = [broker for broker in self.nodes.values() if broker.pid is None]
+        for broker in started:
+            broker._launch()
+        for broker in started:
+            broker._await([node for node, other in self.nodes.items() if not other._paused])
+
+    def stop(self) -> None:
+        """Stop every broker cleanly."""
+        with ExitStack() as reaping:
+            for broker in self.nodes.values():
+                broker._terminate()
+                reaping.callback(broker._reap)
+
+    def kill(self) -> None:
+        """As `kill -9` of every broker."""
+        for broker in self.nodes.values():
+            broker.pause()  # So that none has time to act on another's death.
+        for broker in self.nodes.values():
+            broker.kill()
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self.stop()
+        finally:
+            for reservation in self._reservations:
+                reservation.close()
+
+    def _address(self, node: int) -> str:
+        self._reservations.append(reserve_port())
+        return f"127.0.0.1:{self._reservations[-1].getsockname()[1]}"
+
+    def _broker(self, settings: dict[str, str]) -> Broker:
+        return Broker(settings, self._directory / f"node-{settings['node-id']}.log", self._has_quorum)
+
+    def _has_quorum(self) -> bool:
+        running = [node for node in self._voters if self.nodes[node].pid is not None and not self.nodes[node]._paused]
+        return len(running) > len(self._voters) // 2
