@@ -1,6 +1,6 @@
 """Consumer groups as pure logic: events and the time go in, replies and records to store come out."""
 
-from skidway.coordinator.groups.limits import check_group_name, processing_timeout_ms, session_timeout_ms
+from skidway.coordinator.groups.limits import check_beat, check_group_name, processing_timeout_ms, session_timeout_ms
 from skidway.coordinator.groups.model import (
     Assigned,
     Assignment,
@@ -34,6 +34,7 @@ __all__ = [
     "StateRecord",
     "Summary",
     "TopicShape",
+    "check_beat",
     "check_group_name",
     "processing_timeout_ms",
     "session_timeout_ms",

@@ -44,7 +44,7 @@ class Groups:
     async def find_coordinator(self, group: str, deadline: float) -> int:
         """Its node id. Creates the commits topic on first use."""
         check_group_name(group)
-        topic = self._node.image.topics.get(COMMITS_TOPIC) or await self._node.admin.ensure_commits_topic(deadline)
+        topic = await self._node.admin.ensure_commits_topic(deadline)
         index = _partition_of(group, topic)
         leader = topic.partitions[index].leader
         if leader is None:
@@ -94,7 +94,7 @@ class Groups:
             )
         return running[0].tenure()
 
-    def _follow_image(self, *_: object) -> None:
+    def _follow_image(self) -> None:
         if self._tasks is None:
             return
         image = self._node.image
@@ -109,7 +109,7 @@ class Groups:
         topics = {name: TopicShape(topic.id, len(topic.partitions)) for name, topic in image.topics.items()}
         if topics != self._topics:
             self._topics = topics
-            for coordinator, _task in self._coordinators.values():
+            for coordinator, _ in self._coordinators.values():
                 coordinator.set_topics(topics)
 
         for index, epoch in led.items():

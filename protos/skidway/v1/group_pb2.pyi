@@ -70,7 +70,7 @@ class HeartbeatRequest(_message.Message):
     """That of the newest reply taken in; 0 before the first."""
     max_wait_ms: _builtins.int
     """How long to wait for the assignment to change, up to a third of the session timeout. The reply comes at once if
-    member_epoch is not the newest. Unset: do not wait.
+    member_epoch is not the newest. 1,000 leaves most of a session for a change of coordinator. Unset: do not wait.
     """
     session_timeout_ms: _builtins.int
     """The member is removed after this long without a heartbeat. 500 to 1,800,000. Unset: 10 seconds. Read when it joins."""
@@ -582,7 +582,7 @@ Global___Delivery: _TypeAlias = Delivery  # noqa: Y015
 
 @_typing.final
 class PartitionList(_message.Message):
-    """Some partitions, each with the group's commit as the broker last knew it."""
+    """Some partitions, each with the commit that it had when it was assigned."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
