@@ -33,7 +33,7 @@ _COMMIT_WORK = 2000
 _BYTES_PER_WORK = 1024
 
 _WRITE_BYTES = 256 * 1024
-_IDLE_REWRITE_BYTES_PER_MS = 200
+_IDLE_REWRITE_BYTES_PER_MS = 500
 
 
 def eligible_segments(log: Log) -> list[Segment]:

@@ -69,6 +69,16 @@ class Durability:
             self._disk.create(segment.path)
             self._names_synced_at = None
 
+    def undo_write(self, segment: Segment) -> None:
+        """Durably, or whole batches from the failed write could come back after a crash and take later offsets."""
+        try:
+            if self._disk.size(segment.path) > segment.size:
+                self._disk.truncate(segment.path, segment.size)
+                self._sync([segment.path], [], [])
+        except OSError:
+            self._state.cuts += 1
+            self.unsettled = True
+
     async def flush(self) -> None:
         state = self._state
         wanted, cuts = state.end_offset, state.cuts
@@ -92,20 +102,20 @@ class Durability:
                 self.settle()
             elif self._state.reshaped or self._state.unsaved_bytes or self._state.obsolete:
                 await self._sync_in_background(save=True)
-            if trash := self._trash[:]:
-                await self._worker.run(lambda: self._remove(trash))
-                del self._trash[: len(trash)]
+            await self._empty_trash()
 
     async def remove_expired_files(self) -> None:
-        """For a disk too full to save the state. The checkpoint, once written, explains why they are gone."""
+        """For a disk too full to save the state. A crash before it is saved makes the next start report them lost."""
         state = self._state
         async with self._turn:
-            if not self.unsettled:
-                expired = [segment for segment in state.obsolete if segment.next_offset <= state.start_offset]
-                state.obsolete = [segment for segment in state.obsolete if segment.next_offset > state.start_offset]
-                self._discard(expired)
-                trash = self._trash[:]
-                await self._worker.run(lambda: self._remove(trash))
+            self._discard([segment for segment in state.obsolete if segment.next_offset <= state.start_offset])
+            state.obsolete = [segment for segment in state.obsolete if segment.next_offset > state.start_offset]
+            await self._empty_trash()
+
+    async def _empty_trash(self) -> None:
+        if trash := self._trash[:]:
+            await self._worker.run(lambda: self._remove(trash))
+            del self._trash[: len(trash)]
 
     async def wait_until_idle(self) -> None:
         async with self._turn:

@@ -6,7 +6,6 @@ reused only after a cut has been made durable.
 
 from __future__ import annotations
 
-import errno
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,7 +17,7 @@ from skidway.broker.storage.durability import Durability
 from skidway.broker.storage.epochs import Epochs
 from skidway.broker.storage.producers import Producers
 from skidway.broker.storage.reader import Reader, replay
-from skidway.broker.storage.reserve import Reserve
+from skidway.broker.storage.reserve import DISK_FULL, Reserve
 from skidway.broker.storage.scan import MAX_STORED_BATCH_BYTES, Batch, Hole
 from skidway.broker.storage.segment import Segment, fillers, is_filler
 from skidway.broker.storage.state import Damage, LogState
@@ -220,9 +219,9 @@ class Log:
     def _write(self, data: bytes, now_ms: int) -> None:
         state, durability = self.state, self.durability
         self._raise_if_retired()
+        self._shared.reserve.claim(len(data))
         if durability.unsettled or durability.sync_failure:
             durability.settle()
-        self._shared.reserve.claim(len(data))
         segment = state.segments[-1]
         # New batches are kept out of a damaged file, which may even be shorter than it should be.
         if segment.size + len(data) > self._segment_bytes() or (
@@ -236,11 +235,7 @@ class Log:
             self._disk.write(segment.path, segment.size, data)
         except OSError:
             self._shared.reserve.look_again()
-            try:
-                self._disk.truncate(segment.path, segment.size)
-            except OSError:
-                state.cuts += 1
-                durability.unsettled = True
+            durability.undo_write(segment)
             raise
         self.reader.note_append(segment.next_offset, segment.size)
         segment.store_marks(self._disk)
@@ -340,7 +335,7 @@ class Log:
     def _storage_failed(self, action: str, error: OSError) -> Fault:
         if self.failed:
             remedy = "check the disk, then restart the broker"
-        elif error.errno in (errno.ENOSPC, errno.EDQUOT):
+        elif error.errno in DISK_FULL:
             remedy = "free some space, delete a topic or lower its retention, and writes resume by themselves"
         else:
             remedy = "check the broker's disk"

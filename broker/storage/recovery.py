@@ -50,6 +50,7 @@ class _Examination:
     def __init__(self, disk: Disk, name: LogName, progress: Progress | None, now_ms: int) -> None:
         self._disk = disk
         self._now_ms = now_ms
+        self._compacted = False
         self._names = list_if_present(disk, name.directory)
         self._bases = [int(match[1]) for entry in self._names if (match := SEGMENT_NAME.fullmatch(entry))]
         try:
@@ -102,8 +103,6 @@ class _Examination:
         if found.needs_settling:
             state.cuts += 1
         return found
-
-    _compacted = False
 
     def _check_saved_segments(self) -> bool:
         """Reads only segments that are too short or were damaged. Returns whether the log may go on past them."""

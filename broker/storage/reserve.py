@@ -6,6 +6,8 @@ import errno
 
 from skidway.broker.storage.disk import Disk, Space
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
 _MAX_RESERVE_BYTES = 64 * 1024 * 1024
 _MAX_UNCHECKED_BYTES = 1024 * 1024
 

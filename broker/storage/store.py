@@ -20,7 +20,7 @@ from skidway.broker.storage.durability import Durability
 from skidway.broker.storage.files import DamagedFile, list_if_present, parent_of
 from skidway.broker.storage.layout import CHECKPOINT, DELETED, LogName, find_logs, parse_directory
 from skidway.broker.storage.log import DEFAULT_CONFIG, Log, Shared
-from skidway.broker.storage.reserve import Reserve
+from skidway.broker.storage.reserve import DISK_FULL, Reserve
 from skidway.broker.storage.retention import apply_retention
 from skidway.broker.storage.scrub import Scrubber
 from skidway.broker.storage.state import LogState
@@ -33,7 +33,7 @@ logger = structlog.get_logger()
 FLUSH_INTERVAL_MS = 100  # How often `flush_due` is called. It acts that much early, to keep within flush.ms.
 _MAX_REPLAY_BYTES = 32 * 1024 * 1024
 _COMPACTIONS_AT_ONCE = 3
-_COMPACTION_WORK_PER_CALL = 400_000
+_COMPACTION_WORK_PER_CALL = 200_000
 _COMPACTION_RETRY_MS = 5000
 
 
@@ -133,7 +133,7 @@ class LogStore:
             await self._empty_deleted()
             for log in self._logs.values():
                 log.state.producers.expire(now_ms)
-                if log.config is not None and not log.durability.unsettled:
+                if log.config is not None:
                     apply_retention(log, log.config, now_ms)
             await for_each([log for log in self._logs.values() if _needs_saving(log)], self._save)
             await self._checkpoint()
@@ -222,7 +222,9 @@ class LogStore:
         try:
             try:
                 await durability.save()
-            except OSError:
+            except OSError as error:
+                if error.errno not in DISK_FULL:
+                    raise
                 await durability.remove_expired_files()
                 await durability.flush()
                 await durability.save()
