@@ -20,8 +20,42 @@ BAD_USAGE = 2
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
+# Help that is given with a lazy command replaces its docstring's, so the examples have to be here.
+_PRODUCE = """Write lines, JSON Lines or CSV to a topic.
+
+Exits with an error unless every record was written.
+
+```
+echo hello | skidway produce greetings
+skidway produce orders orders.csv --key-field customer
+tail -f app.log | skidway produce logs --compression zstd
+skidway produce restored backup.jsonl --format records
+```
+"""
+_CONSUME = """Print a topic's records.
+
+Waits for new records until it is stopped, unless `--to-end` or `--max` ends it.
+
+```
+skidway consume orders --from "2h ago"
+skidway consume orders --group billing --max 100
+skidway consume orders --to-end --format jsonl > backup.jsonl
+```
+"""
+_VERIFY = """Check that a cluster keeps the records it acknowledges.
+
+Writes numbered records, reads them while writing and again at the end, and reports every difference. Break things
+while it runs. Ctrl-C ends the writing early and still gives the report. Exits with an error on a violation, or if it
+could not finish the check.
+
+```
+skidway verify
+skidway verify --duration 15m --rate 20000 --json
+```
+"""
 _COMMANDS = {
     "topic": ("topic:app", "Create, inspect, change and delete topics."),
+    "produce": ("produce:produce", _PRODUCE),
     "group": ("group:app", "Inspect consumer groups, and move their commits."),
     "cluster": ("cluster:app", "See the brokers and their health."),
 }
@@ -48,8 +82,8 @@ def build_app() -> App:
         default_parameter=Parameter(negative=()),
         suppress_keyboard_interrupt=False,
     )
-    for name, (target, summary) in _COMMANDS.items():
-        app.command(f"skidway.client.cli.{target}", name=name, help=summary)
+    for name, (target, help_text) in _COMMANDS.items():
+        app.command(f"skidway.client.cli.{target}", name=name, help=help_text)
     return app
 
 

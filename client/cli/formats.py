@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Literal
 
@@ -32,6 +32,7 @@ class Options:
     delimiter: str | None = None
     header_line: int | None = None
     columns: tuple[str, ...] | None = None
+    key: bytes | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,11 @@ def guess_format(name: str) -> Format:
 
 def read_chunks(batches: Iterable[list[bytes]], options: Options, note: Callable[[str], None]) -> Iterator[Chunk]:
     """`note` hears of lines that are left out, other than blank ones, and of lines that may not be meant as data."""
+    chunks = _read(batches, options, note)
+    return chunks if options.key is None else (replace(c, keys=[options.key] * len(c.lines)) for c in chunks)
+
+
+def _read(batches: Iterable[list[bytes]], options: Options, note: Callable[[str], None]) -> Iterator[Chunk]:
     if options.format == "lines":
         return _plain(batches, options)
     if options.format == "records":

@@ -56,10 +56,6 @@ def at_least(option: str, value: float | None, lowest: int) -> None:
         raise UsageError(f"{option} is {value}: use {lowest} or more")
 
 
-def acks_argument(acks: Acks) -> Literal[0, 1, "all"]:
-    return "all" if acks == "all" else 1 if acks == "1" else 0
-
-
 def parse_place(text: str) -> Place:
     """A place in a log. A bare number is always an offset; Unix time takes an `@`."""
     word = text.strip().lower()
