@@ -49,6 +49,9 @@ class GroupServicer:
             check_subscription(asked)
             for name in asked.topics:
                 await self._node.admin.find_topic(name, deadline_of(context), auto_create=True)
+            # Left to the first write, the headers may be in flight when the stream fails. gRPC then tries to send
+            # them again with the status, sends neither, and the client waits for ever.
+            await context.send_initial_metadata(())
             await Subscription(self._node, self._router, self._calls, asked).run(requests, context.write)
         finally:
             self._subscriptions -= 1

@@ -67,21 +67,13 @@ class Tenure:
 
         With `newest`, that includes a write begun now, which proves that no other coordinator has taken over.
         """
-        try:
-            answer = self._decide(event, newest)
-        except Fault:
-            await self._await_replication(deadline)
-            raise
+        answer = await self._decide(event, deadline, newest)
         await self._await_replication(deadline)
         return answer
 
     async def heartbeat(self, beat: Beat, max_wait: float, deadline: float) -> Assignment:
         key, changed = (beat.group, beat.member_id), asyncio.Event()
-        try:
-            epoch = self._decide(lambda shard: shard.heartbeat(beat, self._now()), newest=False)
-        except Fault:
-            await self._await_replication(deadline)
-            raise
+        epoch = await self._decide(lambda shard: shard.heartbeat(beat, self._now()), deadline)
         if epoch == beat.epoch and max_wait > 0 and self.failure is None:
             session = self._shard.member(*key).session_timeout_ms / 1000
             self._polls.setdefault(key, []).append(changed)
@@ -93,17 +85,21 @@ class Tenure:
                     del self._polls[key]
         return await self.ask(lambda shard: shard.assignment(*key), deadline)
 
-    def _decide(self, event: Callable[[Shard], _T], newest: bool) -> _T:
+    async def _decide(self, event: Callable[[Shard], _T], deadline: float, newest: bool = False) -> _T:
+        """Returns an answer without yielding, and so before replication; raises a refusal only after it."""
         self._check(Code.NOT_COORDINATOR)
+        probe = newest or self._now() - self._last_write_at >= PROBE_INTERVAL
         try:
-            return event(self._shard)
+            answer = event(self._shard)
         except Fault:
+            self._store(probe=probe)
+            await self._await_replication(deadline)
             raise
         except Exception as error:  # The shard may be half changed.
             self.end(Fault(Code.INTERNAL, f"its coordinator failed with {error!r}"))
             raise
-        finally:
-            self._store(probe=newest or self._now() - self._last_write_at >= PROBE_INTERVAL)
+        self._store(probe=probe)
+        return answer
 
     def _store(self, *, probe: bool = False) -> None:
         ready = self._shard.take()
