@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _RESERVE_BYTES = 4 * 1024 * 1024
-_STEP_BYTES = 128 * 1024
+_STEP_BYTES = 4096
 
 
 class Reserve:
@@ -31,12 +31,12 @@ class Reserve:
                     file.write(bytes(max(0, _RESERVE_BYTES - file.tell())))
             self._whole = True
 
-    def release(self) -> bool:
-        """Frees some space, and says whether there was any left to free."""
+    def release(self, attempt: int) -> bool:
+        """Frees some space, twice as much at each attempt, and says whether there was any left to free."""
         self._whole = False
         try:
             size = self._path.stat().st_size
-            os.truncate(self._path, max(0, size - _STEP_BYTES))
+            os.truncate(self._path, max(0, size - (_STEP_BYTES << attempt)))
         except OSError:
             return False
         return size > 0

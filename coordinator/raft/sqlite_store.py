@@ -7,6 +7,7 @@ written to a mark file, and a database that is behind its mark is damaged. The m
 
 import errno
 import fcntl
+import itertools
 import json
 import os
 import sqlite3
@@ -99,7 +100,7 @@ class SqliteStore:
         return contents
 
     def commit(self, changes: Changes) -> None:
-        while True:
+        for attempt in itertools.count():
             try:
                 self._write(changes)
                 break
@@ -107,11 +108,13 @@ class SqliteStore:
                 self._roll_back()
                 if not self._lacks_space(error):
                     raise self._unusable(error) from error
-                # A snapshot can wait, and would use up the space that many entries need.
-                if changes.snapshot is not None or not self._reserve.release():
+                # Reusing the log may be enough, so the first retry is free. A snapshot gets none of the reserve: it
+                # can wait, and would use up what many entries need.
+                if attempt > 0 and (changes.snapshot is not None or not self._reserve.release(attempt)):
                     raise StoreFullError(
                         f"cannot write the Raft store in {self._directory} ({error}): free some disk space"
                     ) from error
+                self._reuse_wal()
         self._commits += 1
         self._write_mark()
         self._reserve.refill()
@@ -268,11 +271,14 @@ class SqliteStore:
             return
         try:
             self._database.rollback()
-            # If the log can be folded into the database, the next commit reuses its space.
-            self._database.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
         except sqlite3.Error:
-            if self._database.in_transaction:
-                self._close_files()
+            self._close_files()
+
+    def _reuse_wal(self) -> None:
+        """Folds the log into the database, so that commits overwrite it instead of growing it out of the reserve."""
+        if self._database is not None:
+            with suppress(sqlite3.Error):
+                self._database.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
 
     def _lacks_space(self, error: Exception) -> bool:
         if isinstance(error, OSError):

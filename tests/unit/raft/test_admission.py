@@ -128,6 +128,17 @@ def test_an_empty_voter_does_not_count_for_a_leader_that_the_others_have_left():
     cluster.converge_on(b"x")
 
 
+def test_an_empty_voter_waits_while_another_answers_but_does_not_name_the_leader():
+    cluster = Cluster.led_by_1(quorum_timeout=60)
+    cluster.commit(b"x")
+    cluster.split({1, 2}, {2, 3})
+    cluster.run(2)
+    cluster.wipe(2)
+    cluster.run(3)
+    assert (cluster[2].applied, cluster[2].status.voting, cluster[2].status.waiting_for) == ([b"x"], False, (3,))
+    cluster.converge_on(b"x")
+
+
 def test_an_empty_voter_does_not_keep_a_leader_in_office():
     cluster = Cluster.led_by_1()
     cluster.kill(3)

@@ -311,6 +311,16 @@ def test_a_sole_voter_starts_on_a_full_disk_and_resumes_by_itself():
     assert cluster.stored(1) == [b"x", b"y"]
 
 
+def test_a_sole_voter_applies_an_entry_only_once_the_disk_has_taken_it():
+    cluster = Cluster.led_by_1(1)
+    cluster.stores[1].full = True
+    cluster.propose(1, b"x")
+    cluster.run(2)
+    assert cluster[1].applied == []
+    cluster.stores[1].full = False
+    cluster.converge_on(b"x")
+
+
 def test_a_snapshot_that_does_not_fit_holds_up_no_commit():
     cluster = Cluster.led_by_1(1, compact_after_entries=3)
     store, snapshot = cluster.stores[1], cluster[1].snapshot

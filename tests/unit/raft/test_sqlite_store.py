@@ -4,6 +4,8 @@ import random
 import resource
 import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
@@ -201,3 +203,27 @@ def test_the_reserve_is_spent_on_a_commit_and_restored_afterwards(tmp_path):
         assert reserve.stat().st_size == 0 < whole
         store.commit(COMMITS[1])
         assert reserve.stat().st_blocks >= whole - 8
+
+
+def test_the_reserve_lasts_for_many_commits_while_partitions_take_every_free_block(tmp_path):
+    program = """
+import contextlib, pathlib, sys
+from skidway.coordinator.raft.sqlite_store import SqliteStore
+from skidway.coordinator.raft.store import Changes, Entry, VoterState
+
+disk = pathlib.Path(sys.argv[1])
+for first in (2, 502):
+    with contextlib.closing(SqliteStore(disk / "raft")) as store:
+        store.load()
+        for index in range(first, first + 500):
+            store.commit(Changes(VoterState(1, (1,), 7), None, index, [Entry(1, bytes(100))]))
+            with open(disk / "partition", "ab", buffering=0) as partition, contextlib.suppress(OSError):
+                while True:
+                    partition.write(bytes(65536))
+print(len(SqliteStore(disk / "raft").load().entries))
+"""
+    on_small_disk = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=12m small "$0" && exec "$@"', tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*on_small_disk, "true"], capture_output=True).returncode:
+        pytest.skip("cannot mount a small disk in a private namespace here")
+    result = subprocess.run([*on_small_disk, sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
+    assert result.stdout.strip() == "1000", result.stderr
