@@ -17,7 +17,7 @@ from skidway.broker.storage.epochs import Epochs
 from skidway.broker.storage.files import remove_if_present
 from skidway.broker.storage.log import Log
 from skidway.broker.storage.reserve import reserve_bytes
-from skidway.broker.storage.scan import Batch, Hole, walk_segment
+from skidway.broker.storage.scan import Batch, walk_segment
 from skidway.broker.storage.segment import Segment, fillers
 from skidway.broker.storage.sieve import RECORDS_PER_PAUSE, Sieve, Tombstones, emptied, entries
 from skidway.broker.storage.work import Worker
@@ -124,6 +124,8 @@ class Compaction:
         self._disk = disk
         self._worker = worker
         self._cuts = state.cuts
+        self._start_offset = state.start_offset
+        self._damaged_ranges = len(state.damage)
         self._segments = eligible_segments(log)
         self._remaining = self._segments[:]
         self._segment_bytes = config.segment_bytes
@@ -161,6 +163,8 @@ class Compaction:
     def _is_void(self) -> bool:
         log, state = self.log, self.log.state
         if log.durability.retired or state.cuts != self._cuts or log.config is None or not log.config.compacts:
+            return True
+        if len(state.damage) < self._damaged_ranges:  # What this pass left out can now be reached.
             return True
         return bool(self._remaining) and not state.holds(self._remaining[0])
 
@@ -214,9 +218,13 @@ class Compaction:
 
     def _batches(self, segment: Segment) -> Iterator[Batch]:
         for item in walk_segment(self._disk, segment, self._epochs.agrees, segment.start):
-            if isinstance(item, Hole):
+            if isinstance(item, Batch):
+                yield item
+            elif item.end_offset is None or item.end_offset > self._start_offset:
                 raise _MetDamage(item.offset)
-            yield item
+            else:  # Nobody can ask for these offsets any more.
+                for filler in fillers(item.offset, item.end_offset, self._epochs.span_at(item.offset)[0] or 0):
+                    yield Batch(item.position, read_header(filler), filler)
 
     def _map_keys(self) -> Generator[int, None, None]:
         sieve, newest = self._sieve, self._sieve.newest

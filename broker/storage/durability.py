@@ -196,7 +196,10 @@ class Durability:
             raise OSError(self.sync_failure.errno, f"a sync failed ({self.sync_failure.strerror})")
 
     def _unflushed_paths(self) -> list[str]:
-        segments = self._state.segments[self._state.segment_number(self.flushed_offset) :]
+        state = self._state
+        segments = state.segments[state.segment_number(self.flushed_offset) :]
+        if not self.unsettled:  # Until the state is saved, recovery goes by the files that cleanup has replaced.
+            segments += state.obsolete
         return [segment.path for segment in segments if segment.size and segment.next_offset > self.flushed_offset]
 
     def _unsynced_directories(self) -> list[str]:

@@ -112,7 +112,12 @@ class LogState:
         self.start_offset = offset
         self.high_watermark = max(self.high_watermark, offset)
         self.epochs.drop_before(offset)
-        self.damage = [Damage(max(start, offset), end) for start, end in self.damage if end > offset]
+        self._keep_damage([Damage(max(start, offset), end) for start, end in self.damage if end > offset])
+
+    def _keep_damage(self, remaining: list[Damage]) -> None:
+        if len(remaining) < len(self.damage):
+            self.compacted_below = 0  # Compaction has been passing over the damaged segment and all before it.
+        self.damage = remaining
 
     def drop_segments_before_start(self) -> None:
         if count := self.segment_number(self.start_offset):
@@ -127,7 +132,7 @@ class LogState:
         self.producers.cut_from(offset)
         self.high_watermark = max(self.start_offset, min(self.high_watermark, offset))
         self.compacted_below = min(self.compacted_below, offset)
-        self.damage = [Damage(start, min(end, offset)) for start, end in self.damage if start < offset]
+        self._keep_damage([Damage(start, min(end, offset)) for start, end in self.damage if start < offset])
 
     def restart_at(self, offset: int) -> None:
         """Replaces all segments with an empty one. It is staged, as an old file may have its name."""

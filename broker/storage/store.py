@@ -225,8 +225,9 @@ class LogStore:
             except OSError as error:
                 if error.errno not in DISK_FULL:
                     raise
+                with suppress(OSError):
+                    await durability.flush()
                 await durability.remove_expired_files()
-                await durability.flush()
                 await durability.save()
             self._recovered("save", log.state.name.directory)
         except OSError as error:

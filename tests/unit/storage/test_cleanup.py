@@ -210,3 +210,19 @@ def test_another_implementation_reads_a_compacted_segment_file(table):
     assert all(batch.validate_crc() for batch in batches)
     theirs = [(record.offset, record.timestamp, record.key, record.value) for batch in batches for record in batch]
     assert theirs == [(1, EPOCH_MS, b"a", b"2"), (3, EPOCH_MS, b"b", None)]
+
+
+@pytest.mark.parametrize("remedy", ["truncate", "advance start"])
+def test_records_that_compaction_passed_over_for_damage_are_compacted_later(table, remedy):
+    for key, value in ((b"a", b"1"), (b"a", None), (b"damaged", b"x" * 999), (b"b", b"1"), (b"b", None)):
+        table.append((key, value))
+    table.log.roll()
+    table.append((b"c", b"1"))
+    table.disk.flip_bit(table.paths()[0], 600)
+    table.maintain(1000)
+    table.maintain(1000)
+    table.log.truncate(2) if remedy == "truncate" else table.log.advance_start(3)
+    table.append((b"c", b"2"))
+    table.maintain(1000)
+    table.maintain(5000)
+    assert table.pairs() == [(b"c", b"2")]

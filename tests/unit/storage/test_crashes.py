@@ -1,5 +1,6 @@
 """A crash at every disk operation of a change leaves the log as before it or as after it."""
 
+import errno
 import itertools
 
 import pytest
@@ -107,3 +108,21 @@ def test_a_crash_while_a_log_is_deleted_and_created_again(new_rig):
 
     for rig, before, finished in crashes(new_rig, replace):
         assert rig.pairs() == [(None, b"new")] or (not finished and rig.records() in (before, []))
+
+
+@pytest.mark.parametrize("policy", ["delete", "compact"])
+def test_a_flush_counts_even_if_the_cleanup_before_it_was_never_saved(new_rig, policy):
+    def refuse(operation, path):
+        # With these failing, what is on disk stays as it was when the cleanup changed the log in memory.
+        if path.endswith("checkpoint.tmp") or (operation == "sync" and path.endswith(".log")):
+            raise OSError(errno.EMFILE, "injected")
+
+    rig = new_rig(cleanup_policy=policy, segment_bytes=1024, retention_bytes=1000)
+    for _ in range(20):
+        rig.append((b"k", bytes(120)))
+    rig.disk.before = refuse
+    rig.maintain()
+    rig.disk.before = None
+    rig.flush()
+    rig.power_cut(lose_everything_unsynced=True)
+    assert (rig.log.end_offset, rig.log.damage) == (20, None)

@@ -223,3 +223,42 @@ def test_a_checked_file_notices_every_flipped_bit():
                 read_checked(disk, "identity")
             disk.flip_bit("identity", position, bit)
     assert read_checked(disk, "identity") == b"node 1"
+
+
+def test_a_time_look_up_does_not_skip_damage_silently(rig):
+    for at in (10, 20, 30):
+        rig.append(b"." * 100, at=at)
+    rig.disk.flip_bit(rig.paths()[0], SIZE + 100)
+    assert rig.call(rig.log.offset_for_time, 10, 3) == (0, 10)
+    assert code_of(rig.call, rig.log.offset_for_time, 15, 3) == Code.LOG_DAMAGED
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_after_any_harm_each_offset_gives_its_own_batch_or_an_error_and_a_replica_mends_it(new_rig, seed):
+    rng = random.Random(seed)
+    leader, rig = new_rig(), new_rig(seed, segment_bytes=rng.choice([3000, 40_000]))
+    for number in range(40):
+        leader.append(rng.randbytes(rng.choice([10, 300, 5000])), epoch=number // 9)
+    rig.follow(leader)
+    rig.flush()
+    rng.choice([rig.close, rig.maintain])()
+    for _ in range(rng.randint(1, 3)):
+        path, content = rng.choice([item for item in rig.disk.files().items() if item[1]])
+        position, size = rng.randrange(len(content)), rng.choice([1, 20, 600])
+        harm = rng.choice(["noise", "noise", "zeros", "cut", "remove"])
+        if harm in ("noise", "zeros"):
+            rig.disk.write(path, position, rng.randbytes(size) if harm == "noise" else bytes(size))
+        else:
+            rig.disk.truncate(path, position) if harm == "cut" else rig.disk.remove(path)
+    rig.open()
+    assert (rig.log.start_offset, rig.log.end_offset) == (0, 40) or not rig.store.intact
+    for offset in rng.sample(
+        range(rig.log.start_offset, rig.log.end_offset), rig.log.end_offset - rig.log.start_offset
+    ):
+        if code_of(rig.read, offset, 1) != Code.LOG_DAMAGED:
+            assert rig.read(offset, 1) == leader.read(offset, 1)
+    if rig.log.damage:
+        rig.call(rig.log.truncate, rig.log.damage.start_offset)
+    rig.follow(leader)
+    rig.restart()
+    assert rig.read() == leader.read(rig.log.start_offset)

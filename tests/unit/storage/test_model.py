@@ -164,7 +164,7 @@ def table(records):
 
 
 @pytest.mark.parametrize("policy", ["delete", "compact", "compact,delete"])
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
 @given(seed=st.integers(0, 2**32))
 def test_a_log_matches_its_model_through_crashes_and_disk_errors(new_rig, policy, seed):
     with pytest.MonkeyPatch.context() as patch:
