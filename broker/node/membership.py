@@ -14,6 +14,7 @@ import structlog
 
 from skidway.broker.config import NodeConfig, NodeError
 from skidway.broker.node.environment import Environment
+from skidway.broker.node.lease import Lease
 from skidway.broker.node.peers import Peers
 from skidway.broker.node.voter import Voter
 from skidway.broker.node.waiting import Signal
@@ -46,6 +47,7 @@ class Membership:
         self.changed = Signal()
         """Notified for a new image, a new controller, or news of a peer."""
         self.peers = Peers(config, env, lambda: self.image)
+        self.lease = Lease(config, self.peers.sessions)
         self.voter: Voter | None = None
         self._config = config
         self._env = env
@@ -187,6 +189,7 @@ class Membership:
                 "give each broker its own --node-id"
             )
         before, self.image = self.image, image
+        self.lease.renew(image.version, self._env.now())
         if self.epoch:
             _log_broker_changes(before, image)
             self._member.apply(image)
@@ -201,6 +204,7 @@ class Membership:
         self._peers_changed()
 
     def _peers_changed(self) -> None:
+        self.lease.renew(self.image.version, self._env.now())
         if self.voter is not None:
             self.voter.decide_soon()
             self._send_snapshots()
@@ -226,6 +230,8 @@ class Membership:
             clean_epoch=self._clean_epoch,
             stopping=self._stopping,
             hears=sessions.heard(now),
+            sent_at=now,
+            echoes=sessions.echoes(now),
             controller_term=self.voter.status.term if self.voter and self.voter.status.leading else None,
         )
         full = pb.Status()

@@ -97,6 +97,16 @@ class Partitions:
             raise Fault(Code.NOT_LEADER, f"node {self._node_id} is stopping and no longer leads {name}")
         raise Fault(Code.NOT_LEADER, f"{name} is led by node {placed.leader}, not by node {self._node_id}")
 
+    def readable(self, topic: str, partition: int, topic_id: str = "") -> LeaderReplica:
+        """The leader, provided that what it would say of the log's end can be believed."""
+        leader = self.leader(topic, partition, topic_id)
+        if self._env.now() > self._membership.lease.expires_at and len(leader.leadership.partition.replicas) > 1:
+            raise Fault(
+                Code.UNAVAILABLE,
+                f"node {self._node_id} is out of touch with the voters, and may no longer lead {leader.name}",
+            )
+        return leader
+
     def append(
         self, topic: str, partition: int, batch: bytes, acks: Acks = Acks.ALL, *, internal: bool = False
     ) -> Write:
@@ -136,7 +146,7 @@ class Partitions:
     def offsets(self, topic: str, partition: int, timestamp_ms: int | None = None) -> Offsets:
         offsets = Offsets()
         try:
-            leader = self.leader(topic, partition)
+            leader = self.readable(topic, partition)
             log = leader.log
             offsets = Offsets(log.start_offset, log.high_watermark, log.end_offset, log.size_bytes)
             if timestamp_ms is not None:
@@ -188,7 +198,7 @@ class _Fetch:
         for index in indexes:
             position, result = self._positions[index], self.results[index]
             try:
-                leader = self._partitions.leader(position.topic, position.partition, position.topic_id)
+                leader = self._partitions.readable(position.topic, position.partition, position.topic_id)
                 if self._leaders.setdefault(index, leader) is not leader:
                     self._finished = True
                     continue

@@ -85,3 +85,7 @@ class Sessions:
 
     def heard(self, now: float) -> list[int]:
         return [node for node in self.nodes() if now - self._sessions[node].heard_at <= SESSION_TIMEOUT]
+
+    def echoes(self, now: float) -> dict[int, float]:
+        statuses = {node: self._sessions[node].status for node in self.heard(now)}
+        return {node: status.sent_at for node, status in statuses.items() if status.sequence}

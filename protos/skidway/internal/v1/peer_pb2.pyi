@@ -90,6 +90,26 @@ class Status(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class EchoesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SEQUENCE_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     KAFKA_ADDRESS_FIELD_NUMBER: _builtins.int
@@ -99,6 +119,8 @@ class Status(_message.Message):
     STOPPING_FIELD_NUMBER: _builtins.int
     HEARS_FIELD_NUMBER: _builtins.int
     CONTROLLER_TERM_FIELD_NUMBER: _builtins.int
+    SENT_AT_FIELD_NUMBER: _builtins.int
+    ECHOES_FIELD_NUMBER: _builtins.int
     PROPOSALS_FIELD_NUMBER: _builtins.int
     LOG_ENDS_FIELD_NUMBER: _builtins.int
     DAMAGE_FIELD_NUMBER: _builtins.int
@@ -115,10 +137,14 @@ class Status(_message.Message):
     stopping: _builtins.bool
     controller_term: _builtins.int
     """Set by the controller, to its Raft term."""
+    sent_at: _builtins.float
+    """The sender's clock, and for each node that it hears, the reading of that node's clock that it last heard."""
     @_builtins.property
     def hears(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The nodes whose heartbeats reach the sender."""
 
+    @_builtins.property
+    def echoes(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
     def proposals(self) -> _containers.RepeatedCompositeFieldContainer[Global___IsrProposal]:
         """The rest is sent to the controller alone."""
@@ -139,13 +165,15 @@ class Status(_message.Message):
         stopping: _builtins.bool = ...,
         hears: _abc.Iterable[_builtins.int] | None = ...,
         controller_term: _builtins.int | None = ...,
+        sent_at: _builtins.float = ...,
+        echoes: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         proposals: _abc.Iterable[Global___IsrProposal] | None = ...,
         log_ends: _abc.Iterable[Global___LogEnd] | None = ...,
         damage: _abc.Iterable[Global___DamageReport] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "controller_term", b"controller_term"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "address", b"address", "clean_epoch", b"clean_epoch", "controller_term", b"controller_term", "damage", b"damage", "hears", b"hears", "kafka_address", b"kafka_address", "known_epoch", b"known_epoch", "log_ends", b"log_ends", "proposals", b"proposals", "sequence", b"sequence", "stopping", b"stopping", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "address", b"address", "clean_epoch", b"clean_epoch", "controller_term", b"controller_term", "damage", b"damage", "echoes", b"echoes", "hears", b"hears", "kafka_address", b"kafka_address", "known_epoch", b"known_epoch", "log_ends", b"log_ends", "proposals", b"proposals", "sent_at", b"sent_at", "sequence", b"sequence", "stopping", b"stopping", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__controller_term: _TypeAlias = _typing.Literal["controller_term"]  # noqa: Y015
     _WhichOneofArgType__controller_term: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term"]  # noqa: Y015
