@@ -9,16 +9,18 @@ import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 
 import structlog
 
 from skidway.broker.storage import compaction, recovery
 from skidway.broker.storage.checkpoint import Progress, read_checkpoint, write_checkpoint
 from skidway.broker.storage.compaction import Compaction
+from skidway.broker.storage.deletion import empty_directories, remove_directories
 from skidway.broker.storage.disk import Disk, Offload
 from skidway.broker.storage.durability import Durability
-from skidway.broker.storage.files import DamagedFile, list_if_present, parent_of
-from skidway.broker.storage.layout import CHECKPOINT, DELETED, LogName, find_logs, parse_directory
+from skidway.broker.storage.files import DamagedFile, parent_of
+from skidway.broker.storage.layout import CHECKPOINT, LogName, find_logs, parse_directory
 from skidway.broker.storage.log import DEFAULT_CONFIG, Log, Shared
 from skidway.broker.storage.reserve import DISK_FULL, Reserve
 from skidway.broker.storage.retention import apply_retention
@@ -32,6 +34,7 @@ logger = structlog.get_logger()
 
 FLUSH_INTERVAL_MS = 100  # How often `flush_due` is called. It acts that much early, to keep within flush.ms.
 _MAX_REPLAY_BYTES = 32 * 1024 * 1024
+_DELETIONS_PER_CALL = 200
 _COMPACTIONS_AT_ONCE = 3
 _COMPACTION_WORK_PER_CALL = 200_000
 _COMPACTION_RETRY_MS = 5000
@@ -130,7 +133,7 @@ class LogStore:
                     self.on_damage(log)
             for job in [job for job in self._compactions if job.log.durability.retired]:
                 await self._advance_compaction(job, now_ms)
-            await self._empty_deleted()
+            await self._empty_deleted(_DELETIONS_PER_CALL)
             for log in self._logs.values():
                 log.state.producers.expire(now_ms)
                 if log.config is not None:
@@ -148,7 +151,7 @@ class LogStore:
                 with suppress(OSError):
                     await job.abandon()
             self._compactions.clear()
-            await self._empty_deleted()
+            await self._empty_deleted(None)
             logs = list(self._logs.values())
             await for_each(logs, self._save)
             for log in logs:
@@ -242,6 +245,8 @@ class LogStore:
             else log.durability.progress()
             for log in self._logs.values()
         }
+        # Until its directory is marked, a deleted log can come back after a crash, and must then come back whole.
+        entries.update({name: before[name] for name in self._deleting if name in before})
         if entries != self._checkpointed:
             try:
                 await self._worker.run(partial(write_checkpoint, self._disk, entries))
@@ -252,25 +257,29 @@ class LogStore:
             self._checkpointed = entries
         await self._remove_deleted()
 
-    async def _empty_deleted(self) -> None:
-        """Frees the space first, and leaves an empty directory to say that the log was not lost."""
-        for name, log in list(self._deleting.items()):
-            try:
-                if log is not None:
-                    await log.durability.wait_until_idle()
-                await self._worker.run(partial(_empty_directory, self._disk, name.directory))
-                self._emptied.append(name)
-                del self._deleting[name]
+    async def _empty_deleted(self, limit: int | None) -> None:
+        chosen = dict(islice(self._deleting.items(), limit))
+        if not chosen:
+            return
+        for log in chosen.values():
+            if log is not None:
+                await log.durability.wait_until_idle()
+        failures = await self._worker.run(partial(empty_directories, self._disk, list(chosen)))
+        for name in chosen:
+            log = self._deleting.pop(name)
+            if name in failures:
+                self._trouble("delete", name.directory, failures[name])
+                self._deleting[name] = log  # At the back, so that it holds up no other.
+            else:
                 self._recovered("delete", name.directory)
-            except OSError as error:
-                self._trouble("delete", name.directory, error)
+                self._emptied.append(name)
 
     async def _remove_deleted(self) -> None:
         """Runs once the checkpoint has forgotten them."""
         names, self._emptied = self._emptied, []
         if not names:
             return
-        await self._worker.run(partial(_remove_directories, self._disk, names))
+        await self._worker.run(partial(remove_directories, self._disk, names))
         for topic_directory in sorted({parent_of(name.directory) for name in names}):
             with suppress(OSError):  # On the loop, where logs make theirs. It stays if it is not empty.
                 self._disk.remove_dir(topic_directory)
@@ -340,19 +349,3 @@ def _needs_saving(log: Log) -> bool:
 
 def _log_damage(log: Log) -> None:
     logger.error("log is damaged", log=log.state.name.directory, offsets=[tuple(pair) for pair in log.state.damage])
-
-
-def _empty_directory(disk: Disk, directory: str) -> None:
-    marked = directory + DELETED
-    with suppress(FileNotFoundError):
-        disk.rename(directory, marked)
-    with suppress(FileNotFoundError):
-        disk.sync_dir(parent_of(directory))
-    for entry in list_if_present(disk, marked):
-        disk.remove(f"{marked}/{entry}")
-
-
-def _remove_directories(disk: Disk, names: list[LogName]) -> None:
-    for name in names:
-        with suppress(OSError):  # The next start finds it again.
-            disk.remove_dir(name.directory + DELETED)

@@ -246,3 +246,19 @@ def test_inspection_finds_damage_and_torn_tails_and_changes_nothing(new_rig):
     first, damage, third, *rest = inspect.read_batches(rig.disk, orders.name, 1)
     assert (first[0].base_offset, damage, third[0].base_offset, len(rest)) == (1, (2, 3), 3, 6)
     assert {operation for operation, _ in operations} == {"list_dir", "size", "read"}
+
+
+def test_many_logs_are_deleted_a_share_at_a_time_and_a_crash_leaves_each_whole_or_gone(rig):
+    for partition in range(1, 250):
+        rig.log = rig.store.create("orders", TOPIC_ID, partition, rig.config)
+        rig.fill(1)
+    rig.run(rig.store.flush_due(rig.now + 1000))
+    rig.maintain()
+    for key in list(rig.store.logs):
+        rig.store.delete(key)
+    operations = record_operations(rig)
+    rig.maintain()
+    assert operations.count(("sync_dir", "logs/orders")) == 1
+    rig.power_cut()
+    survivors = [log for key, log in rig.store.logs.items() if key != KEY]
+    assert rig.store.intact and [log.high_watermark for log in survivors] == [1] * 50
