@@ -29,19 +29,18 @@ class Record(NamedTuple):
     headers: Headers
 
 
-class _VarintTable(dict[int, bytes]):
-    """Fills itself on demand, so that importing costs nothing and its size is bounded."""
-
-    def __missing__(self, value: int) -> bytes:
-        encoded = encode_varint(value)
-        if -1024 <= value < 32768:
-            self[value] = encoded
-        return encoded
-
-
-_VARINTS = _VarintTable()
+# Filled on demand, so that importing costs nothing. A dict subclass with __missing__ is slower to look up.
+_VARINTS: dict[int, bytes] = {}
+_known = _VARINTS.get
 _NULL = b"\x01"
 _ZERO = b"\x00"
+
+
+def _varint(value: int) -> bytes:
+    encoded = _known(value) or encode_varint(value)
+    if -1024 <= value < 32768:
+        _VARINTS[value] = encoded
+    return encoded
 
 
 def encode_record(
@@ -51,27 +50,26 @@ def encode_record(
     value: bytes | None,
     headers: Sequence[tuple[str, bytes | None]] = (),
 ) -> bytes:
-    varints = _VARINTS
     rest = b"".join(
         (
             _ZERO,
-            varints[timestamp_delta],
-            varints[offset_delta],
-            _NULL if key is None else varints[len(key)],
+            _known(timestamp_delta) or _varint(timestamp_delta),
+            _known(offset_delta) or _varint(offset_delta),
+            _NULL if key is None else _known(len(key)) or _varint(len(key)),
             key or b"",
-            _NULL if value is None else varints[len(value)],
+            _NULL if value is None else _known(len(value)) or _varint(len(value)),
             value or b"",
             _encode_headers(headers) if headers else _ZERO,
         )
     )
-    return varints[len(rest)] + rest
+    return (_known(len(rest)) or _varint(len(rest))) + rest
 
 
 def _encode_headers(headers: Sequence[tuple[str, bytes | None]]) -> bytes:
-    parts = [_VARINTS[len(headers)]]
+    parts = [_varint(len(headers))]
     for name, value in headers:
         encoded = name.encode()
-        parts += (_VARINTS[len(encoded)], encoded, _NULL if value is None else _VARINTS[len(value)], value or b"")
+        parts += (_varint(len(encoded)), encoded, _NULL if value is None else _varint(len(value)), value or b"")
     return b"".join(parts)
 
 
@@ -82,25 +80,24 @@ def encode_records(
     values: Sequence[bytes | None],
 ) -> bytes:
     """Consecutive records that share a timestamp and have no headers."""
-    varints = _VARINTS
-    lead = _ZERO + varints[timestamp_delta]
+    lead = _ZERO + _varint(timestamp_delta)
     fixed = len(lead) + 1
     parts: list[bytes] = []
     pairs = zip(repeat(None, len(values)) if keys is None else keys, values, strict=True)
     for offset_delta, (key, value) in enumerate(pairs, first_offset_delta):
-        delta = varints[offset_delta]
+        delta = _known(offset_delta) or _varint(offset_delta)
         if value is None:
             value, value_length, size = b"", _NULL, 0
         else:
             size = len(value)
-            value_length = varints[size]
+            value_length = _known(size) or _varint(size)
         size += fixed + len(delta) + len(value_length)
         if key is None:
-            parts += (varints[size + 1], lead, delta, _NULL, value_length, value, _ZERO)
+            parts += (_known(size + 1) or _varint(size + 1), lead, delta, _NULL, value_length, value, _ZERO)
         else:
-            key_length = varints[len(key)]
+            key_length = _known(len(key)) or _varint(len(key))
             size += len(key_length) + len(key)
-            parts += (varints[size], lead, delta, key_length, key, value_length, value, _ZERO)
+            parts += (_known(size) or _varint(size), lead, delta, key_length, key, value_length, value, _ZERO)
     return b"".join(parts)
 
 
