@@ -1,0 +1,66 @@
+from collections import Counter
+
+import pytest
+
+from skidway.coordinator.metadata.changes import NewerMetadata, apply_change, encode_change
+from skidway.internal.v1 import metadata_pb2
+from skidway.internal.v1 import peer_pb2 as pb
+from tests.unit.controller.office import Office
+
+
+def spread(counts, brokers):
+    values = [counts[node] for node in range(1, brokers + 1)]
+    return max(values) - min(values)
+
+
+@pytest.mark.parametrize(("brokers", "replicas"), [(3, 1), (3, 2), (3, 3), (4, 3), (5, 2), (5, 3), (7, 3)])
+def test_replicas_and_leaders_are_even_in_each_topic_and_overall(brokers, replicas):
+    office = Office(brokers)
+    for partitions in (1, 1, 2, 6, 1, 7, 50, 3, 4):
+        name = f"t{len(office.image.topics)}"
+        office.create(name, partitions, replicas=replicas)
+        topic, everything = office.image.topics[name].partitions, [p for _, p in office.image.partitions()]
+        assert all(len(set(p.replicas)) == replicas and p.leader == p.replicas[0] for p in topic)
+        for scope in (topic, everything):
+            assert spread(Counter(p.leader for p in scope), brokers) <= 1
+        assert spread(Counter(node for p in topic for node in p.replicas), brokers) <= 1
+        assert spread(Counter(node for p in everything for node in p.replicas), brokers) <= 2
+
+
+def test_the_partitions_of_a_dead_broker_are_shared_among_the_others():
+    office = Office()
+    office.create(partitions=12)
+    office.kill(1)
+    assert Counter(p.leader for p in office.topic.partitions) == {2: 6, 3: 6}
+
+
+def test_a_broker_that_is_down_gets_replicas_only_if_they_are_needed():
+    office = Office()
+    office.kill(3)
+    office.create("two", 4, replicas=2)
+    office.create("three", 3)
+    assert all(3 not in p.replicas for p in office.image.topics["two"].partitions)
+    assert all(3 in p.replicas and sorted(p.isr) == [1, 2] for p in office.image.topics["three"].partitions)
+
+
+def test_a_late_repeat_of_a_request_does_nothing():
+    office = Office()
+    create = pb.CreateTopic(name="t", partitions=1)
+    office.ask("create", create_topic=create)
+    office.ask(delete_topic=pb.DeleteTopic(name="t"))
+    assert office.ask("create", create_topic=create).number == 1
+    assert not office.image.topics
+
+
+def test_a_change_decided_on_another_version_does_nothing():
+    office = Office()
+    before = office.image
+    office.create("a")
+    stale = encode_change(before, office.image)
+    office.ask(delete_topic=pb.DeleteTopic(name="a"))
+    assert apply_change(office.image, stale) is office.image
+
+
+def test_metadata_of_a_newer_format_is_refused():
+    with pytest.raises(NewerMetadata):
+        apply_change(Office().image, metadata_pb2.Change(format=2).SerializeToString())
