@@ -13,9 +13,10 @@ import structlog
 
 from skidway.broker.node.groups.state_log import StateLog
 from skidway.broker.node.groups.tenure import WRITE_TIMEOUT, Tenure
-from skidway.coordinator.groups import PROBE, Shard, TopicShape
+from skidway.coordinator.groups import PROBE, Shard, StateRecord, TopicShape
 from skidway.wire.errors import Code, Fault
 
+_REPLAYS_AT_ONCE = 1000
 _RETRY_AFTER = 0.1
 _RETRY_UNREADABLE_AFTER = 10.0
 
@@ -73,14 +74,19 @@ class Coordinator:
         return tenure
 
     async def _replay(self, shard: Shard, offset: int) -> int:
+        latest: dict[bytes, StateRecord] = {}  # Most uncompacted records are overwritten, and need no decoding.
         while True:
             records, next_offset = self.log.read(offset)
             if next_offset <= offset:
-                return offset
-            for record in records:
-                shard.replay(record)
+                break
+            latest.update((record.key, record) for record in records)
             offset = next_offset
             await asyncio.sleep(0)
+        for count, record in enumerate(latest.values(), 1):
+            shard.replay(record)
+            if count % _REPLAYS_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        return offset
 
     async def _probe(self) -> None:
         while True:
