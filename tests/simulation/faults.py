@@ -1,0 +1,286 @@
+"""Deals the faults of a seeded run. They overlap, and each comes while writes are in flight.
+
+Each seed draws only some kinds of fault, which takes it further into their corners than a mix of all would.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from functools import partial
+
+from skidway.broker.node.node import Node
+from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
+from skidway.wire.errors import Code, Fault
+from tests.simulation.cluster import Cluster
+from tests.simulation.ledger import Ledger
+from tests.simulation.machine import Machine
+from tests.simulation.network import Weather
+from tests.simulation.workload import CLIENT_HOSTS, Workload
+
+_WEIGHTS = {
+    "kill": 5,
+    "clean_stop": 3,
+    "pause": 3,
+    "power_cut": 4,
+    "wipe": 2,
+    "damage_raft_store": 1,
+    "flip_bit": 2,
+    "full_disk": 2,
+    "slow_disk": 1,
+    "partition": 4,
+    "one_way_partition": 3,
+    "stall_replication": 2,
+    "bad_network": 3,
+    "kill_all": 1,
+    "power_cut_all": 1,
+    "recreate_topic": 1,
+    "grow_topic": 1,
+    "change_min_isr": 1,
+}
+
+
+class Faults:
+    """Each kind is a method, which returns False if it cannot be dealt at present."""
+
+    def __init__(self, cluster: Cluster, workload: Workload) -> None:
+        self.dealt: Counter[str] = Counter()
+        self._cluster = cluster
+        self._checker = cluster.checker
+        self._workload = workload
+        self._rng = rng = cluster.fork_rng()
+        self._kinds = rng.sample(list(_WEIGHTS), rng.randint(3, len(_WEIGHTS)))
+        self._gap_seconds = rng.choice((0.4, 0.8, 1.5))
+        self._endings = []
+        self._changes: list[asyncio.Task] = []
+
+    async def run(self, seconds: float) -> None:
+        rng, until = self._rng, self._cluster.now + seconds
+        while self._cluster.now < until:
+            await asyncio.sleep(min(3.0, rng.expovariate(1 / self._gap_seconds)))
+            self._audit_a_replica()
+            self._workload.surge()
+            await asyncio.sleep(rng.random() * rng.choice((0.004, 0.012, 0.05)))
+            (kind,) = rng.choices(self._kinds, [_WEIGHTS[kind] for kind in self._kinds])
+            if getattr(self, kind)() is not False:
+                self.dealt[kind] += 1
+        await asyncio.sleep(rng.random())
+        for ending in self._endings:
+            ending.cancel()
+
+    def unfinished(self) -> str | None:
+        return None if all(change.done() for change in self._changes) else "a change to a topic is not answered"
+
+    # Processes and machines.
+
+    def kill(self):
+        machine = self._victim()
+        self._now_or_mid_write(machine, lambda: (machine.kill(), self._later(machine.start)))
+
+    def clean_stop(self):
+        machine = self._victim()
+        machine.stop()
+        self._later(partial(self._restart, machine))
+
+    def pause(self):
+        machine = self._victim()
+        machine.pause()
+        self._later(machine.resume)
+
+    def power_cut(self):
+        machine = self._victim()
+        self._now_or_mid_write(machine, partial(self._cut_power, [machine]))
+
+    def kill_all(self):
+        for machine in self._cluster.machines.values():
+            machine.kill()
+            self._later(machine.start, 2.0)
+
+    def power_cut_all(self):
+        return self._cut_power(list(self._cluster.machines.values()))
+
+    def _cut_power(self, machines: list[Machine]) -> bool:
+        nodes = [machine.node_id for machine in machines]
+        if self._dooms_damaged_log(self._checker.exposed_to_power_cut(nodes), nodes):
+            return False
+        for machine in machines:
+            machine.cut_power()
+            self._later(machine.start, 2.0 if len(machines) > 1 else 6.0)
+        return True
+
+    # Disks.
+
+    def wipe(self):
+        machine = self._victim()
+        nodes = [machine.node_id]
+        if not self._may_forget_votes(machine) or self._dooms_damaged_log(self._checker.held_by(nodes), nodes):
+            return False
+        machine.wipe()
+        self._later(machine.start)
+
+    def damage_raft_store(self):
+        machine = self._cluster.machines[self._rng.choice(self._cluster.voters)]
+        if not self._may_forget_votes(machine):
+            return False
+        machine.damage_raft_store()
+        self._later(machine.start)
+
+    def flip_bit(self):
+        machine, rng = self._victim(), self._rng
+        ledgers = [
+            ledger
+            for ledger in self._checker.live_ledgers()
+            if machine.node_id in self._checker.replicas(ledger)
+            and not ledger.exposure.would_breach([machine.node_id])
+            and self.unfinished() is None  # A lower min.insync.replicas may be on its way.
+        ]
+        ledger = rng.choice(ledgers) if ledgers else None
+        if ledger is None or not (segments := machine.segments(ledger.key)):
+            return False
+        path = rng.choice(list(segments))
+        machine.flip_bit(ledger.key, path, rng.randrange(len(segments[path])))
+
+    def full_disk(self):
+        machine = self._victim()
+        if machine.node is None or not machine.node.membership.epoch:  # An empty directory needs room to be claimed.
+            return False
+        machine.fill_disk(self._rng.choice((0, 100, 2000)), raft_too=self._rng.random() < 0.3)
+        self._later(machine.free_disk)
+
+    def slow_disk(self):
+        machine = self._victim()
+        machine.slow_disk(self._rng.choice((0.05, 0.5)))
+        self._later(machine.slow_disk)
+
+    # The network.
+
+    def partition(self):
+        self._split(self._cluster.network.partition, "partition between")
+
+    def one_way_partition(self):
+        self._split(self._cluster.network.cut, "nothing passes from and to")
+
+    def _split(self, cut, what: str) -> None:
+        rng, nodes = self._rng, list(self._cluster.machines)
+        side = sorted({self._victim().node_id, *rng.sample(nodes, rng.randrange(len(nodes) // 2))})
+        rest = [node for node in nodes if node not in side]
+        if rng.random() < 0.3:  # Some can still talk to both sides.
+            rest = rng.sample(rest, rng.randint(1, len(rest)))
+        for host in CLIENT_HOSTS:
+            rng.choice((side, rest, [], [])).append(host)
+        sides = rng.sample([side, rest], 2)
+        self._cluster.note(f"{what} {sides[0]} and {sides[1]}")
+        cut(*sides)
+        self._later(self._heal)
+
+    def _heal(self) -> None:
+        self._cluster.note("the network heals")
+        self._cluster.network.heal()
+
+    def stall_replication(self):
+        """A follower that stops fetching while its heartbeats go on, for long enough at times to fall out of sync."""
+        node = self._victim().node_id
+        self._cluster.note(f"node {node} cannot fetch")
+        network = self._cluster.network
+        hold = self._rng.choice(
+            (partial(network.hold, "fetch", node), partial(network.hold, "fetch reply", None, node))
+        )()
+        self._later(hold.release, 16.0)
+
+    def bad_network(self):
+        rng, network = self._rng, self._cluster.network
+        chances = [rng.choice((0.0, 0.05, 0.3)) for _ in range(3)]
+        network.weather = Weather(*chances, late_seconds=rng.choice((0.05, 0.5, 4.0)))
+        self._cluster.note(f"the network has {network.weather}")
+        self._later(partial(setattr, network, "weather", None), 8.0)
+
+    # Topics.
+
+    def recreate_topic(self):
+        name = self._rng.choice(list(self._workload.topics))
+        replicas, settings = self._workload.topics[name]
+        return self._change(
+            lambda node, **call: node.admin.delete_topic(name, **call),
+            lambda node, **call: node.admin.create_topic(name, 1, replicas, settings, **call),
+        )
+
+    def grow_topic(self):
+        topic = self._checker.image.topics.get(self._rng.choice(list(self._workload.topics)))
+        if topic is None or len(topic.partitions) > 2:
+            return False
+        partitions = len(topic.partitions) + 1
+        return self._change(lambda node, **call: node.admin.alter_topic(topic.name, {}, [], partitions, **call))
+
+    def change_min_isr(self):
+        name = self._rng.choice(list(self._workload.topics))
+        if any(ledger.exposure.has_damage for ledger in self._checker.live_ledgers() if ledger.topic.name == name):
+            return False
+        settings = {"min.insync.replicas": str(self._rng.randint(1, self._workload.topics[name][0]))}
+        return self._change(lambda node, **call: node.admin.alter_topic(name, settings, [], None, **call))
+
+    def _change(self, *steps) -> bool:
+        """One at a time, each repeated under one request id until it is answered, so none has reason to be refused."""
+
+        async def attempt(step, request_id: str, node: Node) -> bool:
+            try:
+                await step(node, deadline=node.env.now() + 2, request_id=request_id)
+            except Fault as fault:
+                self._cluster.client.expect(fault)
+                if fault.code is not Code.UNKNOWN_TOPIC:
+                    raise
+                raise AssertionError(f"a repeated request was carried out again: {fault}") from None
+            return True
+
+        async def change() -> None:
+            for step in steps:
+                await self._cluster.client.ask_anyone(partial(attempt, step, f"change-{next(self._cluster.serials)}"))
+
+        if self.unfinished() is not None:
+            return False
+        self._changes.append(self._cluster.spawn(change()))
+        return True
+
+    # Choosing.
+
+    def _victim(self) -> Machine:
+        """Half the time a node that leads something."""
+        leaders = [p.leader for _, p in self._checker.image.partitions() if p.leader is not None]
+        nodes = leaders if leaders and self._rng.random() < 0.5 else list(self._cluster.machines)
+        return self._cluster.machines[self._rng.choice(nodes)]
+
+    def _later(self, ending, longest_seconds: float = 6.0) -> None:
+        seconds = self._rng.random() * self._rng.choice((0.1, 1.0, longest_seconds, longest_seconds))
+        self._endings.append(self._cluster.scheduler.world.call_later(seconds, ending))
+
+    def _restart(self, machine: Machine) -> None:
+        if machine.process is not None and machine.process.stop_requested.is_set():
+            self._later(partial(self._restart, machine), 0.5)
+        machine.start()
+
+    def _now_or_mid_write(self, machine: Machine, fault) -> None:
+        if machine.process is None or self._rng.random() < 0.6:
+            fault()
+        else:
+            machine.at_disk_write(self._rng.randint(1, 25), fault)
+
+    def _may_forget_votes(self, machine: Machine) -> bool:
+        """Raft survives the loss of a minority of its stores."""
+        others = [other for other in self._cluster.machines.values() if other.forgot_its_votes and other is not machine]
+        return machine.node_id not in self._cluster.voters or len(others) < len(self._cluster.voters) // 2
+
+    def _dooms_damaged_log(self, ledgers: list[Ledger], nodes: list[int]) -> bool:
+        """Damage with no sound copy left stays until an operator acts, so there would be no recovery to check."""
+        return any(
+            ledger.exposure.has_damage
+            and ledger.exposure.would_breach(node for node in nodes if node in self._checker.replicas(ledger))
+            for ledger in ledgers
+        )
+
+    def _audit_a_replica(self) -> None:
+        machine = self._victim()
+        keys = [key for key, log in machine.logs.items() if log.topic != COMMITS_TOPIC]
+        # Reading would find damage for the node, which has to find it by itself.
+        if keys and not machine.is_paused and self._rng.random() < 0.5:
+            ledger = self._checker.ledgers[self._rng.choice(keys)]
+            if not ledger.exposure.has_damage:
+                self._checker.audit(machine, ledger)

@@ -1,0 +1,66 @@
+"""One seed is one run: a cluster, a workload and faults drawn from it, and then recovery."""
+
+from __future__ import annotations
+
+import gc
+import hashlib
+import random
+from collections import Counter
+
+from skidway.coordinator.raft.timing import Timing
+from tests.simulation.cluster import Cluster
+from tests.simulation.faults import Faults
+from tests.simulation.workload import Workload
+
+_SHAPES = ((3, 3), (3, 3), (3, 3), (3, 3), (5, 3), (5, 5))
+"""Nodes and voters."""
+
+
+class Run:
+    def __init__(self, seed: int) -> None:
+        rng = random.Random(f"shape {seed}")
+        # Idle Raft heartbeats would be most of the work, so most seeds send fewer than production does.
+        timing = Timing(heartbeat=rng.choice((0.1, 0.25, 0.25, 0.25)), compact_after_entries=rng.choice((5, 20, 500)))
+        self.cluster = Cluster(seed, *rng.choice(_SHAPES), timing)
+        self._seconds = rng.choice((6, 10, 10, 20))
+        self._workload = Workload(self.cluster)
+        self._faults = Faults(self.cluster, self._workload)
+
+    def play(self) -> None:
+        """Raises `Violation`."""
+        collecting = gc.isenabled()
+        gc.disable()  # Nearly all that a run makes lives until its end.
+        try:
+            self.cluster.run(self._main())
+        finally:
+            if collecting:
+                gc.enable()
+
+    async def _main(self) -> None:
+        await self.cluster.start()
+        await self._workload.start()
+        await self._faults.run(self._seconds)
+        self._workload.wind_down()
+        await self.cluster.recover(lambda: self._faults.unfinished() or self._workload.unfinished())
+        await self._workload.check_commits()
+
+    def totals(self) -> Counter[str]:
+        checker = self.cluster.checker
+        ledgers = checker.ledgers.values()
+        return Counter(
+            {
+                "seeds": 1,
+                "simulated seconds": round(self.cluster.now),
+                "records acknowledged": sum(len(ledger.acknowledged) for ledger in ledgers),
+                "commits confirmed": checker.commits.confirmed,
+                "partitions": len(ledgers),
+                "partitions struck beyond the guarantee": sum(ledger.exposure.was_breached for ledger in ledgers),
+                "faults": self._faults.dealt.total(),
+                **{f"faults: {kind.replace('_', ' ')}": count for kind, count in self._faults.dealt.items()},
+            }
+        )
+
+    def digest(self) -> str:
+        """Of the trace, and of every byte on every disk."""
+        disks = [machine.disk.files() for machine in self.cluster.machines.values()]
+        return hashlib.sha256(repr((self.cluster.trace, disks)).encode()).hexdigest()
