@@ -14,11 +14,13 @@ from pathlib import Path
 
 from skidway.broker.commands.ports import check_port
 from skidway.broker.config import Address, NodeError
+from skidway.broker.kafka_api.extra import missing_extra
 from skidway.broker.testing import Broker, Cluster
 from skidway.client.cli.errors import CommandFailed, UsageError
 from skidway.client.cli.output import note
 
 _DEFAULT_PORT = 7400
+_DEFAULT_KAFKA_PORT = 9092
 _MAX_BROKERS = 15
 _RESTART_SECONDS = 5
 
@@ -26,8 +28,9 @@ _RESTART_SECONDS = 5
 class _DevCluster(Cluster):
     """On consecutive ports, with warnings on the terminal."""
 
-    def __init__(self, directory: Path, brokers: int, port: int) -> None:
+    def __init__(self, directory: Path, brokers: int, port: int, kafka_port: int | None) -> None:
         self._port = port
+        self._kafka_port = kafka_port
         super().__init__(directory, brokers)
 
     def _address(self, node: int) -> str:
@@ -35,11 +38,24 @@ class _DevCluster(Cluster):
         check_port(address, "--port")
         return str(address)
 
+    def _kafka_address(self, node: int) -> str:
+        address = Address("127.0.0.1", (self._kafka_port or _DEFAULT_KAFKA_PORT) + node - 1)
+        try:
+            check_port(address, "--kafka-port")
+        except NodeError:
+            if self._kafka_port is not None:
+                raise
+            note(f"{address} is in use, so broker {node} takes another port for Kafka clients.")
+            return self._free_address()
+        return str(address)
+
     def _broker(self, settings: dict[str, str]) -> Broker:
         return Broker({**settings, "log-level": "warning"}, None, self._has_quorum)
 
 
-def dev(*, brokers: int = 1, data_dir: Path | None = None, port: int = _DEFAULT_PORT) -> None:
+def dev(
+    *, brokers: int = 1, data_dir: Path | None = None, port: int = _DEFAULT_PORT, kafka_port: int | None = None
+) -> None:
     """Run a cluster on this machine until Ctrl-C. Topics are created on first use.
 
     A broker that you kill is started again after five seconds, so that you can watch a failover.
@@ -57,17 +73,25 @@ def dev(*, brokers: int = 1, data_dir: Path | None = None, port: int = _DEFAULT_
         Keep the data here. Without it, the data is deleted on exit.
     port
         The first broker's port; the others take the next ones.
+    kafka_port
+        The same for Kafka clients, who are served if the `kafka` extra is installed. Default: 9092
     """
     if not 1 <= brokers <= _MAX_BROKERS:
         raise UsageError(f"--brokers is {brokers}: use 1 to {_MAX_BROKERS}")
     if not 1 <= port <= 65536 - brokers:
         raise UsageError(f"--port is {port}: use 1 to {65536 - brokers}")
+    if kafka_port is not None and not 1 <= kafka_port <= 65536 - brokers:
+        raise UsageError(f"--kafka-port is {kafka_port}: use 1 to {65536 - brokers}")
+    if kafka_port is not None and (problem := missing_extra()):
+        raise UsageError(f"--kafka-port is set, but {problem}")
+    if not missing_extra() and abs((kafka_port or _DEFAULT_KAFKA_PORT) - port) < brokers:
+        raise UsageError(f"the ports from --port {port} overlap those for Kafka clients: choose another --kafka-port")
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
         with suppress(KeyboardInterrupt), ExitStack() as stack:
             directory = data_dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="skidway-dev-")))
-            cluster = stack.enter_context(_DevCluster(directory, brokers, port))
+            cluster = stack.enter_context(_DevCluster(directory, brokers, port, kafka_port))
             print(_welcome(cluster, data_dir, port), flush=True)
             _watch(cluster)
     except (NodeError, RuntimeError) as error:
@@ -97,10 +121,11 @@ def _welcome(cluster: Cluster, data_dir: Path | None, port: int) -> str:
     if activate.exists() and shutil.which("skidway") != str(activate.with_name("skidway")):
         inside = activate.is_relative_to(Path.cwd())
         steps.insert(0, f". {shlex.quote(os.path.relpath(activate) if inside else str(activate))}")
+    kafka = {node: "" if missing_extra() else f"   Kafka {b.kafka_address}" for node, b in cluster.nodes.items()}
     return "\n".join(
         [
             "Skidway is running.\n",
-            *(f"  broker {node}   gRPC {b.address}   pid {b.pid}" for node, b in cluster.nodes.items()),
+            *(f"  broker {node}   gRPC {b.address}{kafka[node]}   pid {b.pid}" for node, b in cluster.nodes.items()),
             f"\nData is kept in {data_dir}." if data_dir else "\nData is deleted on exit; --data-dir keeps it.",
             "Ctrl-C stops the cluster. In another terminal, try:\n",
             *(f"  {step}" for step in steps),

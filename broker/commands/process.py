@@ -24,6 +24,7 @@ from skidway.broker.commands.settings import Settings
 from skidway.broker.config import NodeError
 from skidway.broker.grpc_api.network import GrpcNetwork
 from skidway.broker.grpc_api.server import GrpcServer
+from skidway.broker.kafka_api.server import KafkaServer
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.node import Node
 from skidway.broker.storage.disk import RealDisk
@@ -43,6 +44,8 @@ def run_broker(settings: Settings, on_start: Callable[[Node], None] | None = Non
     """Serve until SIGTERM or SIGINT. Raises `NodeError` for what an operator can put right."""
     configure_logging(settings.log_level, settings.node.node_id)
     check_port(settings.listen, "--listen")
+    if settings.kafka_listen is not None:
+        check_port(settings.kafka_listen, "--kafka-listen")
     try:
         with _locked(settings.data_dir):
             # What has been imported lives for good; the collector need not walk it again and again.
@@ -97,11 +100,14 @@ async def _serve(settings: Settings, on_start: Callable[[Node], None] | None) ->
     )
     node = Node(config, env)
     server = GrpcServer(node, network)
+    kafka = KafkaServer(node)
     try:
         # The port opens first, so that a node that takes long to recover is seen to be alive.
         await server.start(settings.listen)
         log.info("starting", listen=str(settings.listen), advertise=config.advertise, data_dir=str(settings.data_dir))
         await node.start()
+        if settings.kafka_listen is not None:
+            await kafka.start(settings.kafka_listen)
         if on_start is not None:
             on_start(node)
         node.failure.add_done_callback(lambda _: stop.set())
@@ -109,6 +115,7 @@ async def _serve(settings: Settings, on_start: Callable[[Node], None] | None) ->
         log.info("stopping")
         await node.leave()
     finally:
+        await kafka.stop()
         await server.stop()
         await node.close()
         await network.close()

@@ -19,6 +19,8 @@ def serve(
     node_id: int | None = None,
     voters: str | None = None,
     auto_create_topics: bool = False,
+    kafka_listen: str | None = None,
+    kafka_advertise: str | None = None,
     log_level: str | None = None,
     config: Path | None = None,
 ) -> None:
@@ -46,6 +48,10 @@ def serve(
         A node whose id is not listed joins without a vote. Default: a cluster of one.
     auto_create_topics
         Create a topic when a client first uses it.
+    kafka_listen
+        HOST:PORT for Kafka clients, such as 127.0.0.1:9092. Needs the `kafka` extra. Default: no Kafka port.
+    kafka_advertise
+        HOST:PORT to which Kafka clients are sent. Default: --kafka-listen, with the host of --advertise for 0.0.0.0.
     log_level
         debug, info, warning or error. Default: info
     config
@@ -58,6 +64,8 @@ def serve(
         "node-id": node_id,
         "voters": voters,
         "auto-create-topics": auto_create_topics or None,
+        "kafka-listen": kafka_listen,
+        "kafka-advertise": kafka_advertise,
         "log-level": log_level,
     }
     if config is None and os.environ.get("SKIDWAY_CONFIG"):

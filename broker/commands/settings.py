@@ -11,8 +11,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from skidway.broker.config import Address, NodeConfig, NodeError, check_node_id, parse_address, parse_voters
+from skidway.broker.kafka_api.extra import missing_extra
 
-NAMES = ("data-dir", "listen", "advertise", "node-id", "voters", "auto-create-topics", "log-level")
+NAMES = (
+    "data-dir",
+    "listen",
+    "advertise",
+    "node-id",
+    "voters",
+    "auto-create-topics",
+    "kafka-listen",
+    "kafka-advertise",
+    "log-level",
+)
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
 _DEFAULT_LISTEN = "127.0.0.1:7400"
@@ -25,6 +36,7 @@ class Settings:
     listen: Address
     log_level: str
     node: NodeConfig
+    kafka_listen: Address | None = None
 
 
 def from_environment(environment: Mapping[str, str]) -> dict[str, str]:
@@ -78,13 +90,33 @@ def resolve(values: Mapping[str, str]) -> Settings:
     log_level = values.get("log-level", "info").strip().lower()
     if log_level not in LOG_LEVELS:
         raise NodeError(f"--log-level is {log_level!r}: use one of {', '.join(LOG_LEVELS)}")
+    kafka_listen, kafka_advertise = _kafka_addresses(values, listen, advertise)
     node = NodeConfig(
         node_id=node_id,
         advertise=str(advertise),
         voters=voters or {node_id: str(advertise)},
         auto_create_topics=_switch(values, "auto-create-topics"),
+        kafka_advertise=kafka_advertise,
     )
-    return Settings(Path(values.get("data-dir", "skidway-data")).expanduser(), listen, log_level, node)
+    return Settings(Path(values.get("data-dir", "skidway-data")).expanduser(), listen, log_level, node, kafka_listen)
+
+
+def _kafka_addresses(values: Mapping[str, str], listen: Address, advertise: Address) -> tuple[Address | None, str]:
+    if "kafka-listen" not in values:
+        if "kafka-advertise" in values:
+            raise NodeError("--kafka-advertise needs --kafka-listen: give the address on which to open the Kafka port")
+        return None, ""
+    kafka = parse_address(values["kafka-listen"], "--kafka-listen")
+    if kafka.port == listen.port and (kafka.host == listen.host or kafka.is_wildcard or listen.is_wildcard):
+        raise NodeError(f"--kafka-listen and --listen both use port {kafka.port}: give each its own")
+    if problem := missing_extra():
+        raise NodeError(f"--kafka-listen is set, but {problem}")
+    if "kafka-advertise" not in values:
+        return kafka, str(Address(advertise.host, kafka.port) if kafka.is_wildcard else kafka)
+    advertised = parse_address(values["kafka-advertise"], "--kafka-advertise")
+    if advertised.is_wildcard:
+        raise NodeError(f"--kafka-advertise is {advertised}: give an address that clients can connect to")
+    return kafka, str(advertised)
 
 
 def _node_id(text: str) -> int:

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
+from skidway.broker.kafka_api.extra import missing_extra
 from skidway.broker.testing._ports import reserve_port
 from skidway.broker.testing._process import Broker
 
@@ -30,9 +31,11 @@ class Cluster:
             "voters": ",".join(f"{node}@{addresses[node]}" for node in self._voters),
             "auto-create-topics": str(auto_create_topics),
         }
+        kafka = {node: {} if missing_extra() else {"kafka-listen": self._kafka_address(node)} for node in addresses}
         self.nodes: Mapping[int, Broker] = {
             node: self._broker(
                 {**shared, "node-id": str(node), "listen": address, "data-dir": str(self._directory / f"node-{node}")}
+                | kafka[node]
             )
             for node, address in addresses.items()
         }
@@ -42,6 +45,11 @@ class Cluster:
     def address(self) -> str:
         """Every broker's address, joined by commas, as clients take it."""
         return ",".join(broker.address for broker in self.nodes.values())
+
+    @property
+    def kafka_address(self) -> str:
+        """The same for Kafka clients: their `bootstrap.servers`. Raises if the `kafka` extra is not installed."""
+        return ",".join(broker.kafka_address for broker in self.nodes.values())
 
     def start(self) -> None:
         """Start the brokers that are down, together, and return once each sees them all live."""
@@ -82,6 +90,12 @@ class Cluster:
                 reservation.close()
 
     def _address(self, node: int) -> str:
+        return self._free_address()
+
+    def _kafka_address(self, node: int) -> str:
+        return self._free_address()
+
+    def _free_address(self) -> str:
         self._reservations.append(reserve_port())
         return f"127.0.0.1:{self._reservations[-1].getsockname()[1]}"
 

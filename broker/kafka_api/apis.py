@@ -1,0 +1,76 @@
+"""The table of requests: what is advertised is what is served, and every request is dispatched through it.
+
+Clients read features off these ranges. librdkafka compresses only if it sees Produce 0 and FindCoordinator 0, and
+uses record batches only if it sees Produce 3 and Fetch 4, so no range may lose its low end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from skidway.broker.kafka_api import configs, fetch, metadata, offsets, produce, topics
+from skidway.broker.kafka_api.codec import API_VERSIONS, Request, Struct
+from skidway.broker.kafka_api.errors import Error
+from skidway.broker.kafka_api.framing import Hangup
+from skidway.broker.kafka_api.session import Later, Session
+
+PRODUCE = 0
+MAX_PRODUCE_BYTES = 100 * 1024 * 1024
+MAX_REQUEST_BYTES = 16 * 1024 * 1024
+
+_SASL_HANDSHAKE = 17
+
+
+class Api(NamedTuple):
+    name: str
+    oldest: int
+    newest: int
+    handle: Callable[[Session, Request], Awaitable[Struct | Later | None]]
+
+
+async def _api_versions(session: Session, request: Request) -> Struct:
+    if request.body is None:  # Too new to be read. The one reply that every client can read tells it what to ask.
+        request.version = 0
+        return Struct(error_code=Error.UNSUPPORTED_VERSION, api_keys=[_range(API_VERSIONS)])
+    session.software = request.body.client_software_name
+    return Struct(api_keys=[_range(key) for key in sorted(APIS)])
+
+
+def _range(key: int) -> Struct:
+    return Struct(api_key=key, min_version=APIS[key].oldest, max_version=APIS[key].newest)
+
+
+APIS = {
+    PRODUCE: Api("Produce", 0, 8, produce.produce),
+    1: Api("Fetch", 4, 11, fetch.fetch),
+    2: Api("ListOffsets", 1, 5, offsets.list_offsets),
+    3: Api("Metadata", 0, 9, metadata.metadata),
+    API_VERSIONS: Api("ApiVersions", 0, 3, _api_versions),
+    19: Api("CreateTopics", 2, 4, topics.create_topics),
+    20: Api("DeleteTopics", 1, 3, topics.delete_topics),
+    21: Api("DeleteRecords", 0, 1, offsets.delete_records),
+    22: Api("InitProducerId", 0, 1, produce.init_producer_id),
+    23: Api("OffsetForLeaderEpoch", 2, 3, offsets.offset_for_leader_epoch),
+    32: Api("DescribeConfigs", 1, 3, configs.describe_configs),
+    33: Api("AlterConfigs", 0, 1, configs.alter_configs),
+    37: Api("CreatePartitions", 0, 1, topics.create_partitions),
+    44: Api("IncrementalAlterConfigs", 0, 0, configs.incremental_alter_configs),
+}
+
+
+def max_request_bytes(key: int, version: int) -> int:
+    """Raises `Hangup` for a request that is not served: its reply has a layout of its own, so none can be sent."""
+    api = APIS.get(key)
+    if key == _SASL_HANDSHAKE:
+        raise Hangup("it speaks SASL, and this port has no authentication: set security.protocol=PLAINTEXT")
+    if api is None:
+        raise Hangup(f"it sent a request with API key {key}, which Skidway does not serve")
+    if version < api.oldest or (version > api.newest and key != API_VERSIONS):
+        raise Hangup(f"it sent version {version} of {api.name}, and Skidway serves {api.oldest} to {api.newest}")
+    return MAX_PRODUCE_BYTES if key == PRODUCE else MAX_REQUEST_BYTES
+
+
+def is_too_new(frame: memoryview) -> bool:
+    """Only ApiVersions gets this far in a version that is not served."""
+    return frame[1] == API_VERSIONS and int.from_bytes(frame[2:4]) > APIS[API_VERSIONS].newest

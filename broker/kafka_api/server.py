@@ -1,0 +1,116 @@
+"""The Kafka port: its listener, and the limits that hold across its connections."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import resource
+from collections.abc import Awaitable
+
+import structlog
+
+from skidway.broker.config import Address, NodeError
+from skidway.broker.kafka_api.advertised import Advertised
+from skidway.broker.kafka_api.codec import Codec
+from skidway.broker.kafka_api.connection import Connection
+from skidway.broker.kafka_api.session import Session
+from skidway.broker.node.node import Node
+
+MAX_CONNECTIONS = 10_000
+MAX_BUFFERED_BYTES = 512 * 1024 * 1024
+"""Of requests not yet carried out, on all connections."""
+
+_REVIEW_SECONDS = 1.0
+_STOP_SECONDS = 1.0
+_HANGUPS_LOGGED_PER_REVIEW = 5
+
+log = structlog.get_logger()
+
+
+class KafkaServer:
+    _advertised: Advertised
+
+    def __init__(self, node: Node) -> None:
+        self.now = node.env.now
+        self._node = node
+        self._connections: dict[Connection, asyncio.Task[None]] = {}
+        self._listener: asyncio.Server | None = None
+        self._reviewer: asyncio.Task[None] | None = None
+        self._codec: asyncio.Future[Codec] | None = None
+        self._buffered_at_most = 0
+        self._hangups = 0
+        # Half of the process's files, so that clients cannot take those that the logs need.
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._max_connections = MAX_CONNECTIONS if files < 0 else min(MAX_CONNECTIONS, files // 2)
+
+    async def start(self, address: Address) -> None:
+        self._advertised = Advertised(self._node.config.kafka_advertise)
+        try:
+            self._listener = await asyncio.get_running_loop().create_server(
+                lambda: Connection(self), address.host, address.port, backlog=1024
+            )
+        except OSError as error:
+            raise NodeError(f"cannot listen on {address}: {error.strerror}. Choose another --kafka-listen") from None
+        self._reviewer = asyncio.create_task(self._review())
+        log.info("serving Kafka clients", listen=str(address), advertise=self._node.config.kafka_advertise)
+
+    async def stop(self) -> None:
+        """Call after the node has left, which has answered what was waiting: those replies still go out."""
+        if self._listener is None or self._reviewer is None:
+            return
+        self._listener.close()
+        for connection in self._connections:
+            connection.finish()
+        if self._connections:
+            await asyncio.wait(self._connections.values(), timeout=_STOP_SECONDS)
+        tasks = [self._reviewer, *self._connections.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+    # The rest is what a `Connection` asks of its port.
+
+    def codec(self) -> Awaitable[Codec]:
+        """Loaded for the first client, so that a broker starts as fast with this port as without."""
+        if self._codec is None:
+            self._codec = asyncio.ensure_future(self._node.env.offload(Codec))
+        return asyncio.shield(self._codec)
+
+    def opened(self, connection: Connection, host: str) -> Session:
+        if len(self._connections) >= self._max_connections:
+            reason = f"{self._max_connections} connections are open: use fewer clients, or raise `ulimit -n`"
+            asyncio.get_running_loop().call_soon(connection.abort, reason)
+        else:
+            self._connections[connection] = task = asyncio.create_task(connection.run())
+            task.add_done_callback(lambda _: self._connections.pop(connection))
+        return Session(self._node, self._advertised, host)
+
+    def received(self, connection: Connection, size: int) -> None:
+        """Counts only what comes in, and adds up what is really held when that estimate passes the limit."""
+        self._buffered_at_most += size
+        if self._buffered_at_most <= MAX_BUFFERED_BYTES:
+            return
+        held = sum(other.inbox.size for other in self._connections)
+        # Those that have taken longest over a request go first. The margin keeps this from running for every read.
+        for other in sorted(self._connections, key=lambda c: (c.partial_since or math.inf, -c.inbox.size)):
+            if held <= MAX_BUFFERED_BYTES * 3 // 4:
+                break
+            held -= other.inbox.size
+            other.abort(f"the requests that are arriving fill {MAX_BUFFERED_BYTES >> 20} MiB: send smaller ones")
+        self._buffered_at_most = held
+
+    def hung_up(self, host: str, reason: str) -> None:
+        self._hangups += 1
+        if self._hangups <= _HANGUPS_LOGGED_PER_REVIEW:
+            log.warning("closed a Kafka connection", client=host, reason=reason)
+
+    async def _review(self) -> None:
+        while True:
+            await asyncio.sleep(_REVIEW_SECONDS)
+            if self._hangups > _HANGUPS_LOGGED_PER_REVIEW:
+                log.warning("closed more Kafka connections", count=self._hangups - _HANGUPS_LOGGED_PER_REVIEW)
+            self._hangups = 0
+            now = self.now()
+            self._advertised.review(now)
+            for connection in self._connections:
+                connection.review(now)
