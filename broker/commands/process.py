@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import fcntl
 import gc
-import os
 import random
 import signal
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
 import structlog
 
+from skidway.broker.commands.directory import RAFT_DIRECTORY, check_formats, locked
 from skidway.broker.commands.logs import configure_logging
 from skidway.broker.commands.ports import check_port
 from skidway.broker.commands.settings import Settings
@@ -47,7 +44,8 @@ def run_broker(settings: Settings, on_start: Callable[[Node], None] | None = Non
     if settings.kafka_listen is not None:
         check_port(settings.kafka_listen, "--kafka-listen")
     try:
-        with _locked(settings.data_dir):
+        settings.data_dir.mkdir(parents=True, exist_ok=True)
+        with locked(settings.data_dir):
             # What has been imported lives for good; the collector need not walk it again and again.
             gc.freeze()
             asyncio.run(_serve(settings, on_start))
@@ -58,24 +56,6 @@ def run_broker(settings: Settings, on_start: Callable[[Node], None] | None = Non
             f"cannot use the data directory {str(settings.data_dir)!r}: {error.strerror or error}. "
             "Put that right, or choose another --data-dir"
         ) from None
-
-
-@contextmanager
-def _locked(directory: Path) -> Iterator[None]:
-    directory.mkdir(parents=True, exist_ok=True)
-    # Locking the directory itself needs no file, so it changes nothing and works on a full disk.
-    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise NodeError(
-                f"the data directory {str(directory)!r} is in use by another broker: "
-                "stop it, or choose another --data-dir"
-            ) from None
-        yield
-    finally:
-        os.close(descriptor)
 
 
 async def _serve(settings: Settings, on_start: Callable[[Node], None] | None) -> None:
@@ -96,7 +76,7 @@ async def _serve(settings: Settings, on_start: Callable[[Node], None] | None) ->
         disk=RealDisk(settings.data_dir),
         offload=offload,
         network=network,
-        start_raft=partial(start_raft, config.node_id, sorted(config.voters), settings.data_dir / "raft"),
+        start_raft=partial(start_raft, config.node_id, sorted(config.voters), settings.data_dir / RAFT_DIRECTORY),
     )
     node = Node(config, env)
     server = GrpcServer(node, network)
@@ -105,6 +85,7 @@ async def _serve(settings: Settings, on_start: Callable[[Node], None] | None) ->
         # The port opens first, so that a node that takes long to recover is seen to be alive.
         await server.start(settings.listen)
         log.info("starting", listen=str(settings.listen), advertise=config.advertise, data_dir=str(settings.data_dir))
+        await offload(partial(check_formats, settings.data_dir))
         await node.start()
         if settings.kafka_listen is not None:
             await kafka.start(settings.kafka_listen)
