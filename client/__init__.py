@@ -1,6 +1,7 @@
 """The Python client: Admin, Producer and Consumer, and their asyncio twins. Only the names listed here are public."""
 
 from skidway.client._admin import Admin, AsyncAdmin
+from skidway.client._delivery import AsyncBulkDelivery, AsyncDelivery, BulkDelivery, Delivery
 from skidway.client._errors import (
     BufferFullError,
     ClosedError,
@@ -20,6 +21,7 @@ from skidway.client._errors import (
     UnknownGroupError,
     UnknownTopicError,
 )
+from skidway.client._producer import AsyncProducer, Producer
 from skidway.client._types import (
     BrokerDescription,
     ClusterDescription,
@@ -39,10 +41,15 @@ from skidway.wire.records import Record
 __all__ = [
     "Admin",
     "AsyncAdmin",
+    "AsyncBulkDelivery",
+    "AsyncDelivery",
+    "AsyncProducer",
     "BrokerDescription",
     "BufferFullError",
+    "BulkDelivery",
     "ClosedError",
     "ClusterDescription",
+    "Delivery",
     "DeliveryError",
     "FencedError",
     "ForkError",
@@ -56,6 +63,7 @@ __all__ = [
     "LogDamagedError",
     "OffsetOutOfRangeError",
     "PartitionDescription",
+    "Producer",
     "Receipt",
     "Record",
     "RecordTooLargeError",

@@ -277,8 +277,13 @@ class Cluster:
 
     # Calls that any broker answers
 
-    async def call(self, request: Message, reply: type[Reply], timeout: float, *, writes: bool = False) -> Reply:
-        """Makes a call that is safe to repeat, on whichever broker works, until it has an outcome or time is up."""
+    async def call(
+        self, request: Message, reply: type[Reply], timeout: float, *, writes: bool = False, wait: float = 0.0
+    ) -> Reply:
+        """Makes a call that is safe to repeat, on whichever broker works, until it has an outcome or time is up.
+
+        `wait` is how long the broker is expected to hold the call.
+        """
         started = time.monotonic()
         unknown = False
         link = self._recent_link()
@@ -289,7 +294,7 @@ class Cluster:
                 error.outcome_unknown = unknown
                 raise
             try:
-                return await self._call_watching(link, request, reply, started + timeout - time.monotonic())
+                return await self._call_watching(link, request, reply, started + timeout - time.monotonic(), wait)
             except Fault as caught:
                 fault = caught
             self._require_open()
@@ -322,11 +327,14 @@ class Cluster:
         if link.address in self._endpoints:
             self._endpoints[link.address] = self._endpoints.pop(link.address)
 
-    async def _call_watching(self, link: Link, request: Message, reply: type[Reply], timeout: float) -> Reply:
+    async def _call_watching(
+        self, link: Link, request: Message, reply: type[Reply], timeout: float, wait: float
+    ) -> Reply:
         """Gives the call all the time there is, unless its broker falls silent while another answers."""
         call = spawn(link.call(request, reply, max(timeout, 0.001)))
         try:
-            while not (await asyncio.wait([call], timeout=2 * _PATIENCE))[0]:
+            while not (await asyncio.wait([call], timeout=wait + 2 * _PATIENCE))[0]:
+                wait = 0.0
                 endpoint = self._endpoints.get(link.address)
                 if endpoint is None or endpoint.link is not link or endpoint.slow(time.monotonic()):
                     other = self._recent_link()

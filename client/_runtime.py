@@ -11,6 +11,7 @@ import asyncio
 import atexit
 import contextlib
 import gc
+import logging
 import math
 import os
 import sys
@@ -75,7 +76,7 @@ def when_dropped(owner: object, clean_up: Callable[[], Coroutine[Any, Any, None]
         if state is _state and state.loop is not None:
             state.loop.call_soon_threadsafe(lambda: spawn(clean_up()))
 
-    weakref.finalize(owner, run).atexit = False  # type: ignore[misc]
+    weakref.finalize(owner, run).atexit = False
 
 
 def keep_inherited(thing: object) -> None:
@@ -84,6 +85,24 @@ def keep_inherited(thing: object) -> None:
 
 def residents() -> set[Resident]:
     return _state.residents
+
+
+def report(problem: object) -> None:
+    """Prints what went wrong when there is no caller to raise to."""
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError, ValueError):
+            print(f"skidway: {problem}", file=sys.stderr, flush=True)
+
+
+def warn(event: str, **details: object) -> None:
+    """Logs through structlog. Unless it is configured it prints to stdout, which is the application's to use."""
+    import structlog
+
+    if structlog.is_configured():
+        structlog.get_logger().warning(event, **details)
+    else:
+        renderer = structlog.processors.KeyValueRenderer(key_order=["event"])
+        structlog.wrap_logger(logging.getLogger("skidway"), processors=[renderer]).warning(event, **details)
 
 
 def started() -> bool:

@@ -1,0 +1,296 @@
+"""The producer's buffer: application threads put records into batches here, and the sender takes the batches.
+
+One lock guards it, and nothing waits while holding it. The buffer holds at most `buffer_bytes`, or one record if that
+is larger. The sender is woken at most once for a batch, never for a record.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+from skidway.client import _checks as check
+from skidway.client._batch import Batch
+from skidway.client._delivery import OneRecord, Run
+from skidway.client._errors import (
+    ClosedError,
+    DeliveryError,
+    InvalidRecordError,
+    RecordTooLargeError,
+    SkidwayError,
+    UnknownTopicError,
+)
+from skidway.client._settings import Settings
+from skidway.v1 import broker_pb2 as pb
+from skidway.wire.batch import HEADER_BYTES, MAX_DECOMPRESSED_BYTES
+from skidway.wire.compression import compress
+from skidway.wire.partitioner import partition_for_key
+from skidway.wire.records import Headers, encode_record, encode_records
+
+Handle = TypeVar("Handle", bound=OneRecord)
+
+# A broker may refuse a timestamp far ahead of its clock, and the whole batch with it. Such records travel alone.
+_SUSPECT_FUTURE_MS = 30 * 60 * 1000
+_RECORD_OVERHEAD = 10  # Typical, for a first guess at how many records fit.
+
+
+class NoRoom(Exception):
+    """The buffer is full. Carries the partition chosen, so that the partitioner is asked once."""
+
+    def __init__(self, partition: int, size: int) -> None:
+        self.partition = partition
+        self.size = size
+
+
+class Table:
+    """What sending to one topic needs."""
+
+    __slots__ = ("compacted", "count", "limit", "open", "sticky", "sticky_bytes", "topic", "turn")
+
+    def __init__(self, metadata: pb.TopicMetadata) -> None:
+        self.topic = metadata.name
+        self.open: dict[int, Batch] = {}
+        # A random start keeps programs that send one record each from all using the first partition.
+        self.sticky = random.SystemRandom().randrange(len(metadata.partitions))
+        self.sticky_bytes = 0
+        self.turn = itertools.count(self.sticky)
+        self.update(metadata)
+
+    def update(self, metadata: pb.TopicMetadata) -> None:
+        self.count = len(metadata.partitions)
+        self.limit = metadata.max_message_bytes
+        self.compacted = metadata.compacted
+
+
+class Accumulator(Generic[Handle]):
+    def __init__(self, settings: Settings, handle: type[Handle]) -> None:
+        self.tables: dict[str, Table] = {}
+        self.wake: Callable[[], None] = lambda: None
+        self.closed = False
+        self.used = 0
+        self.serial = 0
+        self.new: list[Batch] = []
+        self._settings = settings
+        self._partitioner = settings.partitioner
+        self._capacity = settings.buffer_bytes
+        self._handle = handle
+        self._lock = threading.Lock()
+        self._sender_due = math.inf
+        self._first_error: SkidwayError | None = None
+        self._not_written = self._unknown = 0
+
+    # For application threads
+
+    def append(
+        self,
+        table: Table,
+        key: bytes | None,
+        value: bytes | None,
+        headers: Headers,
+        partition: int | None,
+        timestamp: int | None,
+    ) -> Handle:
+        """Takes one record. Raises NoRoom, or a SkidwayError if the topic, as far as we know it, cannot take it."""
+        if key is None and table.compacted:
+            raise keyless(table)
+        if partition is not None:
+            require_partition(table, partition)
+        elif key is not None and self._partitioner is None:
+            partition = partition_for_key(key, table.count)
+        else:
+            partition = self.choose(table, key, value)
+        now_ms = time.time_ns() // 1_000_000
+        if timestamp is None:
+            timestamp = now_ms
+        elif timestamp > now_ms + _SUSPECT_FUTURE_MS:
+            return self._append_to_new(table, partition, encode_record(0, 0, key, value, headers), timestamp, True)
+        with self._lock:
+            batch = table.open.get(partition)
+            if batch is not None:
+                index = batch.count
+                record = encode_record(index, timestamp - batch.base_timestamp, key, value, headers)
+                size = len(record)
+                if size <= batch.room and self.used + size <= self._capacity:
+                    # No call between these lines, so Ctrl-C cannot leave a batch half changed.
+                    batch.body += record
+                    batch.count = index + 1
+                    batch.room -= size
+                    self.used += size
+                    if timestamp > batch.max_timestamp:
+                        batch.max_timestamp = timestamp
+                    return self._handle(batch, index)
+        return self._append_to_new(table, partition, encode_record(0, 0, key, value, headers), timestamp, False)
+
+    def choose(self, table: Table, key: bytes | None, value: bytes | None) -> int:
+        partitioner = self._partitioner
+        if callable(partitioner):
+            chosen = partitioner(table.topic, key, value, table.count)
+            return check.integer("The partitioner's result", chosen, 0, table.count - 1)
+        if key is not None and partitioner != "round_robin":
+            return partition_for_key(key, table.count)
+        if partitioner != "sticky":
+            return next(table.turn) % table.count
+        if table.sticky_bytes >= self._settings.batch_bytes:
+            table.sticky, table.sticky_bytes = table.sticky + 1, 0
+        table.sticky_bytes += len(value or b"") + _RECORD_OVERHEAD
+        return table.sticky % table.count
+
+    def append_run(
+        self,
+        table: Table,
+        partition: int,
+        keys: Sequence[bytes | None] | None,
+        values: Sequence[bytes | None],
+        start: int,
+        typical_bytes: int,
+    ) -> Run:
+        """Takes as many records from `start` on as fit one batch, at least one. Raises as `append` does."""
+        timestamp = time.time_ns() // 1_000_000
+        with self._lock:
+            if (batch := table.open.get(partition)) is not None:
+                room = min(batch.room, self._capacity - self.used)
+                length = min(len(values) - start, max(1, room // (typical_bytes + _RECORD_OVERHEAD)))
+                while length > 0:
+                    end, first = start + length, batch.count
+                    some_keys = None if keys is None else keys[start:end]
+                    encoded = encode_records(first, timestamp - batch.base_timestamp, some_keys, values[start:end])
+                    size, latest = len(encoded), max(batch.max_timestamp, timestamp)
+                    if size <= room:
+                        batch.body += encoded
+                        batch.count += length
+                        batch.room -= size
+                        batch.max_timestamp = latest
+                        self.used += size
+                        return Run(batch, first, length)
+                    length = length * room // size
+        record = encode_record(0, 0, None if keys is None else keys[start], values[start])
+        return Run(self._append_to_new(table, partition, record, timestamp, False)._batch, 0, 1)
+
+    def _append_to_new(self, table: Table, partition: int, record: bytes, timestamp: int, alone: bool) -> Handle:
+        size = len(record)
+        if size + HEADER_BYTES > table.limit:
+            self._require_fit_when_compressed(table, record)
+        batch = Batch(table.topic, partition, timestamp, time.monotonic())
+        batch.body += record
+        batch.count = 1
+        batch.limit = table.limit
+        batch.room = 0 if alone else min(self._settings.batch_bytes, table.limit) - HEADER_BYTES - size
+        batch.full = batch.room <= 0
+        with self._lock:
+            self.require_open()
+            if not self.has_room(size):
+                raise NoRoom(partition, size)
+            previous = table.open.get(partition)
+            if previous is not None:
+                previous.full = True
+            self.new += (batch,)
+            table.open[partition] = batch
+            self.used += size
+            self.serial = batch.serial = self.serial + 1
+            due = 0.0 if batch.full or previous is not None else batch.created + self._settings.linger
+            if due < self._sender_due:
+                self.wake()
+                self._sender_due = 0.0
+        return self._handle(batch, 0)
+
+    def _require_fit_when_compressed(self, table: Table, record: bytes) -> None:
+        codec = self._settings.codec
+        if codec and len(record) > MAX_DECOMPRESSED_BYTES:
+            problem = f"takes {len(record)} bytes before compression, and the limit is {MAX_DECOMPRESSED_BYTES}."
+        elif (size := HEADER_BYTES + len(compress(codec, record))) > table.limit:
+            problem = (
+                f"takes {size} bytes {'compressed' if codec else 'with its framing'}, and the topic's "
+                f"max.message.bytes is {table.limit}. Send less, or raise that setting."
+            )
+        else:
+            return
+        message = f"Not written: a record for topic {table.topic!r} {problem}"
+        raise RecordTooLargeError(message, code="RECORD_TOO_LARGE")
+
+    def has_room(self, size: int) -> bool:
+        return not self.used or self.used + size <= self._capacity
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise ClosedError("This producer is closed. Make a new one.")
+
+    # For the sender
+
+    def take_new(self) -> list[Batch]:
+        with self._lock:
+            new, self.new = self.new, []
+            self._sender_due = math.inf
+        return new
+
+    def sleep_until(self, due: float) -> None:
+        """The sender promises to look again by then, and so need not be woken for a batch that can wait as long."""
+        with self._lock:
+            self._sender_due = min(self._sender_due, due)
+
+    def close_batch(self, batch: Batch) -> None:
+        if batch.charged:
+            return
+        with self._lock:
+            batch.full, batch.room, batch.charged = True, 0, len(batch.body)
+            table = self.tables.get(batch.topic)
+            if table is not None and table.open.get(batch.partition) is batch:
+                del table.open[batch.partition]
+                if table.sticky % table.count == batch.partition and table.sticky_bytes:
+                    table.sticky, table.sticky_bytes = table.sticky + 1, 0
+
+    def release(self, batch: Batch) -> None:
+        self.close_batch(batch)
+        with self._lock:
+            self.used -= batch.charged
+        batch.drop_records()
+
+    def close(self) -> None:
+        """Refuses further records."""
+        with self._lock:
+            self.closed = True
+            for table in list(self.tables.values()):
+                table.open.clear()
+
+    # Failures, kept until a flush reports them
+
+    def note_failure(self, error: SkidwayError, records: int) -> None:
+        with self._lock:
+            self._first_error = self._first_error or error
+            if error.outcome_unknown:
+                self._unknown += records
+            else:
+                self._not_written += records
+
+    def take_failures(self) -> DeliveryError | None:
+        with self._lock:
+            first, not_written, unknown = self._first_error, self._not_written, self._unknown
+            self._first_error, self._not_written, self._unknown = None, 0, 0
+        if first is None:
+            return None
+        total = not_written + unknown
+        error = DeliveryError(
+            f"{total} record{'s' * (total != 1)} failed ({not_written} not written, {unknown} with unknown outcome). "
+            f"The first error: {first}",
+            code=first.code,
+            outcome_unknown=unknown > 0,
+        )
+        error.not_written, error.unknown, error.__cause__ = not_written, unknown, first
+        return error
+
+
+def keyless(table: Table) -> SkidwayError:
+    message = f"Not written: topic {table.topic!r} is compacted, so every record needs a key."
+    return InvalidRecordError(message, code="INVALID_RECORD")
+
+
+def require_partition(table: Table, partition: int) -> None:
+    if partition >= table.count:
+        raise UnknownTopicError(
+            f"Not written: topic {table.topic!r} has no partition {partition}; it has 0 to {table.count - 1}.",
+            code="UNKNOWN_PARTITION",
+        )

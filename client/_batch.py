@@ -1,0 +1,92 @@
+"""A batch on its way from `send` to a broker.
+
+Application threads add records under the accumulator's lock until the batch is closed. From then on only the I/O thread
+changes it, and `done` is set last, so whoever sees it also sees the outcome.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from concurrent.futures import Future
+
+from skidway.client._errors import SkidwayError
+from skidway.wire.batch import HEADER_BYTES, seal_batch, set_producer
+from skidway.wire.compression import Codec
+
+Identity = tuple[int, int, int]  # Producer id, epoch and first sequence.
+NO_IDENTITY: Identity = (-1, -1, -1)
+
+
+class Batch:
+    def __init__(self, topic: str, partition: int, timestamp: int = 0, now: float = 0.0) -> None:
+        self.topic = topic
+        self.partition = partition
+        self.created = now
+        self.serial = 0
+        self.body = bytearray()
+        self.count = 0
+        self.room = 0
+        self.limit = 0  # The topic's max.message.bytes.
+        self.base_timestamp = self.max_timestamp = timestamp
+        self.full = False
+        self.charged = 0  # Its share of the buffer, fixed when it is closed.
+
+        self.identity: Identity | None = None
+        self.maybe_written = False
+        self.finished = False  # The sender has no more to do. With acks=0 that is later than `done`.
+        self._sealed: tuple[Identity, bytes] | None = None
+
+        self.done = False
+        self.base_offset: int | None = None
+        self.error: SkidwayError | None = None
+        self.future: Future[None] = Future()
+        self.future.set_running_or_notify_cancel()  # Many share it, so no waiter may cancel it.
+        self._mirror: asyncio.Future[None] | None = None
+
+    @classmethod
+    def refused(cls, error: SkidwayError) -> Batch:
+        """Stands for records that never entered a batch."""
+        batch = cls("", -1)
+        batch.resolve(None, error)
+        return batch
+
+    def seal(self, codec: Codec) -> bytes:
+        """The bytes to send, which are the same every time unless the identity has changed."""
+        identity = self.identity or NO_IDENTITY
+        if self._sealed is None:
+            data = self._seal(codec, identity)
+            if len(data) > self.limit >= len(self.body) + HEADER_BYTES:  # Compression can make data larger.
+                data = self._seal(Codec.NONE, identity)
+            self._sealed, self.body = (identity, data), bytearray()
+        elif self._sealed[0] != identity:
+            self._sealed = identity, set_producer(self._sealed[1], *identity)
+        return self._sealed[1]
+
+    def _seal(self, codec: Codec, identity: Identity) -> bytes:
+        return seal_batch(
+            bytes(self.body),
+            self.count,
+            self.base_timestamp,
+            self.max_timestamp,
+            codec=codec,
+            producer_id=identity[0],
+            producer_epoch=identity[1],
+            base_sequence=identity[2],
+        )
+
+    def resolve(self, base_offset: int | None, error: SkidwayError | None) -> None:
+        if not self.done:
+            self.base_offset, self.error = base_offset, error
+            self.done = True
+            self.future.set_result(None)
+
+    def drop_records(self) -> None:
+        """Handles outlive their batch, and must not keep its bytes."""
+        self._sealed, self.body = None, bytearray()
+
+    async def wait(self) -> None:
+        """Waits on the caller's loop, with one hop between threads however many tasks wait."""
+        mirror = self._mirror
+        if mirror is None or mirror.get_loop() is not asyncio.get_running_loop():
+            mirror = self._mirror = asyncio.wrap_future(self.future)
+        await asyncio.shield(mirror)

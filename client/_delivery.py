@@ -1,0 +1,186 @@
+"""The handles that `send` and `send_many` return. A handle is a place in a batch; the batch holds the outcome."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from skidway.client import _checks as check
+from skidway.client import _runtime
+from skidway.client._batch import Batch
+from skidway.client._errors import SkidwayError, UnavailableError, fresh
+from skidway.client._types import Receipt
+
+
+class Run(NamedTuple):
+    """Records that follow each other in a batch."""
+
+    batch: Batch
+    first: int
+    length: int
+
+
+class Slice(NamedTuple):
+    """Consecutive records of a `send_many`: the partition of each, and each partition's runs in order."""
+
+    partitions: Sequence[int]
+    runs: dict[int, list[Run]]
+
+
+def _still_on_its_way(timeout: float) -> UnavailableError:
+    message = f"No outcome within {timeout:g} s. The producer is still trying; ask again to learn how it ends."
+    return UnavailableError(message, outcome_unknown=True)
+
+
+def _block(unfinished: Callable[[], Batch | None], timeout: float | None) -> None:
+    limit = math.inf if timeout is None else check.seconds("timeout", timeout, 0, math.inf)
+    deadline = time.monotonic() + limit
+    while (batch := unfinished()) is not None:
+        if (left := deadline - time.monotonic()) <= 0:
+            raise _still_on_its_way(limit)
+        _runtime.wait(batch.future, left)
+
+
+async def _wait(unfinished: Callable[[], Batch | None], timeout: float | None) -> None:
+    limit = None if timeout is None else check.seconds("timeout", timeout, 0, math.inf)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(limit):
+            while (batch := unfinished()) is not None:
+                await batch.wait()
+            return
+    raise _still_on_its_way(limit or 0)
+
+
+class OneRecord:
+    __slots__ = ("_batch", "_index")
+
+    def __init__(self, batch: Batch, index: int) -> None:
+        self._batch = batch
+        self._index = index
+
+    def done(self) -> bool:
+        """Whether the outcome is known, so that `result` does not wait."""
+        return self._batch.done
+
+    def _unfinished(self) -> Batch | None:
+        batch = self._batch
+        return None if batch.done else batch
+
+    def _receipt(self) -> Receipt:
+        batch = self._batch
+        if batch.error is not None:
+            raise fresh(batch.error)
+        return Receipt(batch.partition, None if batch.base_offset is None else batch.base_offset + self._index)
+
+
+class Delivery(OneRecord):
+    """What becomes of one record. Dropping it changes nothing: `flush` and `close` report failures too."""
+
+    __slots__ = ()
+
+    def result(self, timeout: float | None = None) -> Receipt:
+        """Waits for the acknowledgement, at most for the producer's timeout, and raises if the record failed."""
+        if not self._batch.done:
+            _block(self._unfinished, timeout)
+        return self._receipt()
+
+
+class AsyncDelivery(OneRecord):
+    """What becomes of one record. Awaiting it is the same as awaiting `result()`; cancelling that recalls nothing."""
+
+    __slots__ = ()
+
+    async def result(self, timeout: float | None = None) -> Receipt:
+        """Waits for the acknowledgement, at most for the producer's timeout, and raises if the record failed."""
+        if not self._batch.done:
+            await _wait(self._unfinished, timeout)
+        return self._receipt()
+
+    def __await__(self) -> Generator[Any, None, Receipt]:
+        return self.result().__await__()
+
+
+class ManyRecords:
+    __slots__ = ("_pending", "_slices")
+
+    def __init__(self, slices: list[Slice]) -> None:
+        self._slices: list[Slice] = []
+        self._pending: list[Batch] = []
+        self._fill(slices)
+
+    def _fill(self, slices: list[Slice]) -> None:
+        self._slices = slices
+        self._pending = [run.batch for piece in slices for runs in piece.runs.values() for run in runs]
+
+    def done(self) -> bool:
+        """Whether every outcome is known, so that `result` does not wait."""
+        return self._unfinished() is None
+
+    def _unfinished(self) -> Batch | None:
+        return next((batch for batch in reversed(self._pending) if not batch.done), None)
+
+    def _outcomes(self) -> list[Any]:
+        outcomes: list[Receipt | SkidwayError] = []
+        for piece in self._slices:
+            streams = {partition: _each_outcome(runs) for partition, runs in piece.runs.items()}
+            outcomes += map(next, map(streams.__getitem__, piece.partitions))
+        return outcomes
+
+    def _receipts(self) -> list[Receipt]:
+        if any(batch.error is not None for batch in self._pending):
+            raise fresh(next(outcome for outcome in self._outcomes() if isinstance(outcome, SkidwayError)))
+        return self._outcomes()
+
+
+def _each_outcome(runs: list[Run]) -> Iterator[Receipt | SkidwayError]:
+    outcomes: list[Receipt | SkidwayError] = []
+    new = tuple.__new__
+    for batch, first, length in runs:
+        partition = batch.partition
+        if batch.error is not None:
+            outcomes += [batch.error] * length
+        elif batch.base_offset is None:
+            outcomes += [Receipt(partition, None)] * length
+        else:
+            start = batch.base_offset + first
+            outcomes += [new(Receipt, (partition, offset)) for offset in range(start, start + length)]
+    return iter(outcomes)
+
+
+class BulkDelivery(ManyRecords):
+    """What becomes of the records of one `send_many`. Some can fail while the others are written."""
+
+    __slots__ = ()
+
+    def result(self, timeout: float | None = None) -> list[Receipt]:
+        """Waits for every record, and returns the receipts in order or raises the error of the first that failed."""
+        _block(self._unfinished, timeout)
+        return self._receipts()
+
+    def outcomes(self, timeout: float | None = None) -> list[Receipt | SkidwayError]:
+        """Waits for every record, and returns the receipt or the error of each, in order."""
+        _block(self._unfinished, timeout)
+        return self._outcomes()
+
+
+class AsyncBulkDelivery(ManyRecords):
+    """What becomes of the records of one `send_many`. Awaiting it is the same as awaiting `result()`."""
+
+    __slots__ = ()
+
+    async def result(self, timeout: float | None = None) -> list[Receipt]:
+        """Waits for every record, and returns the receipts in order or raises the error of the first that failed."""
+        await _wait(self._unfinished, timeout)
+        return self._receipts()
+
+    async def outcomes(self, timeout: float | None = None) -> list[Receipt | SkidwayError]:
+        """Waits for every record, and returns the receipt or the error of each, in order."""
+        await _wait(self._unfinished, timeout)
+        return self._outcomes()
+
+    def __await__(self) -> Generator[Any, None, list[Receipt]]:
+        return self.result().__await__()

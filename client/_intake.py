@@ -1,0 +1,331 @@
+"""The ways into a producer's buffer that may have to wait: for a topic's metadata, or for room.
+
+A blocking producer waits in the caller's thread. An asyncio producer's `send` cannot wait, so it leaves the call in a
+bounded backlog that the I/O thread works through in order.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Coroutine, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from skidway.client import _runtime
+from skidway.client._accumulator import Accumulator, Handle, NoRoom, Table, keyless, require_partition
+from skidway.client._batch import Batch
+from skidway.client._delivery import ManyRecords, OneRecord, Run, Slice
+from skidway.client._errors import (
+    BufferFullError,
+    ClosedError,
+    ForkError,
+    InvalidArgumentError,
+    InvalidRecordError,
+    SkidwayError,
+    UnavailableError,
+    UnknownTopicError,
+)
+from skidway.client._facade import RunOnIoThread
+from skidway.client._sender import Sender
+from skidway.client._settings import Settings
+from skidway.client._tasks import spawn
+from skidway.wire.partitioner import partition_for_key
+from skidway.wire.records import Headers
+
+T = TypeVar("T")
+Column = list[bytes | None]
+
+_SLICE_RECORDS = 16_384
+_SECOND_LOOK_TIMEOUT = 1.0
+_EXIT_TIMEOUT = 10.0
+_CALL_OVERHEAD = 200  # What a call in the backlog costs beyond its records.
+
+
+class One(NamedTuple):
+    topic: str
+    key: bytes | None
+    value: bytes | None
+    headers: Headers
+    partition: int | None
+    timestamp: int | None
+
+
+class Many(NamedTuple):
+    topic: str
+    keys: Column | None
+    values: Column
+    partition: int | None
+
+
+def total_bytes(column: Sequence[bytes | None] | None) -> int:
+    return sum(map(len, filter(None, column or ())))
+
+
+async def _already_there(work: Coroutine[Any, Any, T]) -> T:
+    return await work
+
+
+class Intake(Generic[Handle]):
+    """Everything that one producer has in one process."""
+
+    def __init__(self, settings: Settings, handle: type[Handle]) -> None:
+        self.accumulator = Accumulator(settings, handle)
+        self.sender = Sender(settings, self.accumulator)
+        self.started = False
+        self.backlog_bytes = 0
+        self._settings = settings
+        self._lock = threading.Lock()
+        self._backlog: list[tuple[One | Many, OneRecord | ManyRecords, int]] = []
+        self._gates: list[Batch] = []  # What the handles of calls in the backlog wait for. The last takes new ones.
+        self._working: asyncio.Task[None] | None = None
+
+    # Taking records
+
+    async def _table(self, topic: str, run: RunOnIoThread) -> Table:
+        self.accumulator.require_open()
+        if (table := self.accumulator.tables.get(topic)) is None:
+            self.started = True
+            table = await run(self._learn(topic))
+        return table
+
+    async def _learn(self, topic: str) -> Table:
+        self.accumulator.require_open()
+        _runtime.residents().add(self)
+        return await self.sender.learn(topic, self._settings.timeout)
+
+    async def _second_look(self, table: Table, run: RunOnIoThread) -> None:
+        """Before a record is refused for a limit, makes sure that the limit has not just been raised."""
+        with contextlib.suppress(UnavailableError):
+            await run(self.sender.learn(table.topic, min(_SECOND_LOOK_TIMEOUT, self._settings.timeout)))
+
+    async def put(self, call: One, run: RunOnIoThread) -> Handle:
+        topic, key, value, headers, partition, timestamp = call
+        looked = topic not in self.accumulator.tables
+        table = await self._table(topic, run)
+        while True:
+            try:
+                return self.accumulator.append(table, key, value, headers, partition, timestamp)
+            except NoRoom as full:
+                partition, size = full.partition, full.size
+            except (InvalidRecordError, UnknownTopicError):
+                if looked:
+                    raise
+                size = 0
+            if size:
+                await run(self.sender.wait_for_room(size))
+            else:
+                looked = True
+                await self._second_look(table, run)
+
+    async def put_many(self, call: Many, run: RunOnIoThread) -> list[Slice]:
+        """Raises only if no record was taken. After that, failures go to the handle and to the next flush."""
+        topic, keys, values, partition = call
+        table = await self._table(topic, run)
+        largest = max(map(len, filter(None, values)), default=0) + max(map(len, filter(None, keys or ())), default=0)
+        lacks_keys = table.compacted and (keys is None or None in keys)
+        if lacks_keys or largest + 100 > table.limit or (partition or 0) >= table.count:
+            await self._second_look(table, run)
+        if partition is not None:
+            require_partition(table, partition)
+        starts = range(0, len(values), _SLICE_RECORDS)
+        # The application's function may raise, so it has its say on every record before any is taken.
+        chosen = self._choose(table, keys, values, partition) if callable(self._settings.partitioner) else None
+        slices: list[Slice] = []
+        abandoned: Batch | None = None
+        for start in starts:
+            cut = slice(start, start + _SLICE_RECORDS)
+            some_keys, some_values = None if keys is None else keys[cut], values[cut]
+            partitions = chosen[cut] if chosen else self._choose(table, some_keys, some_values, partition)
+            if table.compacted and lacks_keys:
+                pairs = zip(partitions, some_keys or [None] * len(partitions), strict=True)
+                partitions = [-1 if key is None else choice for choice, key in pairs]
+            typical = (total_bytes(some_keys) + total_bytes(some_values)) // len(some_values)
+            slices.append(Slice(partitions, {}))
+            for target, (its_keys, its_values) in _group(partitions, some_keys, some_values).items():
+                runs = slices[-1].runs[target] = []
+                if target < 0:
+                    runs.append(self._refuse(Batch.refused(keyless(table)), len(its_values)))
+                    continue
+                abandoned = abandoned or await self._put_column(table, target, its_keys, its_values, typical, runs, run)
+                if abandoned is not None and (rest := len(its_values) - sum(taken.length for taken in runs)):
+                    runs.append(self._refuse(abandoned, rest))
+            if run is _already_there:
+                await asyncio.sleep(0)  # Heartbeats share this thread.
+        return slices
+
+    def _choose(self, table: Table, keys: Column | None, values: Column, partition: int | None) -> list[int]:
+        count, partitioner, choose = table.count, self._settings.partitioner, self.accumulator.choose
+        if partition is not None or (count == 1 and not callable(partitioner)):
+            return [partition or 0] * len(values)
+        if partitioner == "round_robin" or (partitioner is None and keys is None):
+            return [turn % count for _, turn in zip(values, table.turn, strict=False)]
+        if keys is None:
+            return [choose(table, None, value) for value in values]
+        if partitioner is None:
+            return [next(table.turn) % count if key is None else partition_for_key(key, count) for key in keys]
+        return [choose(table, key, value) for key, value in zip(keys, values, strict=True)]
+
+    async def _put_column(
+        self,
+        table: Table,
+        partition: int,
+        keys: Column | None,
+        values: Column,
+        typical: int,
+        runs: list[Run],
+        run: RunOnIoThread,
+    ) -> Batch | None:
+        """Adds to `runs`. Returns a refusal if these records and all after them have to be given up."""
+        at = 0
+        try:
+            while at < len(values):
+                try:
+                    runs.append(self.accumulator.append_run(table, partition, keys, values, at, typical))
+                except InvalidRecordError as error:
+                    runs.append(self._refuse(Batch.refused(error), 1))
+                except NoRoom as full:
+                    await run(self.sender.wait_for_room(max(full.size, self._settings.buffer_bytes // 8)))
+                    continue
+                at += runs[-1].length
+        except (BufferFullError, ClosedError) as error:
+            return Batch.refused(error)
+        return None
+
+    def _refuse(self, refusal: Batch, records: int) -> Run:
+        if refusal.error is not None:
+            self.accumulator.note_failure(refusal.error, records)
+        return Run(refusal, 0, records)
+
+    # The backlog
+
+    def defer(self, call: One | Many, handle: OneRecord | ManyRecords, size: int) -> None:
+        size += _CALL_OVERHEAD
+        with self._lock:
+            self.accumulator.require_open()
+            if self.backlog_bytes and self.backlog_bytes + size > self._settings.buffer_bytes:
+                raise BufferFullError(
+                    f"Not written: the producer's buffer of {self._settings.buffer_bytes} bytes is full. "
+                    "Await `wait_for_room()` or a delivery between sends."
+                )
+            if not self._backlog:
+                _runtime.call_soon(self._start_working)
+                self._gates.append(Batch(call.topic, -1))
+            _point(handle, self._gates[-1], 1)
+            self._backlog.append((call, handle, size))
+            self.backlog_bytes += size
+            self.started = True
+
+    def _start_working(self) -> None:
+        _runtime.residents().add(self)
+        if self._working is None:
+            self._working = spawn(self._work_through_backlog())
+
+    async def _work_through_backlog(self) -> None:
+        while self._backlog:
+            with self._lock:
+                calls, self._backlog = self._backlog, []
+            hopeless: dict[str, Batch] = {}  # Saves each call from waiting out the same timeout in turn.
+            for number, (call, handle, _) in enumerate(calls, 1):
+                refusal = hopeless.get(call.topic) or await self._put_deferred(call, handle, hopeless)
+                if refusal is not None:
+                    records = len(call.values) if isinstance(call, Many) else 1
+                    _point(handle, self._refuse(refusal, records).batch, records)
+                if number % 4096 == 0:
+                    await asyncio.sleep(0)
+            with self._lock:
+                self.backlog_bytes -= sum(size for _, _, size in calls)
+                gate = self._gates.pop(0)
+            gate.future.set_result(None)
+        self._working = None
+
+    async def _put_deferred(
+        self, call: One | Many, handle: OneRecord | ManyRecords, hopeless: dict[str, Batch]
+    ) -> Batch | None:
+        try:
+            if isinstance(call, One) and isinstance(handle, OneRecord):
+                placed = await self.put(call, _already_there)
+                handle._index = placed._index
+                handle._batch = placed._batch
+            elif isinstance(call, Many) and isinstance(handle, ManyRecords):
+                handle._fill(await self.put_many(call, _already_there))
+        except SkidwayError as error:
+            refusal = Batch.refused(error)
+            if call.topic not in self.accumulator.tables or isinstance(error, BufferFullError):
+                hopeless[call.topic] = refusal
+            return refusal
+        except Exception as error:  # The application's partitioner, whose caller has long since returned.
+            failure = InvalidArgumentError(f"Not written: the partitioner raised {error!r}.")
+            failure.__cause__ = error
+            return Batch.refused(failure)
+        return None
+
+    async def clear_backlog(self) -> None:
+        for gate in list(self._gates):
+            await gate.wait()
+
+    # Finishing, on the I/O thread
+
+    async def flush(self) -> None:
+        with self.sender.hurry():
+            await self.clear_backlog()
+            await self.sender.flush()
+
+    async def close(self, timeout: float | None) -> None:
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    with self.sender.hurry():
+                        await self.clear_backlog()
+                    self.accumulator.close()
+                    await self.sender.flush()
+        finally:
+            await self.sender.stop()
+            await self.clear_backlog()
+            _runtime.residents().discard(self)
+
+    async def close_and_print(self, timeout: float | None = None) -> None:
+        await self.close(timeout)
+        self.sender.print_failures()
+
+    async def at_exit(self) -> None:
+        await self.close_and_print(_EXIT_TIMEOUT)
+
+    async def pause(self) -> None:
+        self.sender.paused = True
+        if not self._settings.idempotent:
+            await self.sender.wait_for_answers()
+
+    def resume(self) -> None:
+        self.sender.paused = False
+        self.sender.poke()
+
+    def disown(self) -> None:
+        """In a forked child: the parent sends what was buffered, so nothing here may wait for it."""
+        error = ForkError(
+            "This record was sent before a fork; only the parent learns its outcome.", outcome_unknown=True
+        )
+        queued = (batch for lane in self.sender.active.values() for batch in lane.queue)
+        for batch in (*queued, *self.accumulator.new, *self._gates):
+            if not batch.done:
+                batch.error, batch.done = error, True
+
+
+def _point(handle: OneRecord | ManyRecords, batch: Batch, records: int) -> None:
+    if isinstance(handle, OneRecord):
+        handle._batch = batch
+    else:
+        handle._fill([Slice([0] * records, {0: [Run(batch, 0, records)]})])
+
+
+def _group(partitions: list[int], keys: Column | None, values: Column) -> dict[int, tuple[Column | None, Column]]:
+    targets = set(partitions)
+    if len(targets) == 1:
+        return {partitions[0]: (keys, values)}
+    places: dict[int, list[int]] = {target: [] for target in sorted(targets)}
+    for index, partition in enumerate(partitions):
+        places[partition].append(index)
+    return {
+        target: (None if keys is None else [keys[i] for i in indexes], [values[i] for i in indexes])
+        for target, indexes in places.items()
+    }

@@ -1,0 +1,328 @@
+"""The producer's half on the I/O thread: it decides when each batch goes, and where.
+
+Every batch that the accumulator takes gets an outcome within the producer's timeout, and every failure is either raised
+by a flush or printed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from skidway.client import _runtime
+from skidway.client._accumulator import Accumulator, Table
+from skidway.client._batch import Batch
+from skidway.client._cluster import RETRY_PAUSE, Cluster, Route
+from skidway.client._errors import BufferFullError, SkidwayError, from_fault
+from skidway.client._lane import Lane
+from skidway.client._requests import Request, Requests
+from skidway.client._settings import Settings
+from skidway.client._tasks import Signal, spawn
+from skidway.v1 import broker_pb2 as pb
+from skidway.wire.errors import Code, Fault
+
+_TICK = 0.1
+_REQUEST_BYTES = 4 * 1024 * 1024
+# With idempotence a request can be repeated, so one lost on a dead connection need not use up the whole timeout.
+_ATTEMPT_TIMEOUT = 8.0
+
+Key = tuple[str, int]
+
+
+class Sender:
+    def __init__(self, settings: Settings, accumulator: Accumulator[Any]) -> None:
+        self.active: dict[Key, Lane] = {}  # The lanes that hold batches.
+        self._settings = settings
+        self._accumulator = accumulator
+        self._cluster = Cluster(settings.bootstrap, self._on_metadata)
+        self._requests = Requests(self._cluster, settings.idempotent, self._on_result)
+        self._lanes: dict[Key, Lane] = {}
+        self._topic_ids: dict[str, str] = {}
+        self._request_ids = itertools.count(1)
+        self._producer_id: int | None = None
+        self._producer_id_trouble = ""
+        self._errands: dict[str, asyncio.Task[None]] = {}
+        self._progress = Signal()
+        self._last_expiry: SkidwayError | None = None
+        self._hurrying = 0
+        self._watched_at = 0.0
+        self._timer: asyncio.Handle | None = None
+        self._scheduled = False
+        self._stopped = False
+        self.paused = False
+        accumulator.wake = lambda: _runtime.call_soon(self.poke)
+
+    # What the producer waits for
+
+    async def learn(self, topic: str, timeout: float) -> Table:
+        """Fetches a topic's metadata, creating the topic if the broker does that."""
+        self._accumulator.require_open()
+        (metadata,) = await self._cluster.describe([topic], timeout)
+        self._topic_ids.setdefault(topic, metadata.topic_id)
+        return self._accumulator.tables.setdefault(topic, Table(metadata))
+
+    async def wait_for_room(self, size: int) -> None:
+        """Raises if room comes only from records timing out, as the caller would otherwise go on losing them."""
+        deadline = time.monotonic() + self._settings.timeout + 2 * _TICK
+        expiry = self._last_expiry
+        with self.hurry():
+            while not (room := self._accumulator.has_room(size)) and (left := deadline - time.monotonic()) > 0:
+                await self._progress.wait(left)
+        self._accumulator.require_open()
+        if self._last_expiry is not expiry or not room:
+            cause = f" The records in it are failing: {self._last_expiry}" if self._last_expiry is not expiry else ""
+            raise BufferFullError(
+                f"Not written: the producer's buffer of {self._settings.buffer_bytes} bytes stayed full.{cause}"
+            )
+
+    async def flush(self) -> None:
+        """Waits until every batch that exists now has its outcome."""
+        newest = self._accumulator.serial
+        with self.hurry():
+            self._take_new()
+            while any(lane.queue and lane.queue[0].serial <= newest for lane in self.active.values()):
+                await self._progress.wait(1.0)
+
+    @contextlib.contextmanager
+    def hurry(self) -> Iterator[None]:
+        self._hurrying += 1
+        self.poke()
+        try:
+            yield
+        finally:
+            self._hurrying -= 1
+
+    async def wait_for_answers(self) -> None:
+        while any(lane.in_flight for lane in self.active.values()):
+            await self._progress.wait(RETRY_PAUSE)
+
+    async def stop(self) -> None:
+        """Fails whatever is left, and closes the connections."""
+        self._accumulator.close()
+        self._take_new()
+        for key, lane in self.active.items():
+            fault = Fault(Code.UNAVAILABLE, f"the producer was closed first ({self._why_waiting(key, lane)})")
+            while lane.queue:
+                lane.give_up_first(fault)
+        self._stopped = True
+        if self._timer is not None:
+            self._timer.cancel()
+        for errand in self._errands.values():
+            errand.cancel()
+        self._requests.close()
+        await self._cluster.close()
+
+    def print_failures(self) -> None:
+        """For when there is no caller to raise to."""
+        if (error := self._accumulator.take_failures()) is not None:
+            _runtime.report(error)
+
+    # Sending
+
+    def poke(self) -> None:
+        if not self._scheduled and not self._stopped:
+            self._scheduled = True
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_soon(self._pump)
+
+    def _take_new(self) -> None:
+        for batch in self._accumulator.take_new():
+            key = batch.topic, batch.partition
+            if (lane := self._lanes.get(key)) is None:
+                lane = self._lanes[key] = Lane(self._settings.idempotent, self._on_finished)
+            lane.queue.append(batch)
+            self.active[key] = lane
+
+    def _pump(self) -> None:
+        now = time.monotonic()
+        due = now + _TICK
+        try:
+            self._take_new()
+            if now - self._watched_at >= _TICK * 0.9:
+                self._watched_at = now
+                self._requests.watch(now)
+                self._expire(now)
+            if not self.paused:
+                due = self._send_ready(now)
+        finally:
+            self._scheduled = False
+            if self.active or self._requests.unanswered:
+                self._timer = asyncio.get_running_loop().call_later(due - time.monotonic(), self._pump)
+                self._accumulator.sleep_until(due)
+
+    def _send_ready(self, now: float) -> float:
+        """Sends to each leader that has a batch due, and returns when to look again."""
+        due = now + _TICK
+        waiting: dict[int, list[tuple[Lane, int]]] = {}
+        ready: set[int] = set()
+        for key, lane in list(self.active.items()):
+            if not lane.queue:
+                del self.active[key]
+                continue
+            leader, leader_epoch = self._cluster.leader(*key)
+            if leader is None:
+                self._find_leader(key)
+                continue
+            if lane.needs_producer_id:
+                self._give_producer_id(lane)
+            batch = lane.next_batch(now, leader_epoch)
+            if batch is None:
+                due = min(due, lane.retry_at) if lane.retry_at > now else due
+            elif self._may_go(lane, batch):
+                waiting.setdefault(leader, []).append((lane, leader_epoch))
+                lingers_until = batch.created + self._settings.linger
+                if batch.full or self._hurrying or lingers_until <= now:
+                    ready.add(leader)
+                else:
+                    due = min(due, lingers_until)
+        for leader in sorted(ready):
+            if (route := self._cluster.route(leader)) is not None:
+                self._send_to(leader, route, waiting[leader], now)
+        return due
+
+    def _may_go(self, lane: Lane, batch: Batch) -> bool:
+        """A batch with room goes on growing while the one before it is in flight."""
+        return batch.full or not lane.in_flight or self._hurrying > 0
+
+    def _send_to(self, leader: int, route: Route, lanes: list[tuple[Lane, int]], now: float) -> None:
+        request = Request(next(self._request_ids), route, leader)
+        for lane, leader_epoch in lanes:
+            if not self._keeps_order(lane, route):
+                continue
+            while (batch := lane.next_batch(now, leader_epoch)) is not None and self._may_go(lane, batch):
+                if request.size >= _REQUEST_BYTES:
+                    self._dispatch(request, now)
+                    request = Request(next(self._request_ids), route, leader)
+                self._accumulator.close_batch(batch)
+                lane.sending(batch, request.id, leader_epoch)
+                data = batch.seal(self._settings.codec)
+                request.message.batches.add(topic=batch.topic, partition=batch.partition, batch=data)
+                request.batches.append(batch)
+                request.size += len(data)
+        if request.batches:
+            self._dispatch(request, now)
+
+    def _keeps_order(self, lane: Lane, route: Route) -> bool:
+        """Order holds only within one stream."""
+        earlier = (self._requests.unanswered.get(attempt.request_id) for attempt in lane.in_flight.values())
+        return all(request is not None and request.route == route for request in earlier)
+
+    def _dispatch(self, request: Request, now: float) -> None:
+        left = max(batch.created for batch in request.batches) + self._settings.timeout - now
+        request.message.acks = self._settings.acks
+        self._requests.send(request, min(left, _ATTEMPT_TIMEOUT if self._settings.idempotent else math.inf))
+
+    # Outcomes
+
+    def _on_result(self, batch: Batch, request_id: int, result: int | Fault) -> None:
+        lane = self._lanes[batch.topic, batch.partition]
+        if lane.awaits(batch, request_id):
+            if isinstance(result, Fault):
+                lane.failed(batch, result, time.monotonic())
+            else:
+                lane.acknowledged(batch, result, time.monotonic())
+            self.poke()
+
+    def _on_finished(self, batch: Batch, base_offset: int | None, fault: Fault | None) -> None:
+        self._accumulator.release(batch)
+        error = None
+        if fault is not None:
+            error = self._error(batch, fault)
+            self._accumulator.note_failure(error, batch.count)
+        batch.resolve(None if self._settings.acks == pb.ACKS_NONE else base_offset, error)
+        self._progress.notify()
+
+    def _error(self, batch: Batch, fault: Fault) -> SkidwayError:
+        verdict = "May or may not be written" if batch.maybe_written else "Not written"
+        message = f"{verdict} to topic {batch.topic!r} partition {batch.partition}: {fault.message.rstrip('.')}."
+        return from_fault(fault, message, outcome_unknown=batch.maybe_written)
+
+    def _expire(self, now: float) -> None:
+        timeout = self._settings.timeout
+        for key, lane in self.active.items():
+            while lane.queue and now - (batch := lane.queue[0]).created >= timeout:
+                code = lane.last_fault.code if lane.last_fault else Code.TIMED_OUT
+                if code.outcome_unknown or lane.in_flight:
+                    code = Code.TIMED_OUT if batch.maybe_written or batch in lane.in_flight else Code.UNAVAILABLE
+                fault = Fault(code, f"no acknowledgement within {timeout:g} s ({self._why_waiting(key, lane)})")
+                lane.give_up_first(fault)
+                self._last_expiry = self._error(batch, fault)
+
+    def _why_waiting(self, key: Key, lane: Lane) -> str:
+        reasons = [lane.last_fault.message.rstrip(".")] if lane.last_fault else []
+        for attempt in lane.in_flight.values():
+            if (request := self._requests.unanswered.get(attempt.request_id)) is not None:
+                reasons.append(f"{request.route.link.address}: no answer")
+        if self._cluster.leader(*key)[0] is None:
+            reasons.append("the partition has no leader")
+        if lane.needs_producer_id:
+            reasons.append(self._producer_id_trouble)
+        reasons += self._cluster.trouble().split("; ")
+        return (
+            "; ".join(dict.fromkeys(filter(None, reasons))) or f"sending through {','.join(self._settings.bootstrap)}"
+        )
+
+    # What a lane can lack
+
+    def _on_metadata(self) -> None:
+        for topic, table in self._accumulator.tables.items():
+            metadata = self._cluster.topics[topic]
+            if metadata.HasField("error"):
+                continue
+            table.update(metadata)
+            if self._topic_ids[topic] != metadata.topic_id:
+                self._topic_ids[topic] = metadata.topic_id
+                for key, lane in self._lanes.items():
+                    if key[0] == topic:
+                        lane.start_afresh()
+        if self.active:
+            self.poke()
+
+    def _find_leader(self, key: Key) -> None:
+        topic, partition = key
+        if partition < len(self._cluster.topics[topic].partitions):
+            self._cluster.refresh_soon()
+        elif topic not in self._errands:
+            self._errands[topic] = spawn(self._look_for(topic))
+
+    async def _look_for(self, topic: str) -> None:
+        """Batches wait for a topic that has been deleted. It may be created again; if not, they fail."""
+        try:
+            (metadata,) = await self._cluster.describe([topic], self._settings.timeout)
+            count = len(metadata.partitions)
+            fault = Fault(Code.UNKNOWN_PARTITION, f"the topic was replaced by one with {count} partitions")
+        except SkidwayError as error:
+            if error.code != Code.UNKNOWN_TOPIC.name:
+                await asyncio.sleep(RETRY_PAUSE)
+                return
+            count, fault = 0, Fault(Code.UNKNOWN_TOPIC, str(error))
+        finally:
+            del self._errands[topic]
+        for (name, partition), lane in self.active.items():
+            while name == topic and partition >= count and lane.queue:
+                lane.give_up_first(fault)
+        self.poke()
+
+    def _give_producer_id(self, lane: Lane) -> None:
+        if self._producer_id is not None and self._producer_id != lane.spent_producer_id:
+            lane.producer_id = self._producer_id
+        elif "" not in self._errands:
+            self._errands[""] = spawn(self._get_producer_id())
+
+    async def _get_producer_id(self) -> None:
+        try:
+            request = pb.CreateProducerRequest()
+            reply = await self._cluster.call(request, pb.CreateProducerResponse, self._settings.timeout)
+            self._producer_id = reply.producer_id
+        except SkidwayError as error:
+            self._producer_id_trouble = f"no producer id: {str(error).rstrip('.')}"
+            await asyncio.sleep(RETRY_PAUSE)
+        finally:
+            del self._errands[""]
+            self.poke()
