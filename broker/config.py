@@ -37,6 +37,7 @@ class NodeConfig:
     """The address of each voter. A lone node is its own."""
     auto_create_topics: bool = False
     kafka_advertise: str = ""
+    rack: str = ""
 
     @property
     def is_voter(self) -> bool:

@@ -18,6 +18,7 @@ def serve(
     advertise: str | None = None,
     node_id: int | None = None,
     voters: str | None = None,
+    rack: str | None = None,
     auto_create_topics: bool = False,
     kafka_listen: str | None = None,
     kafka_advertise: str | None = None,
@@ -46,6 +47,8 @@ def serve(
     voters
         ID@HOST:PORT of the 1, 3 or 5 nodes that keep the metadata, joined by commas; the same list on every node.
         A node whose id is not listed joins without a vote. Default: a cluster of one.
+    rack
+        The rack or zone of this node. A partition's replicas go to different ones where they can.
     auto_create_topics
         Create a topic when a client first uses it.
     kafka_listen
@@ -63,6 +66,7 @@ def serve(
         "advertise": advertise,
         "node-id": node_id,
         "voters": voters,
+        "rack": rack,
         "auto-create-topics": auto_create_topics or None,
         "kafka-listen": kafka_listen,
         "kafka-advertise": kafka_advertise,

@@ -19,6 +19,7 @@ NAMES = (
     "advertise",
     "node-id",
     "voters",
+    "rack",
     "auto-create-topics",
     "kafka-listen",
     "kafka-advertise",
@@ -97,6 +98,7 @@ def resolve(values: Mapping[str, str]) -> Settings:
         voters=voters or {node_id: str(advertise)},
         auto_create_topics=_switch(values, "auto-create-topics"),
         kafka_advertise=kafka_advertise,
+        rack=_rack(values.get("rack", "")),
     )
     return Settings(Path(values.get("data-dir", "skidway-data")).expanduser(), listen, log_level, node, kafka_listen)
 
@@ -117,6 +119,12 @@ def _kafka_addresses(values: Mapping[str, str], listen: Address, advertise: Addr
     if advertised.is_wildcard:
         raise NodeError(f"--kafka-advertise is {advertised}: give an address that clients can connect to")
     return kafka, str(advertised)
+
+
+def _rack(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9._/-]{0,100}", text.strip()):
+        raise NodeError(f"--rack is {text!r}: use up to 100 of the characters a-z A-Z 0-9 . _ - /")
+    return text.strip()
 
 
 def _node_id(text: str) -> int:

@@ -7,6 +7,7 @@ from skidway.broker.grpc_api.calls import Context, deadline_of, handler
 from skidway.broker.grpc_api.groups import GroupAdmin
 from skidway.broker.grpc_api.router import OffsetQuery, Router
 from skidway.broker.node.node import Node
+from skidway.coordinator.metadata.image import Partition, Topic
 from skidway.coordinator.metadata.topic_config import is_internal
 from skidway.v1 import admin_pb2 as pb
 
@@ -38,6 +39,7 @@ class AdminServicer(GroupAdmin):
             request.reset_config,
             request.partitions if request.HasField("partitions") else None,
             deadline_of(context),
+            replicas=request.replicas if request.HasField("replicas") else None,
             request_id=request.request_id,
         )
         return pb.AlterTopicResponse()
@@ -70,13 +72,18 @@ class AdminServicer(GroupAdmin):
         await self._node.admin.joined(deadline_of(context))
         image = self._node.image
         partitions = [partition for _, partition in image.partitions()]
+        brokers = convert.broker_messages(self._node)
+        for broker in brokers:
+            broker.replicas = sum(broker.node_id in p.replicas for p in partitions)
+            broker.leaders = sum(broker.node_id == p.leader for p in partitions)
         return pb.DescribeClusterResponse(
             cluster_id=image.cluster_id,
             controller=self._node.membership.controller,
-            brokers=convert.broker_messages(self._node),
+            brokers=brokers,
             topics=sum(not is_internal(name) for name in image.topics),
             partitions=len(partitions),
-            under_replicated_partitions=sum(len(p.isr) < len(p.replicas) for p in partitions),
+            under_replicated_partitions=sum(p.is_under_replicated for p in partitions),
+            moving_partitions=len(image.moving()),
             leaderless_partitions=sum(p.leader is None for p in partitions),
         )
 
@@ -86,3 +93,34 @@ class AdminServicer(GroupAdmin):
             request.topic, request.partition, deadline_of(context), request_id=request.request_id
         )
         return pb.ForceElectionResponse(leader=leader)
+
+    @handler
+    async def Rebalance(self, request: pb.RebalanceRequest, context: Context) -> pb.RebalanceResponse:
+        return pb.RebalanceResponse(moves=await self._move(None, request, context))
+
+    @handler
+    async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.DrainResponse:
+        return pb.DrainResponse(moves=await self._move(request.node_id, request, context))
+
+    @handler
+    async def ListMoves(self, request: pb.ListMovesRequest, context: Context) -> pb.ListMovesResponse:
+        await self._node.admin.joined(deadline_of(context))
+        return pb.ListMovesResponse(moves=await self._with_progress(self._node.image.moving()))
+
+    @handler
+    async def CancelMoves(self, request: pb.CancelMovesRequest, context: Context) -> pb.CancelMovesResponse:
+        cancelled = await self._node.admin.cancel_moves(deadline_of(context), request_id=request.request_id)
+        return pb.CancelMovesResponse(cancelled=cancelled)
+
+    async def _move(
+        self, drain: int | None, request: pb.RebalanceRequest | pb.DrainRequest, context: Context
+    ) -> list[pb.Move]:
+        throttle = request.throttle if request.HasField("throttle") else None
+        moving = await self._node.admin.move(
+            drain, throttle, deadline_of(context), dry_run=request.dry_run, request_id=request.request_id
+        )
+        return await self._with_progress(moving)
+
+    async def _with_progress(self, moving: list[tuple[Topic, Partition]]) -> list[pb.Move]:
+        found = await self._router.list_offsets([OffsetQuery(topic.name, p.index) for topic, p in moving])
+        return [convert.move_message(topic, p, offsets) for (topic, p), offsets in zip(moving, found, strict=True)]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from skidway.broker.node.node import Node
 from skidway.broker.node.partitions import Fetched, Offsets, Position
 from skidway.broker.node.writes import Acks
-from skidway.coordinator.metadata.image import Topic
+from skidway.coordinator.metadata.image import Partition, Topic
+from skidway.v1 import admin_pb2, errors_pb2
 from skidway.v1 import broker_pb2 as pb
-from skidway.v1 import errors_pb2
 from skidway.wire.errors import Code, Fault
 
 _ACKS = {pb.ACKS_UNSPECIFIED: Acks.ALL, pb.ACKS_ALL: Acks.ALL, pb.ACKS_LEADER: Acks.LEADER, pb.ACKS_NONE: Acks.NONE}
@@ -35,6 +35,8 @@ def broker_messages(node: Node) -> list[pb.Broker]:
             address=broker.address,
             state=pb.BrokerState.ValueType(broker.state),
             voter=broker.node_id in node.config.voters,
+            rack=broker.rack,
+            draining=broker.draining,
         )
         for broker in node.image.brokers.values()
     ]
@@ -75,6 +77,7 @@ def offsets_message(offsets: Offsets) -> pb.PartitionOffsets:
         offset=offset,
         timestamp_ms=timestamp_ms,
         error=error_message(offsets.fault),
+        follower_end_offsets=offsets.follower_ends,
     )
 
 
@@ -86,4 +89,18 @@ def offsets_from(message: pb.PartitionOffsets) -> Offsets:
         message.size_bytes,
         (message.offset, message.timestamp_ms) if message.HasField("offset") else None,
         Fault.from_proto(message.error) if message.HasField("error") else None,
+        dict(message.follower_end_offsets),
+    )
+
+
+def move_message(topic: Topic, partition: Partition, offsets: Offsets) -> admin_pb2.Move:
+    start, end = offsets.log_start_offset, offsets.log_end_offset
+    added = [node for node in partition.target if node not in partition.origin and node not in partition.isr]
+    missing = sum(end - max(start, offsets.follower_ends.get(node, start)) for node in added)
+    return admin_pb2.Move(
+        topic=topic.name,
+        partition=partition.index,
+        from_replicas=partition.origin,
+        to_replicas=partition.target,
+        remaining_bytes=None if offsets.fault and not end else offsets.size_bytes * missing // max(1, end - start),
     )

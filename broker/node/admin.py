@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from skidway.broker.config import NodeConfig
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.membership import Membership
-from skidway.coordinator.metadata.image import Topic
+from skidway.coordinator.controller import plans
+from skidway.coordinator.metadata.image import Partition, Topic
 from skidway.coordinator.metadata.topic_config import (
     COMMITS_TOPIC,
     NEVER,
@@ -92,6 +93,7 @@ class Admin:
         partitions: int | None,
         deadline: float,
         *,
+        replicas: int | None = None,
         dry_run: bool = False,
         request_id: str = "",
     ) -> None:
@@ -104,6 +106,7 @@ class Admin:
             settings=check_settings(settings, NEVER),
             reset=sorted(set(reset)),
             partitions=partitions,
+            replicas=replicas,
             dry_run=dry_run,
         )
         await self._ask(pb.Request(id=request_id, alter_topic=alter), f"altering topic {name!r}", deadline)
@@ -122,6 +125,24 @@ class Admin:
         leader = await self._ask(request, f"the election for partition {partition} of {topic!r}", deadline)
         await self._spread(deadline)
         return leader
+
+    async def move(
+        self, drain: int | None, throttle: int | None, deadline: float, *, dry_run: bool = False, request_id: str = ""
+    ) -> list[tuple[Topic, Partition]]:
+        """Drain a broker or, without one, rebalance. Returns the moves as planned on this node's metadata."""
+        await self.joined(deadline)
+        move = pb.Move(rebalance=True, throttle=throttle) if drain is None else pb.Move(drain=drain, throttle=throttle)
+        planned = plans.carry_out(self._membership.image, move)
+        if not dry_run:
+            await self._ask(pb.Request(id=request_id, move=move), "starting the moves", deadline)
+            await self._spread(deadline)
+        return planned.moving()
+
+    async def cancel_moves(self, deadline: float, *, request_id: str = "") -> int:
+        request = pb.Request(id=request_id, move=pb.Move(cancel=True))
+        cancelled = await self._ask(request, "cancelling the moves", deadline)
+        await self._spread(deadline)
+        return cancelled
 
     async def new_producer_id(self, deadline: float) -> int:
         while (producer_id := next(self._producer_ids, None)) is None:

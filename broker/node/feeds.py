@@ -14,6 +14,7 @@ from skidway.broker.node.environment import Environment
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.waiting import Signal
 from skidway.broker.replication.following import find_divergence
+from skidway.broker.replication.throttle import Throttle
 from skidway.coordinator.metadata.image import Image, PartitionKey
 from skidway.v1 import replication_pb2 as pb
 from skidway.wire.errors import Fault
@@ -21,6 +22,7 @@ from skidway.wire.errors import Fault
 _RESPONSE_BYTES = 4 * 1024 * 1024
 _PARTITION_BYTES = 2 * 1024 * 1024
 _MAX_WAIT_SECONDS = 5.0
+_THROTTLE_SECONDS = 0.02
 
 
 @dataclass(slots=True)
@@ -43,6 +45,10 @@ class _Feed:
     """Worth a reply of their own; the one that has waited longest first."""
     stale: dict[PartitionKey, None] = field(default_factory=dict)
     """Their offsets have moved, which can wait for the next reply."""
+    throttled: dict[PartitionKey, None] = field(default_factory=dict)
+    """They have batches to copy for a move, and wait for the throttle."""
+    credited: dict[PartitionKey, tuple[int, int]] = field(default_factory=dict)
+    """The leader epoch and the bytes appended in it, as of the last throttled read."""
     signal: Signal = field(default_factory=Signal)
 
 
@@ -54,6 +60,7 @@ class Feeds:
         self._leaders = leaders
         self._image = image
         self._feeds: dict[int, _Feed] = {}
+        self._throttle = Throttle(env.now())
 
     async def serve(self, request: pb.ReplicateRequest) -> pb.ReplicateResponse:
         feed = self._feed_for(request)
@@ -65,6 +72,8 @@ class Feeds:
             feed.positions[key] = _Position(sent.leader_epoch, sent.offset, sent.last_epoch)
             self._weigh(feed, key)
         deadline = self._env.now() + min(request.max_wait_ms / 1000, _MAX_WAIT_SECONDS)
+        if feed.throttled:
+            deadline = min(deadline, self._env.now() + _THROTTLE_SECONDS)
         await feed.signal.until(lambda: feed.urgent or self._feeds[feed.follower] is not feed, deadline)
         if self._feeds[feed.follower] is not feed:
             return pb.ReplicateResponse(session_lost=True)
@@ -82,7 +91,7 @@ class Feeds:
                 feed.stale[key] = None
 
     def began_leading(self, key: PartitionKey) -> None:
-        """Followers that heard of the election before we did have been waiting."""
+        """Followers that heard of the election, or of a move, before we did have been waiting."""
         for feed in self._feeds.values():
             self._weigh(feed, key)
 
@@ -121,9 +130,22 @@ class Feeds:
         else:
             feed.stale[key] = None
 
+    def _allowance(self, feed: _Feed, leader: LeaderReplica) -> int | None:
+        """The bytes that the throttle lets through now; None if it does not apply."""
+        rate, now = self._image().move_throttle, self._env.now()
+        if not rate or not leader.leadership.is_copying(feed.follower, leader.log.end_offset, now):
+            return None
+        epoch, credited = feed.credited.get(leader.key, (-1, 0))
+        if epoch == leader.epoch:
+            self._throttle.credit(leader.bytes_appended - credited)
+        feed.credited[leader.key] = (leader.epoch, leader.bytes_appended)
+        return self._throttle.available(rate, now)
+
     def _respond(self, feed: _Feed) -> pb.ReplicateResponse:
         response = pb.ReplicateResponse()
         room = _RESPONSE_BYTES
+        feed.urgent |= feed.throttled
+        feed.throttled.clear()
         for key in list(feed.urgent):
             if room <= 0:
                 break
@@ -134,16 +156,22 @@ class Feeds:
             leader, position = match
             log, batches = leader.log, b""
             if position.divergence is None and position.offset >= log.start_offset:
+                allowance = self._allowance(feed, leader)
+                if allowance is not None and allowance <= 0:
+                    feed.throttled[key] = None
+                    continue
                 try:
-                    batches = log.read(position.offset, min(room, _PARTITION_BYTES), log.end_offset)
+                    batches = log.read(position.offset, min(room, allowance or room, _PARTITION_BYTES), log.end_offset)
                 except Fault:
                     continue  # The log has reported it. Damage makes the controller elect a sound replica.
+                if allowance is not None:
+                    self._throttle.spend(len(batches))
             room -= len(batches)
             _add_update(response, leader, position, batches)
             if batches or position.divergence is not None:
                 del feed.positions[key]
         for key in feed.stale:
-            if key not in feed.urgent and (match := self._match(feed, key)) is not None:
+            if key not in feed.urgent and key not in feed.throttled and (match := self._match(feed, key)) is not None:
                 _add_update(response, *match, b"")
         feed.stale.clear()
         return response

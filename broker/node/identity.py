@@ -1,4 +1,4 @@
-"""Two small files in the data directory: whose it is, and whether its last process stopped with everything flushed."""
+"""The small files of a data directory: whose it is, whether it was closed cleanly, and a change of voters."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from skidway.broker.storage.files import DamagedFile, read_checked, write_checke
 
 IDENTITY_FILE = "identity"
 CLEAN_STOP_FILE = "clean-stop"
+SEED_FILE = "seed"
 
 log = structlog.get_logger()
 
@@ -66,3 +67,20 @@ def take_clean_epoch(disk: Disk) -> int:
 
 def mark_clean_stop(disk: Disk, broker_epoch: int) -> None:
     write_checked(disk, CLEAN_STOP_FILE, json.dumps({"broker_epoch": broker_epoch}).encode())
+
+
+def read_seed(disk: Disk) -> bytes | None:
+    """What `skidway set-voters` left for the cluster's new voters: see `Status.seed`."""
+    try:
+        return read_checked(disk, SEED_FILE)
+    except DamagedFile:
+        raise NodeError("the seed file is damaged: run `skidway set-voters` again") from None
+
+
+def write_seed(disk: Disk, snapshot: bytes) -> None:
+    write_checked(disk, SEED_FILE, snapshot)
+
+
+def remove_seed(disk: Disk) -> None:
+    disk.remove(SEED_FILE)
+    disk.sync_dir("")

@@ -49,6 +49,7 @@ class LeaderReplica:
         self.epoch = partition.leader_epoch
         self.log = log
         self.resigned = False
+        self.bytes_appended = 0
         self.watchers: dict[Callable[[], None], None] = {}
         """Called when there is more to read, and on resigning."""
         epoch_start = log.begin_epoch(self.epoch)
@@ -84,6 +85,7 @@ class LeaderReplica:
         else:
             (self._unreplicated if acks is Acks.ALL else self._unflushed).add(write)
         if not appended.duplicate:
+            self.bytes_appended += len(batch)
             leadership.on_append(previous_end, self._env.now())
             self._events.appended(self.key)
         self._advance()

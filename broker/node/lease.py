@@ -2,7 +2,7 @@
 
 A leader that was frozen or cut off may have been replaced. It can acknowledge nothing with acks=all, so no record
 depends on this; but it would tell readers that the log ends where it no longer does. The lease runs from the time when
-this node sent a heartbeat that a majority of the voters has echoed, so messages that queued up in a freeze renew nothing.
+this node sent a heartbeat that a majority of the voters has echoed, so what queued up in a freeze renews nothing.
 """
 
 from __future__ import annotations

@@ -49,6 +49,8 @@ class Membership:
         self.peers = Peers(config, env, lambda: self.image)
         self.lease = Lease(config, self.peers.sessions)
         self.voter: Voter | None = None
+        self.seed: bytes | None = None
+        """See `Status.seed`."""
         self._config = config
         self._env = env
         self._member = member
@@ -183,6 +185,8 @@ class Membership:
         me = image.brokers.get(self._config.node_id)
         if me is not None and me.incarnation == self.peers.incarnation:
             self.epoch = me.epoch
+        elif self.epoch and me is None:
+            raise NodeError("this broker was drained, and has been removed from the cluster: start it again to rejoin")
         elif self.epoch:
             raise NodeError(
                 f"another process has taken node id {self._config.node_id} while this one was out of reach: "
@@ -225,6 +229,8 @@ class Membership:
             sequence=self._sequence,
             address=self._config.advertise,
             kafka_address=self._config.kafka_advertise,
+            rack=self._config.rack,
+            seed=None if self.image.version else self.seed,
             version=self.image.version,
             known_epoch=me.epoch if me else 0,
             clean_epoch=self._clean_epoch,

@@ -76,6 +76,7 @@ class Node:
         if found is not None:
             found.check(self.config)
             self._cluster_id = found.cluster_id
+        seed = self.membership.seed = identity.read_seed(env.disk)
         clean_epoch = identity.take_clean_epoch(env.disk)
         store = self._store = await LogStore.open(env.disk, env.offload, env.wall_ms())
         self._clean_epoch = clean_epoch if store.intact else 0
@@ -83,7 +84,8 @@ class Node:
             self._unclaimed_topics = [topic_id for topic_id, _ in store.logs]
         self.replicas.open(store)
         self._running = True
-        self.membership.start(self._cluster_id, self._clean_epoch, may_found=is_new and not store.logs)
+        may_found = seed is not None or (is_new and not store.logs)
+        self.membership.start(self._cluster_id, self._clean_epoch, may_found=may_found)
         self.tasks.spawn(self.membership.run())
         self.tasks.spawn(self.replicas.run())
         self.tasks.spawn(self.groups.run())
@@ -138,6 +140,9 @@ class Node:
     def apply(self, image: Image) -> None:
         if not self._cluster_id:
             self._claim_directory(image)
+        if self.membership.seed is not None:
+            identity.remove_seed(self.env.disk)
+            self.membership.seed = None
         self.replicas.apply(image)
         for watcher in self._image_watchers:
             watcher()

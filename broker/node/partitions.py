@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -49,6 +49,7 @@ class Offsets:
     found: tuple[int, int] | None = None
     """The offset and timestamp of the first record at or after the time asked for."""
     fault: Fault | None = None
+    follower_ends: Mapping[int, int] = field(default_factory=dict)
 
 
 class Patience:
@@ -149,6 +150,7 @@ class Partitions:
             leader = self.readable(topic, partition)
             log = leader.log
             offsets = Offsets(log.start_offset, log.high_watermark, log.end_offset, log.size_bytes)
+            offsets.follower_ends = leader.leadership.follower_ends()
             if timestamp_ms is not None:
                 offsets.found = log.offset_for_time(timestamp_ms, log.high_watermark)
             if offsets.found is None and not leader.watermark_is_current:

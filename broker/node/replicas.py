@@ -65,6 +65,8 @@ class Replicas:
                 self._begin_epoch(image, topic, partition, log)
             elif key in self.leaders:
                 self.leaders[key].on_metadata(image, topic, partition)
+                if before[key].replicas != partition.replicas:
+                    self.feeds.began_leading(key)
             if partition.leader is not None and partition.leader != self._node_id:
                 followed[partition.leader][key] = Followed(log, partition.leader_epoch)
         self._follow(followed)

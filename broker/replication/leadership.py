@@ -63,6 +63,9 @@ class Leadership:
         if self.proposal is not None and partition.partition_epoch > self.proposal.partition_epoch:
             self.proposal = None
         self.partition, self.min_isr, self._live_epochs = partition, min_isr, live_epochs
+        for node in partition.target:
+            if node != partition.leader and node not in self._followers:
+                self._followers[node] = Progress(caught_up_at=-math.inf)
 
     def on_append(self, previous_end: int, now: float) -> None:
         """A follower that had everything starts to lag now, not at its last fetch, which may be long ago."""
@@ -109,6 +112,15 @@ class Leadership:
         members = (*(node for node in isr if node not in laggards), *joiners)
         self.proposal = Proposal(self.partition.partition_epoch, members, joiners)
         return True
+
+    def follower_ends(self) -> dict[int, int]:
+        return {node: progress.end_offset for node, progress in self._followers.items() if progress.end_offset >= 0}
+
+    def is_copying(self, node: int, leader_end: int, now: float) -> bool:
+        """Whether a move is adding this replica, and nothing waits for it yet."""
+        partition = self.partition
+        added = bool(partition.target) and node not in partition.origin and node not in partition.isr
+        return added and not self._followers[node].keeps_up(leader_end, now)
 
     def slowest_follower(self, now: float) -> int | None:
         """The lowest log end among the followers that are fetching."""

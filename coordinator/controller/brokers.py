@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from skidway.coordinator.controller import elections
@@ -19,7 +20,15 @@ def register(image: Image, node: int, session: Session, epoch: int) -> Image:
         if before.epoch and status.clean_epoch != before.epoch:
             image = image.map_partitions(lambda _, p: elections.after_crash(p, node))
     return image.with_broker(
-        Broker(node, status.address, status.kafka_address, BrokerState.FENCED, epoch, session.incarnation)
+        Broker(
+            node_id=node,
+            address=status.address,
+            kafka_address=status.kafka_address,
+            epoch=epoch,
+            incarnation=session.incarnation,
+            rack=status.rack,
+            draining=before is not None and before.draining,
+        )
     )
 
 
@@ -36,3 +45,13 @@ def relieve(image: Image, broker: Broker) -> Image:
     image = image.with_broker(replace(broker, state=BrokerState.STOPPING))
     live = image.live_epochs
     return image.map_partitions(lambda topic, p: elections.hand_over(p, broker.node_id, live, topic.min_isr(p)))
+
+
+def remove_drained(image: Image, gone: Collection[int]) -> Image:
+    """Forget those of the brokers in `gone` that were drained and are empty."""
+    drained = {node for node in gone if image.brokers[node].draining}
+    if drained:
+        drained -= {node for _, partition in image.partitions() for node in partition.replicas}
+    if not drained:
+        return image
+    return replace(image, brokers={node: broker for node, broker in image.brokers.items() if node not in drained})

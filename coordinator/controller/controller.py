@@ -10,9 +10,10 @@ import random
 from collections.abc import Mapping
 from dataclasses import replace
 
-from skidway.coordinator.controller import brokers, elections, topics
+from skidway.coordinator.controller import brokers, elections, plans, topics
 from skidway.coordinator.controller.reports import Reports
 from skidway.coordinator.controller.sessions import Sessions
+from skidway.coordinator.metadata.changes import decode_snapshot
 from skidway.coordinator.metadata.image import Broker, BrokerState, Image, Outcome
 from skidway.internal.v1 import peer_pb2 as pb
 from skidway.wire.errors import Code, Fault
@@ -48,7 +49,9 @@ class Controller:
             self._patient_until = now + _GRACE
         self._decided_at = now
 
-        new = image if image.cluster_id else self._found(image)
+        if not image.cluster_id:
+            return self._found()
+        new = image
         for node in sorted({*new.brokers, *self._sessions.nodes()}):
             new = self._review_broker(new, node, now)
         reports = Reports(new, self._sessions)
@@ -56,16 +59,31 @@ class Controller:
             new = new.map_partitions(reports.settle)
         if now >= self._prefer_at:
             self._prefer_at = now + PREFERRED_LEADER_INTERVAL
-            new = new.map_partitions(reports.prefer)
+            new = plans.grow_commits_topic(new.map_partitions(reports.prefer))
         for request_id in list(self._requests)[:_REQUESTS_PER_CHANGE]:
             request = self._requests.pop(request_id)
             if request_id not in new.outcomes:
                 new = self._answer(new, request, reports)
+        if new is not image and new.moving():
+            new = new.map_partitions(reports.finish_move)
+        new = brokers.remove_drained(new, self._gone(new, now))
         return None if new is image else replace(new, version=image.version + 1)
 
-    def _found(self, image: Image) -> Image:
-        members = {node: Broker(node, address) for node, address in sorted(self._voters.items())}
-        return replace(image, cluster_id=self._random_id(), brokers=members)
+    def _found(self) -> Image | None:
+        """The first image: a new cluster's, or that of an old one whose voters were changed while it was stopped."""
+        sessions = [self._sessions.get(node) for node in sorted(self._voters)]
+        statuses = [session.status for session in sessions if session is not None and session.status.sequence]
+        seeds = [decode_snapshot(status.seed) for status in statuses if status.HasField("seed")]
+        old = max(seeds, key=lambda seed: seed.version, default=Image(cluster_id=self._random_id()))
+        if len(statuses) < len(self._voters) or not old.cluster_id:
+            return None
+        members = {node: Broker(node, address) for node, address in self._voters.items()} | dict(old.brokers)
+        return replace(old, version=old.version + 1, brokers=dict(sorted(members.items())))
+
+    def _gone(self, image: Image, now: float) -> list[int]:
+        """The brokers without a vote that have been down for a while."""
+        fenced = [n for n, broker in image.brokers.items() if broker.state is BrokerState.FENCED]
+        return [n for n in fenced if n not in self._voters and self._sessions.is_silent(n, now)]
 
     def _review_broker(self, image: Image, node: int, now: float) -> Image:
         broker = image.brokers.get(node)
@@ -115,6 +133,9 @@ class Controller:
             case "allocate_producer_ids":
                 first = image.next_producer_id
                 return replace(image, next_producer_id=first + request.allocate_producer_ids.count), first
+            case "move":
+                planned = plans.carry_out(image, request.move)
+                return planned, max(0, len(image.moving()) - len(planned.moving()))
             case "force_election":
                 return _force_election(image, request.force_election, reports)
         raise Fault(Code.INVALID_ARGUMENT, "the controller does not know this request: upgrade every broker first")

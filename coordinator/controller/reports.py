@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from skidway.coordinator.controller import elections
+from skidway.coordinator.controller import elections, moves
 from skidway.coordinator.controller.sessions import Sessions
 from skidway.coordinator.metadata.image import Image, Partition, PartitionKey, Topic
 from skidway.internal.v1 import peer_pb2 as pb
@@ -55,6 +55,12 @@ class Reports:
             partition = elections.elect(partition, sound, ends, min_isr)
             partition = elections.elect(partition, self._live, ends, min_isr)
         return partition
+
+    def finish_move(self, topic: Topic, partition: Partition) -> Partition:
+        """Not while a replica is damaged: one that is about to go may hold the only good copy."""
+        if self._damage.get((topic.id, partition.index), {}).keys() & set(partition.target):
+            return partition
+        return moves.finish(topic, partition, self._live)
 
     def prefer(self, topic: Topic, partition: Partition) -> Partition:
         if partition.replicas[0] in self._damage.get((topic.id, partition.index), {}):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from skidway.coordinator.controller.elections import with_isr
-from skidway.coordinator.controller.placement import place
+from skidway.coordinator.controller.placement import place, usable_brokers
+from skidway.coordinator.controller.plans import resize
 from skidway.coordinator.metadata.image import Image, Partition, Topic
 from skidway.coordinator.metadata.topic_config import check_setting_name, check_settings
 from skidway.internal.v1 import peer_pb2 as pb
@@ -20,14 +21,8 @@ def create_topic(image: Image, request: pb.CreateTopic, topic_id: str) -> Image:
         raise Fault(
             Code.TOPIC_EXISTS, f"topic {request.name!r} already exists: choose another name, or delete it first"
         )
-    brokers = len(image.brokers)
-    replicas = request.replicas if request.HasField("replicas") else min(3, brokers)
-    if not 1 <= replicas <= brokers:
-        raise Fault(
-            Code.INVALID_REPLICAS,
-            f"topic {request.name!r} cannot have {replicas} replicas: the cluster has {brokers} broker(s), "
-            f"so ask for {'1' if brokers == 1 else f'1 to {brokers}'}, or add brokers",
-        )
+    replicas = request.replicas if request.HasField("replicas") else min(3, usable_brokers(image))
+    _check_replicas(image, request.name, replicas)
     if request.partitions < 1:
         raise Fault(
             Code.INVALID_PARTITIONS,
@@ -42,7 +37,10 @@ def alter_topic(image: Image, request: pb.AlterTopic) -> Image:
     for name in request.reset:
         check_setting_name(name)
     kept = {name: value for name, value in topic.overrides.items() if name not in request.reset}
-    topic = replace(topic, overrides=check_settings({**kept, **request.settings}, topic.replica_count))
+    replicas = request.replicas if request.HasField("replicas") else topic.replica_count
+    if request.HasField("replicas") or request.HasField("partitions"):
+        _check_replicas(image, topic.name, replicas)
+    topic = replace(topic, overrides=check_settings({**kept, **request.settings}, replicas))
     if request.HasField("partitions"):
         if request.partitions < len(topic.partitions):
             raise Fault(
@@ -50,16 +48,27 @@ def alter_topic(image: Image, request: pb.AlterTopic) -> Image:
                 f"topic {topic.name!r} has {len(topic.partitions)} partitions and cannot shrink to "
                 f"{request.partitions}: partitions can only be added",
             )
-        topic = _grow(image, topic, request.partitions, topic.replica_count)
+        topic = _grow(image, topic, request.partitions, replicas)
     # With a lower min.insync.replicas the high watermark may move again, and leave the eligible replicas behind.
-    return image.with_topic(topic).map_partitions(
+    image = image.with_topic(topic).map_partitions(
         lambda other, p: with_isr(p, p.isr, topic.min_isr(p)) if other is topic else p
     )
+    return resize(image, image.topic(topic.name), replicas) if request.HasField("replicas") else image
 
 
 def delete_topic(image: Image, request: pb.DeleteTopic) -> Image:
     topic = image.topic(request.name)
     return replace(image, topics={name: other for name, other in image.topics.items() if other is not topic})
+
+
+def _check_replicas(image: Image, name: str, replicas: int) -> None:
+    brokers = usable_brokers(image)
+    if not 1 <= replicas <= brokers:
+        raise Fault(
+            Code.INVALID_REPLICAS,
+            f"topic {name!r} cannot have {replicas} replicas: the cluster has {brokers} broker(s) to hold them, "
+            f"so ask for {'1' if brokers == 1 else f'1 to {brokers}'}, or add brokers",
+        )
 
 
 def _grow(image: Image, topic: Topic, partitions: int, replicas: int) -> Topic:

@@ -28,6 +28,8 @@ def encode_change(old: Image, new: Image) -> bytes:
         version=new.version,
         cluster_id=new.cluster_id,
         next_producer_id=new.next_producer_id,
+        move_throttle=new.move_throttle,
+        removed_brokers=[node for node in old.brokers if node not in new.brokers],
         brokers=[_broker_record(b) for b in new.brokers.values() if b != old.brokers.get(b.node_id)],
         deleted_topic_ids=[topic_id for topic_id in old.topics_by_id if topic_id not in new.topics_by_id],
     )
@@ -62,7 +64,8 @@ def apply_change(image: Image, payload: bytes) -> Image:
             (o.request_id, Outcome(Code(o.code) if o.code else None, o.message, o.number)) for o in change.outcomes
         ]
         outcomes = dict([*outcomes.items(), *added][-OUTCOMES_KEPT:])
-    brokers = {**image.brokers, **{record.node_id: _broker(record) for record in change.brokers}}
+    brokers = {node: broker for node, broker in image.brokers.items() if node not in change.removed_brokers}
+    brokers |= {record.node_id: _broker(record) for record in change.brokers}
     return Image(
         version=change.version,
         cluster_id=change.cluster_id,
@@ -70,6 +73,7 @@ def apply_change(image: Image, payload: bytes) -> Image:
         topics=topics,
         next_producer_id=change.next_producer_id,
         outcomes=outcomes,
+        move_throttle=change.move_throttle,
     )
 
 
@@ -111,6 +115,8 @@ def _broker_record(broker: Broker) -> pb.BrokerRecord:
         state=broker.state,
         address=broker.address,
         kafka_address=broker.kafka_address,
+        rack=broker.rack,
+        draining=broker.draining,
     )
 
 
@@ -122,6 +128,8 @@ def _broker(record: pb.BrokerRecord) -> Broker:
         state=BrokerState(record.state),
         epoch=record.epoch,
         incarnation=record.incarnation,
+        rack=record.rack,
+        draining=record.draining,
     )
 
 
@@ -135,6 +143,8 @@ def _topic_record(topic: Topic, before: tuple[Partition, ...]) -> pb.TopicRecord
                 isr=p.isr,
                 eligible=p.eligible,
                 crashed=p.crashed,
+                origin=p.origin,
+                target=p.target,
                 leader=p.leader,
                 leader_epoch=p.leader_epoch,
                 partition_epoch=p.partition_epoch,
@@ -154,5 +164,7 @@ def _topic(record: pb.TopicRecord, before: tuple[Partition, ...]) -> Topic:
             partition_epoch=p.partition_epoch,
             eligible=tuple(p.eligible),
             crashed=tuple(p.crashed),
+            origin=tuple(p.origin),
+            target=tuple(p.target),
         )
     return Topic(record.name, record.id, dict(sorted(record.overrides.items())), tuple(partitions.values()))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 
-from skidway.coordinator.metadata.topic_config import TopicConfig, effective_config
+from skidway.coordinator.metadata.topic_config import TopicConfig, default_min_isr, effective_config
 from skidway.wire.errors import Code, Fault
 
 PartitionKey = tuple[str, int]
@@ -31,6 +31,8 @@ class Broker:
     epoch: int = 0
     """The metadata version that registered this process; 0 for a voter that has yet to register."""
     incarnation: str = ""
+    rack: str = ""
+    draining: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +48,17 @@ class Partition:
     """Out of sync, yet known to hold every committed record: they left as the high watermark came to a stand."""
     crashed: tuple[int, ...] = ()
     """They would be eligible, had they not stopped without flushing."""
+    origin: tuple[int, ...] = ()
+    target: tuple[int, ...] = ()
+    """During a move, the replicas before it and after it. `replicas` then holds both."""
+
+    @property
+    def destination(self) -> tuple[int, ...]:
+        return self.target or self.replicas
+
+    @property
+    def is_under_replicated(self) -> bool:
+        return any(node not in self.isr for node in self.origin or self.replicas)
 
 
 @dataclass(frozen=True)
@@ -55,16 +68,21 @@ class Topic:
     overrides: Mapping[str, str]
     partitions: tuple[Partition, ...]
 
-    @property
+    @cached_property
     def replica_count(self) -> int:
-        return len(self.partitions[0].replicas)
+        """Partitions differ only after a change of it was cancelled part of the way."""
+        return max(len(partition.destination) for partition in self.partitions)
 
     @cached_property
     def config(self) -> TopicConfig:
         return effective_config(self.overrides, self.replica_count)
 
     def min_isr(self, partition: Partition) -> int:
-        return min(self.config.min_insync_replicas, len(partition.replicas))
+        """While the number of replicas changes the smaller one counts, so that writes need not wait for the copying."""
+        size = min(len(partition.origin), len(partition.target)) or len(partition.replicas)
+        if "min.insync.replicas" in self.overrides:
+            return min(self.config.min_insync_replicas, size)
+        return default_min_isr(size)
 
     def partition(self, index: int) -> Partition:
         if not 0 <= index < len(self.partitions):
@@ -93,6 +111,8 @@ class Image:
     next_producer_id: int = 0
     outcomes: Mapping[str, Outcome] = field(default_factory=dict)
     """By request id, oldest first."""
+    move_throttle: int = 0
+    """Bytes a second that each leader may send to the new replicas of moves; 0 has no limit."""
 
     @cached_property
     def topics_by_id(self) -> Mapping[str, Topic]:
@@ -116,6 +136,9 @@ class Image:
         for topic in self.topics.values():
             for partition in topic.partitions:
                 yield topic, partition
+
+    def moving(self) -> list[tuple[Topic, Partition]]:
+        return [(topic, partition) for topic, partition in self.partitions() if partition.target]
 
     def with_broker(self, broker: Broker) -> Image:
         return replace(self, brokers={**self.brokers, broker.node_id: broker})

@@ -57,10 +57,14 @@ class TopicConfig:
         return {name: str(getattr(self, name.replace(".", "_"))) for name in SETTINGS}
 
 
+def default_min_isr(replicas: int) -> int:
+    return 2 if replicas >= 3 else 1
+
+
 def effective_config(overrides: Mapping[str, str], replicas: int) -> TopicConfig:
     """The settings in force, given overrides that `check_settings` has passed."""
     numbers = {name.replace(".", "_"): int(text) for name, text in overrides.items() if name in _RANGES}
-    numbers.setdefault("min_insync_replicas", 2 if replicas >= 3 else 1)
+    numbers.setdefault("min_insync_replicas", default_min_isr(replicas))
     return replace(TopicConfig(), cleanup_policy=overrides.get("cleanup.policy", "delete"), **numbers)
 
 

@@ -70,6 +70,26 @@ class AdminServiceStub:
                 request_serializer=skidway_dot_v1_dot_admin__pb2.ForceElectionRequest.SerializeToString,
                 response_deserializer=skidway_dot_v1_dot_admin__pb2.ForceElectionResponse.FromString,
                 _registered_method=True)
+        self.Rebalance = channel.unary_unary(
+                '/skidway.v1.AdminService/Rebalance',
+                request_serializer=skidway_dot_v1_dot_admin__pb2.RebalanceRequest.SerializeToString,
+                response_deserializer=skidway_dot_v1_dot_admin__pb2.RebalanceResponse.FromString,
+                _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/skidway.v1.AdminService/Drain',
+                request_serializer=skidway_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
+                response_deserializer=skidway_dot_v1_dot_admin__pb2.DrainResponse.FromString,
+                _registered_method=True)
+        self.ListMoves = channel.unary_unary(
+                '/skidway.v1.AdminService/ListMoves',
+                request_serializer=skidway_dot_v1_dot_admin__pb2.ListMovesRequest.SerializeToString,
+                response_deserializer=skidway_dot_v1_dot_admin__pb2.ListMovesResponse.FromString,
+                _registered_method=True)
+        self.CancelMoves = channel.unary_unary(
+                '/skidway.v1.AdminService/CancelMoves',
+                request_serializer=skidway_dot_v1_dot_admin__pb2.CancelMovesRequest.SerializeToString,
+                response_deserializer=skidway_dot_v1_dot_admin__pb2.CancelMovesResponse.FromString,
+                _registered_method=True)
         self.ListGroups = channel.unary_unary(
                 '/skidway.v1.AdminService/ListGroups',
                 request_serializer=skidway_dot_v1_dot_admin__pb2.ListGroupsRequest.SerializeToString,
@@ -146,6 +166,35 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Rebalance(self, request, context):
+        """Starts moving replicas so that they, and the leaders, are even over the brokers, for each topic and overall.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
+        """Starts moving every replica off a broker, which gets no new ones. Once it is empty and stopped it leaves the
+        cluster, unless it is a voter.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListMoves(self, request, context):
+        """Lists the moves under way, with their progress.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelMoves(self, request, context):
+        """Puts moving partitions back on their old replicas where that is safe, and ends every drain.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListGroups(self, request, context):
         """Lists the groups that have members or commits, by name. Fails rather than leave any out.
         """
@@ -212,6 +261,26 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.ForceElection,
                     request_deserializer=skidway_dot_v1_dot_admin__pb2.ForceElectionRequest.FromString,
                     response_serializer=skidway_dot_v1_dot_admin__pb2.ForceElectionResponse.SerializeToString,
+            ),
+            'Rebalance': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rebalance,
+                    request_deserializer=skidway_dot_v1_dot_admin__pb2.RebalanceRequest.FromString,
+                    response_serializer=skidway_dot_v1_dot_admin__pb2.RebalanceResponse.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=skidway_dot_v1_dot_admin__pb2.DrainRequest.FromString,
+                    response_serializer=skidway_dot_v1_dot_admin__pb2.DrainResponse.SerializeToString,
+            ),
+            'ListMoves': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListMoves,
+                    request_deserializer=skidway_dot_v1_dot_admin__pb2.ListMovesRequest.FromString,
+                    response_serializer=skidway_dot_v1_dot_admin__pb2.ListMovesResponse.SerializeToString,
+            ),
+            'CancelMoves': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelMoves,
+                    request_deserializer=skidway_dot_v1_dot_admin__pb2.CancelMovesRequest.FromString,
+                    response_serializer=skidway_dot_v1_dot_admin__pb2.CancelMovesResponse.SerializeToString,
             ),
             'ListGroups': grpc.unary_unary_rpc_method_handler(
                     servicer.ListGroups,
@@ -424,6 +493,114 @@ class AdminService:
             '/skidway.v1.AdminService/ForceElection',
             skidway_dot_v1_dot_admin__pb2.ForceElectionRequest.SerializeToString,
             skidway_dot_v1_dot_admin__pb2.ForceElectionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rebalance(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skidway.v1.AdminService/Rebalance',
+            skidway_dot_v1_dot_admin__pb2.RebalanceRequest.SerializeToString,
+            skidway_dot_v1_dot_admin__pb2.RebalanceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skidway.v1.AdminService/Drain',
+            skidway_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
+            skidway_dot_v1_dot_admin__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListMoves(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skidway.v1.AdminService/ListMoves',
+            skidway_dot_v1_dot_admin__pb2.ListMovesRequest.SerializeToString,
+            skidway_dot_v1_dot_admin__pb2.ListMovesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelMoves(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skidway.v1.AdminService/CancelMoves',
+            skidway_dot_v1_dot_admin__pb2.CancelMovesRequest.SerializeToString,
+            skidway_dot_v1_dot_admin__pb2.CancelMovesResponse.FromString,
             options,
             channel_credentials,
             insecure,

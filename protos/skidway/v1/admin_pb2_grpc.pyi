@@ -49,6 +49,16 @@ class AdminServiceStub:
     """Gives a partition that has no leader the live replica with the most records, instead of waiting for those that are
     known to have them all. Acknowledged records can be lost.
     """
+    Rebalance: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RebalanceRequest, _admin_pb2.RebalanceResponse]
+    """Starts moving replicas so that they, and the leaders, are even over the brokers, for each topic and overall."""
+    Drain: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.DrainResponse]
+    """Starts moving every replica off a broker, which gets no new ones. Once it is empty and stopped it leaves the
+    cluster, unless it is a voter.
+    """
+    ListMoves: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListMovesRequest, _admin_pb2.ListMovesResponse]
+    """Lists the moves under way, with their progress."""
+    CancelMoves: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CancelMovesRequest, _admin_pb2.CancelMovesResponse]
+    """Puts moving partitions back on their old replicas where that is safe, and ends every drain."""
     ListGroups: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListGroupsRequest, _admin_pb2.ListGroupsResponse]
     """Lists the groups that have members or commits, by name. Fails rather than leave any out."""
     DescribeGroup: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DescribeGroupRequest, _admin_pb2.DescribeGroupResponse]
@@ -81,6 +91,16 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Gives a partition that has no leader the live replica with the most records, instead of waiting for those that are
     known to have them all. Acknowledged records can be lost.
     """
+    Rebalance: _aio.UnaryUnaryMultiCallable[_admin_pb2.RebalanceRequest, _admin_pb2.RebalanceResponse]  # type: ignore[assignment]
+    """Starts moving replicas so that they, and the leaders, are even over the brokers, for each topic and overall."""
+    Drain: _aio.UnaryUnaryMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.DrainResponse]  # type: ignore[assignment]
+    """Starts moving every replica off a broker, which gets no new ones. Once it is empty and stopped it leaves the
+    cluster, unless it is a voter.
+    """
+    ListMoves: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListMovesRequest, _admin_pb2.ListMovesResponse]  # type: ignore[assignment]
+    """Lists the moves under way, with their progress."""
+    CancelMoves: _aio.UnaryUnaryMultiCallable[_admin_pb2.CancelMovesRequest, _admin_pb2.CancelMovesResponse]  # type: ignore[assignment]
+    """Puts moving partitions back on their old replicas where that is safe, and ends every drain."""
     ListGroups: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListGroupsRequest, _admin_pb2.ListGroupsResponse]  # type: ignore[assignment]
     """Lists the groups that have members or commits, by name. Fails rather than leave any out."""
     DescribeGroup: _aio.UnaryUnaryMultiCallable[_admin_pb2.DescribeGroupRequest, _admin_pb2.DescribeGroupResponse]  # type: ignore[assignment]
@@ -152,6 +172,40 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         """Gives a partition that has no leader the live replica with the most records, instead of waiting for those that are
         known to have them all. Acknowledged records can be lost.
         """
+
+    @_abc_1.abstractmethod
+    def Rebalance(
+        self,
+        request: _admin_pb2.RebalanceRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.RebalanceResponse, _abc.Awaitable[_admin_pb2.RebalanceResponse]]:
+        """Starts moving replicas so that they, and the leaders, are even over the brokers, for each topic and overall."""
+
+    @_abc_1.abstractmethod
+    def Drain(
+        self,
+        request: _admin_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.DrainResponse, _abc.Awaitable[_admin_pb2.DrainResponse]]:
+        """Starts moving every replica off a broker, which gets no new ones. Once it is empty and stopped it leaves the
+        cluster, unless it is a voter.
+        """
+
+    @_abc_1.abstractmethod
+    def ListMoves(
+        self,
+        request: _admin_pb2.ListMovesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ListMovesResponse, _abc.Awaitable[_admin_pb2.ListMovesResponse]]:
+        """Lists the moves under way, with their progress."""
+
+    @_abc_1.abstractmethod
+    def CancelMoves(
+        self,
+        request: _admin_pb2.CancelMovesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.CancelMovesResponse, _abc.Awaitable[_admin_pb2.CancelMovesResponse]]:
+        """Puts moving partitions back on their old replicas where that is safe, and ends every drain."""
 
     @_abc_1.abstractmethod
     def ListGroups(

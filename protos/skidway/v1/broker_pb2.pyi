@@ -696,12 +696,23 @@ class Broker(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     VOTER_FIELD_NUMBER: _builtins.int
+    RACK_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    LEADERS_FIELD_NUMBER: _builtins.int
     node_id: _builtins.int
     address: _builtins.str
     """Its advertised gRPC address, HOST:PORT."""
     state: Global___BrokerState.ValueType
     voter: _builtins.bool
     """Whether it votes on the metadata."""
+    rack: _builtins.str
+    """Its rack or zone, if it names one."""
+    draining: _builtins.bool
+    """It is being emptied, or is empty, and gets no new replicas."""
+    replicas: _builtins.int
+    """How many replicas it holds, and how many of them it leads. Set by DescribeCluster only."""
+    leaders: _builtins.int
     def __init__(
         self,
         *,
@@ -709,10 +720,14 @@ class Broker(_message.Message):
         address: _builtins.str = ...,
         state: Global___BrokerState.ValueType = ...,
         voter: _builtins.bool = ...,
+        rack: _builtins.str = ...,
+        draining: _builtins.bool = ...,
+        replicas: _builtins.int = ...,
+        leaders: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "node_id", b"node_id", "state", b"state", "voter", b"voter"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "draining", b"draining", "leaders", b"leaders", "node_id", b"node_id", "rack", b"rack", "replicas", b"replicas", "state", b"state", "voter", b"voter"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -884,6 +899,26 @@ class PartitionOffsets(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class FollowerEndOffsetsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     LOG_START_OFFSET_FIELD_NUMBER: _builtins.int
     HIGH_WATERMARK_FIELD_NUMBER: _builtins.int
     LOG_END_OFFSET_FIELD_NUMBER: _builtins.int
@@ -891,6 +926,7 @@ class PartitionOffsets(_message.Message):
     TIMESTAMP_MS_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    FOLLOWER_END_OFFSETS_FIELD_NUMBER: _builtins.int
     log_start_offset: _builtins.int
     """The offset of the oldest record kept."""
     high_watermark: _builtins.int
@@ -907,6 +943,10 @@ class PartitionOffsets(_message.Message):
     def error(self) -> _errors_pb2.Error:
         """With OFFSET_NOT_AVAILABLE the other fields are still set, but high_watermark may be too low."""
 
+    @_builtins.property
+    def follower_end_offsets(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """The log end offset of each follower that has fetched from this leader, by node id."""
+
     def __init__(
         self,
         *,
@@ -917,10 +957,11 @@ class PartitionOffsets(_message.Message):
         timestamp_ms: _builtins.int = ...,
         size_bytes: _builtins.int = ...,
         error: _errors_pb2.Error | None = ...,
+        follower_end_offsets: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "error", b"error", "offset", b"offset"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "error", b"error", "high_watermark", b"high_watermark", "log_end_offset", b"log_end_offset", "log_start_offset", b"log_start_offset", "offset", b"offset", "size_bytes", b"size_bytes", "timestamp_ms", b"timestamp_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "error", b"error", "follower_end_offsets", b"follower_end_offsets", "high_watermark", b"high_watermark", "log_end_offset", b"log_end_offset", "log_start_offset", b"log_start_offset", "offset", b"offset", "size_bytes", b"size_bytes", "timestamp_ms", b"timestamp_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__offset: _TypeAlias = _typing.Literal["offset"]  # noqa: Y015
     _WhichOneofArgType__offset: _TypeAlias = _typing.Literal["_offset", b"_offset"]  # noqa: Y015

@@ -36,12 +36,15 @@ class Change(_message.Message):
     TOPICS_FIELD_NUMBER: _builtins.int
     NEXT_PRODUCER_ID_FIELD_NUMBER: _builtins.int
     OUTCOMES_FIELD_NUMBER: _builtins.int
+    REMOVED_BROKERS_FIELD_NUMBER: _builtins.int
+    MOVE_THROTTLE_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     base_version: _builtins.int
     """The change takes effect only on the metadata of this version."""
     version: _builtins.int
     cluster_id: _builtins.str
     next_producer_id: _builtins.int
+    move_throttle: _builtins.int
     @_builtins.property
     def brokers(self) -> _containers.RepeatedCompositeFieldContainer[Global___BrokerRecord]: ...
     @_builtins.property
@@ -52,6 +55,8 @@ class Change(_message.Message):
     def topics(self) -> _containers.RepeatedCompositeFieldContainer[Global___TopicRecord]: ...
     @_builtins.property
     def outcomes(self) -> _containers.RepeatedCompositeFieldContainer[Global___OutcomeRecord]: ...
+    @_builtins.property
+    def removed_brokers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -64,10 +69,12 @@ class Change(_message.Message):
         topics: _abc.Iterable[Global___TopicRecord] | None = ...,
         next_producer_id: _builtins.int = ...,
         outcomes: _abc.Iterable[Global___OutcomeRecord] | None = ...,
+        removed_brokers: _abc.Iterable[_builtins.int] | None = ...,
+        move_throttle: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_version", b"base_version", "brokers", b"brokers", "cluster_id", b"cluster_id", "deleted_topic_ids", b"deleted_topic_ids", "format", b"format", "next_producer_id", b"next_producer_id", "outcomes", b"outcomes", "topics", b"topics", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_version", b"base_version", "brokers", b"brokers", "cluster_id", b"cluster_id", "deleted_topic_ids", b"deleted_topic_ids", "format", b"format", "move_throttle", b"move_throttle", "next_producer_id", b"next_producer_id", "outcomes", b"outcomes", "removed_brokers", b"removed_brokers", "topics", b"topics", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -83,6 +90,8 @@ class BrokerRecord(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     KAFKA_ADDRESS_FIELD_NUMBER: _builtins.int
+    RACK_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     node_id: _builtins.int
     epoch: _builtins.int
     incarnation: _builtins.str
@@ -90,6 +99,8 @@ class BrokerRecord(_message.Message):
     """A value of skidway.v1.BrokerState."""
     address: _builtins.str
     kafka_address: _builtins.str
+    rack: _builtins.str
+    draining: _builtins.bool
     def __init__(
         self,
         *,
@@ -99,10 +110,12 @@ class BrokerRecord(_message.Message):
         state: _builtins.int = ...,
         address: _builtins.str = ...,
         kafka_address: _builtins.str = ...,
+        rack: _builtins.str = ...,
+        draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "epoch", b"epoch", "incarnation", b"incarnation", "kafka_address", b"kafka_address", "node_id", b"node_id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "draining", b"draining", "epoch", b"epoch", "incarnation", b"incarnation", "kafka_address", b"kafka_address", "node_id", b"node_id", "rack", b"rack", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -172,6 +185,8 @@ class PartitionRecord(_message.Message):
     LEADER_FIELD_NUMBER: _builtins.int
     LEADER_EPOCH_FIELD_NUMBER: _builtins.int
     PARTITION_EPOCH_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     leader: _builtins.int
     leader_epoch: _builtins.int
@@ -184,6 +199,10 @@ class PartitionRecord(_message.Message):
     def eligible(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def crashed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def origin(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def target(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -195,10 +214,12 @@ class PartitionRecord(_message.Message):
         leader: _builtins.int | None = ...,
         leader_epoch: _builtins.int = ...,
         partition_epoch: _builtins.int = ...,
+        origin: _abc.Iterable[_builtins.int] | None = ...,
+        target: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_leader", b"_leader", "leader", b"leader"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_leader", b"_leader", "crashed", b"crashed", "eligible", b"eligible", "index", b"index", "isr", b"isr", "leader", b"leader", "leader_epoch", b"leader_epoch", "partition_epoch", b"partition_epoch", "replicas", b"replicas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_leader", b"_leader", "crashed", b"crashed", "eligible", b"eligible", "index", b"index", "isr", b"isr", "leader", b"leader", "leader_epoch", b"leader_epoch", "origin", b"origin", "partition_epoch", b"partition_epoch", "replicas", b"replicas", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__leader: _TypeAlias = _typing.Literal["leader"]  # noqa: Y015
     _WhichOneofArgType__leader: _TypeAlias = _typing.Literal["_leader", b"_leader"]  # noqa: Y015

@@ -121,6 +121,8 @@ class Status(_message.Message):
     CONTROLLER_TERM_FIELD_NUMBER: _builtins.int
     SENT_AT_FIELD_NUMBER: _builtins.int
     ECHOES_FIELD_NUMBER: _builtins.int
+    RACK_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
     PROPOSALS_FIELD_NUMBER: _builtins.int
     LOG_ENDS_FIELD_NUMBER: _builtins.int
     DAMAGE_FIELD_NUMBER: _builtins.int
@@ -139,6 +141,11 @@ class Status(_message.Message):
     """Set by the controller, to its Raft term."""
     sent_at: _builtins.float
     """The sender's clock, and for each node that it hears, the reading of that node's clock that it last heard."""
+    rack: _builtins.str
+    seed: _builtins.bytes
+    """Set while a voter of a cluster whose voters were changed waits for it to be founded again: the old metadata, as a
+    snapshot, or empty if this voter has no copy.
+    """
     @_builtins.property
     def hears(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The nodes whose heartbeats reach the sender."""
@@ -167,17 +174,24 @@ class Status(_message.Message):
         controller_term: _builtins.int | None = ...,
         sent_at: _builtins.float = ...,
         echoes: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        rack: _builtins.str = ...,
+        seed: _builtins.bytes | None = ...,
         proposals: _abc.Iterable[Global___IsrProposal] | None = ...,
         log_ends: _abc.Iterable[Global___LogEnd] | None = ...,
         damage: _abc.Iterable[Global___DamageReport] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "controller_term", b"controller_term"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "controller_term", b"controller_term", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "address", b"address", "clean_epoch", b"clean_epoch", "controller_term", b"controller_term", "damage", b"damage", "echoes", b"echoes", "hears", b"hears", "kafka_address", b"kafka_address", "known_epoch", b"known_epoch", "log_ends", b"log_ends", "proposals", b"proposals", "sent_at", b"sent_at", "sequence", b"sequence", "stopping", b"stopping", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "address", b"address", "clean_epoch", b"clean_epoch", "controller_term", b"controller_term", "damage", b"damage", "echoes", b"echoes", "hears", b"hears", "kafka_address", b"kafka_address", "known_epoch", b"known_epoch", "log_ends", b"log_ends", "proposals", b"proposals", "rack", b"rack", "seed", b"seed", "sent_at", b"sent_at", "sequence", b"sequence", "stopping", b"stopping", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__controller_term: _TypeAlias = _typing.Literal["controller_term"]  # noqa: Y015
     _WhichOneofArgType__controller_term: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term"]  # noqa: Y015
+    _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
+    _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__controller_term) -> _WhichOneofReturnType__controller_term | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
 
 Global___Status: _TypeAlias = Status  # noqa: Y015
 
@@ -310,6 +324,7 @@ class Request(_message.Message):
     DELETE_TOPIC_FIELD_NUMBER: _builtins.int
     ALLOCATE_PRODUCER_IDS_FIELD_NUMBER: _builtins.int
     FORCE_ELECTION_FIELD_NUMBER: _builtins.int
+    MOVE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     @_builtins.property
     def create_topic(self) -> Global___CreateTopic: ...
@@ -321,6 +336,8 @@ class Request(_message.Message):
     def allocate_producer_ids(self) -> Global___AllocateProducerIds: ...
     @_builtins.property
     def force_election(self) -> Global___ForceElection: ...
+    @_builtins.property
+    def move(self) -> Global___Move: ...
     def __init__(
         self,
         *,
@@ -330,12 +347,13 @@ class Request(_message.Message):
         delete_topic: Global___DeleteTopic | None = ...,
         allocate_producer_ids: Global___AllocateProducerIds | None = ...,
         force_election: Global___ForceElection | None = ...,
+        move: Global___Move | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "force_election", b"force_election", "kind", b"kind"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "force_election", b"force_election", "kind", b"kind", "move", b"move"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "force_election", b"force_election", "id", b"id", "kind", b"kind"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "force_election", b"force_election", "id", b"id", "kind", b"kind", "move", b"move"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["create_topic", "alter_topic", "delete_topic", "allocate_producer_ids", "force_election"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["create_topic", "alter_topic", "delete_topic", "allocate_producer_ids", "force_election", "move"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -428,10 +446,12 @@ class AlterTopic(_message.Message):
     RESET_FIELD_NUMBER: _builtins.int
     PARTITIONS_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     partitions: _builtins.int
     dry_run: _builtins.bool
     """Check, and change nothing."""
+    replicas: _builtins.int
     @_builtins.property
     def settings(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -444,16 +464,58 @@ class AlterTopic(_message.Message):
         reset: _abc.Iterable[_builtins.str] | None = ...,
         partitions: _builtins.int | None = ...,
         dry_run: _builtins.bool = ...,
+        replicas: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_partitions", b"_partitions", "partitions", b"partitions"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_partitions", b"_partitions", "_replicas", b"_replicas", "partitions", b"partitions", "replicas", b"replicas"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_partitions", b"_partitions", "dry_run", b"dry_run", "name", b"name", "partitions", b"partitions", "reset", b"reset", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_partitions", b"_partitions", "_replicas", b"_replicas", "dry_run", b"dry_run", "name", b"name", "partitions", b"partitions", "replicas", b"replicas", "reset", b"reset", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__partitions: _TypeAlias = _typing.Literal["partitions"]  # noqa: Y015
     _WhichOneofArgType__partitions: _TypeAlias = _typing.Literal["_partitions", b"_partitions"]  # noqa: Y015
+    _WhichOneofReturnType__replicas: _TypeAlias = _typing.Literal["replicas"]  # noqa: Y015
+    _WhichOneofArgType__replicas: _TypeAlias = _typing.Literal["_replicas", b"_replicas"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__partitions) -> _WhichOneofReturnType__partitions | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__replicas) -> _WhichOneofReturnType__replicas | None: ...
 
 Global___AlterTopic: _TypeAlias = AlterTopic  # noqa: Y015
+
+@_typing.final
+class Move(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REBALANCE_FIELD_NUMBER: _builtins.int
+    DRAIN_FIELD_NUMBER: _builtins.int
+    CANCEL_FIELD_NUMBER: _builtins.int
+    THROTTLE_FIELD_NUMBER: _builtins.int
+    rebalance: _builtins.bool
+    drain: _builtins.int
+    cancel: _builtins.bool
+    throttle: _builtins.int
+    """Bytes a second; 0 has no limit. Unset keeps that of the moves under way, or else is the default."""
+    def __init__(
+        self,
+        *,
+        rebalance: _builtins.bool = ...,
+        drain: _builtins.int = ...,
+        cancel: _builtins.bool = ...,
+        throttle: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_throttle", b"_throttle", "cancel", b"cancel", "drain", b"drain", "kind", b"kind", "rebalance", b"rebalance", "throttle", b"throttle"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_throttle", b"_throttle", "cancel", b"cancel", "drain", b"drain", "kind", b"kind", "rebalance", b"rebalance", "throttle", b"throttle"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__throttle: _TypeAlias = _typing.Literal["throttle"]  # noqa: Y015
+    _WhichOneofArgType__throttle: _TypeAlias = _typing.Literal["_throttle", b"_throttle"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["rebalance", "drain", "cancel"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__throttle) -> _WhichOneofReturnType__throttle | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___Move: _TypeAlias = Move  # noqa: Y015
 
 @_typing.final
 class DeleteTopic(_message.Message):
