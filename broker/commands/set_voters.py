@@ -11,19 +11,16 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from skidway.broker.commands.directory import locked
+from skidway.broker.commands.directory import RAFT_DIRECTORY, check_formats, locked, read_raft, replay
 from skidway.broker.config import NodeError, parse_voters
 from skidway.broker.node import identity
 from skidway.broker.storage.disk import RealDisk
 from skidway.broker.storage.files import DamagedFile, NewerFormat
 from skidway.client.cli.errors import CommandFailed, UsageError
 from skidway.client.cli.output import note
-from skidway.coordinator.metadata.changes import NewerMetadata, apply_change, decode_snapshot, encode_snapshot
-from skidway.coordinator.metadata.image import Image
+from skidway.coordinator.metadata.changes import NewerMetadata, encode_snapshot
 from skidway.coordinator.raft.api import RaftStoreError
-from skidway.coordinator.raft.sqlite_store import SqliteStore
 
-_RAFT = "raft"
 _OLD_RAFT = "raft.one-voter"
 
 
@@ -51,6 +48,7 @@ def set_voters(*, voters: str, data_dir: Path = Path("skidway-data")) -> None:
         raise UsageError(f"{str(data_dir)!r} is not a broker's data directory: give the right one with --data-dir")
     try:
         with locked(data_dir), closing(RealDisk(data_dir)) as disk:
+            check_formats(data_dir)
             node_id = _convert(disk, data_dir, new)
     except (NodeError, DamagedFile, NewerFormat, NewerMetadata, RaftStoreError) as error:
         raise CommandFailed(str(error)) from None
@@ -73,24 +71,12 @@ def _convert(disk: RealDisk, directory: Path, voters: tuple[int, ...]) -> int:
     if found.node_id != found.voters[0]:
         if found.node_id in voters:
             identity.write_seed(disk, b"")
-    elif (directory / _RAFT).is_dir():
-        identity.write_seed(disk, encode_snapshot(_replay(directory / _RAFT)))
-        disk.rename(_RAFT, _OLD_RAFT)
+    elif (contents := read_raft(directory)) is not None:
+        # All that a lone voter has stored is committed.
+        identity.write_seed(disk, encode_snapshot(replay(contents)))
+        disk.rename(RAFT_DIRECTORY, _OLD_RAFT)
         disk.sync_dir("")
     elif not identity.read_seed(disk):
         raise NodeError("the directory has no Raft store, and so no metadata to hand on: restore it from a backup")
     identity.write_identity(disk, replace(found, voters=voters))
     return found.node_id
-
-
-def _replay(directory: Path) -> Image:
-    """All that a lone voter has stored is committed."""
-    with closing(SqliteStore(directory)) as store:
-        contents = store.load()
-    if contents is None:
-        raise NodeError("the Raft store is empty, so there is no metadata to hand on: restore it from a backup")
-    image = decode_snapshot(contents.snapshot.data) if contents.snapshot else Image()
-    for entry in contents.entries:
-        if entry.payload is not None:
-            image = apply_change(image, entry.payload)
-    return image
