@@ -38,8 +38,8 @@ class Cluster:
         self.trace: list[str] = []
         """Faults, changes to partitions and the nodes' logs; after `trace_packets`, every packet too."""
         self.checker = Checker(self)
-        self.machines = self.network.machines
-        self.machines.update((node, Machine(self, node)) for node in range(1, nodes + 1))
+        self.machines = {node: Machine(self, node) for node in range(1, nodes + 1)}
+        self.network.machines.update(self.machines)
         self.client = Client(self)
 
     @property

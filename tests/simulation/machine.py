@@ -33,6 +33,8 @@ class Machine:
     def __init__(self, cluster: Cluster, node_id: int) -> None:
         self.cluster = cluster
         self.node_id = node_id
+        self.claimed_id = node_id
+        """What its process is given as --node-id."""
         self.disk = SimulatedDisk(cluster.fork_rng(), _ROOMY)
         self.raft_store = MemoryStore()
         self.process: Process | None = None
@@ -45,6 +47,9 @@ class Machine:
         self.failure: BaseException | None = None
         self._hindered_since: float | None = None
         self._unhindered_since: float | None = None
+
+    def __repr__(self) -> str:
+        return f"node {self.node_id}"
 
     @property
     def listener(self) -> Process | None:
@@ -203,7 +208,7 @@ class Process:
             network=self.port,
             start_raft=lambda state, listener, *, may_found: _RaftThread(self, state, listener, may_found),
         )
-        node = self.node = Node(NodeConfig(machine.node_id, address_of(machine.node_id), voters), env)
+        node = self.node = Node(NodeConfig(machine.claimed_id, address_of(machine.node_id), voters), env)
         cluster.checker.watch(machine, node)
         self.listening = True
         try:

@@ -1,0 +1,132 @@
+"""Real bugs, each patched into the production code for the length of one test, to show that the checkers can fail."""
+
+from dataclasses import replace
+
+from skidway.broker.node import feeds, fetcher
+from skidway.broker.node.groups.tenure import Tenure
+from skidway.broker.node.leader import LeaderReplica
+from skidway.broker.node.replicas import Replicas
+from skidway.broker.node.writes import WaitingWrites
+from skidway.broker.replication.following import cut
+from skidway.broker.replication.leadership import Leadership
+from skidway.broker.storage.log import Log
+from skidway.broker.storage.producers import Producers
+from skidway.broker.storage.store import LogStore
+from skidway.coordinator.controller import elections
+from skidway.wire.errors import Fault
+
+
+def wrap(patch, owner, name: str, replacement) -> None:
+    """The replacement gets the original as its first argument."""
+    original = getattr(owner, name)
+    patch.setattr(owner, name, lambda *arguments, **options: replacement(original, *arguments, **options))
+
+
+def cut_to_the_watermark_on_a_change_of_leader(patch):
+    def begin_epoch(original, self, image, topic, partition, log):
+        if log.high_watermark < log.end_offset:
+            cut(log, log.high_watermark)
+        original(self, image, topic, partition, log)
+
+    wrap(patch, Replicas, "_begin_epoch", begin_epoch)
+
+
+def ignore_a_pending_addition_to_the_in_sync_set(patch):
+    def watermark(original, self, *arguments):
+        proposal, self.proposal = self.proposal, None
+        try:
+            return original(self, *arguments)
+        finally:
+            self.proposal = proposal
+
+    wrap(patch, Leadership, "watermark", watermark)
+
+
+def acknowledge_before_replication(patch):
+    patch.setattr(WaitingWrites, "add", lambda self, write: write.finish())
+
+
+def acknowledge_a_retry_at_once(patch):
+    def append(original, self, *arguments):
+        end = self.log.end_offset
+        write = original(self, *arguments)
+        if self.log.end_offset == end:
+            write.finish()
+        return write
+
+    wrap(patch, LeaderReplica, "append", append)
+
+
+def skip_deduplication(patch):
+    wrap(patch, Producers, "check", lambda original, *arguments, **options: original(*arguments, **options) and None)
+
+
+def accept_a_gap_in_a_producers_sequence(patch):
+    def check(original, *arguments, **options):
+        try:
+            return original(*arguments, **options)
+        except Fault:
+            return None
+
+    wrap(patch, Producers, "check", check)
+
+
+def compare_logs_by_length_alone(patch):
+    def find_divergence(original, log, offset, last_epoch):
+        return original(log, offset, last_epoch) if offset > log.end_offset else None
+
+    wrap(patch, feeds, "find_divergence", find_divergence)
+
+
+def move_the_watermark_below_the_minimum(patch):
+    patch.setattr(Leadership, "has_min_isr", True)
+
+
+def trust_a_replica_that_has_crashed(patch):
+    patch.setattr(elections, "after_crash", lambda partition, node: partition)
+
+
+def elect_a_replica_that_is_out_of_sync(patch):
+    def elect(original, partition, live, ends, min_isr):
+        partition = original(partition, live, ends, min_isr)
+        return elections.force(partition, ends) if partition.leader is None and ends else partition
+
+    wrap(patch, elections, "elect", elect)
+
+
+def change_leader_within_an_epoch(patch):
+    patch.setattr(elections, "with_leader", lambda partition, leader: replace(partition, leader=leader))
+
+
+def never_let_a_follower_back_in(patch):
+    patch.setattr(Leadership, "_is_candidate", lambda *arguments: False)
+
+
+def report_a_new_leaders_old_watermark(patch):
+    patch.setattr(LeaderReplica, "watermark_is_current", True)
+
+
+def ignore_flush_messages(patch):
+    patch.setattr(Log, "needs_flush", False)
+
+
+def ignore_flush_ms(patch):
+    async def flush_due(self, now_ms):
+        pass
+
+    patch.setattr(LogStore, "flush_due", flush_due)
+
+
+def confirm_a_commit_before_replication(patch):
+    async def await_replication(self, deadline):
+        pass
+
+    patch.setattr(Tenure, "_await_replication", await_replication)
+
+
+def rejoin_after_missing_a_tombstone(patch):
+    def follow(original, log, update, now_ms):
+        update.purged_below = 0
+        return original(log, update, now_ms)
+
+    wrap(patch, fetcher, "follow", follow)
