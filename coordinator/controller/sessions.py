@@ -55,10 +55,14 @@ class Sessions:
         return True
 
     def is_duplicate(self, node: int, incarnation: str) -> bool:
-        """Whether the holder of the node id has gone on speaking well after this other process appeared."""
+        """Whether the holder of the node id has answered a heartbeat sent well after this other process appeared.
+
+        Hearing from it is not enough: a dead process's messages may still be arriving.
+        """
         session = self._sessions[node]
-        rival = session.rival
-        return rival is not None and rival[0] == incarnation and session.heard_at - rival[1] > _CONTEST_SECONDS
+        if session.rival is None or session.rival[0] != incarnation:
+            return False
+        return session.rival[1] + _CONTEST_SECONDS < session.status.echoes.get(self._node_id, 0) <= session.heard_at
 
     def record(self, node: int, status: pb.Status, now: float) -> None:
         """Keep the status of a process that `admit` has passed."""
