@@ -1,6 +1,7 @@
 """The Python client: Admin, Producer and Consumer, and their asyncio twins. Only the names listed here are public."""
 
 from skidway.client._admin import Admin, AsyncAdmin
+from skidway.client._consumer import AsyncConsumer, Consumer
 from skidway.client._delivery import AsyncBulkDelivery, AsyncDelivery, BulkDelivery, Delivery
 from skidway.client._errors import (
     BufferFullError,
@@ -42,6 +43,7 @@ __all__ = [
     "Admin",
     "AsyncAdmin",
     "AsyncBulkDelivery",
+    "AsyncConsumer",
     "AsyncDelivery",
     "AsyncProducer",
     "BrokerDescription",
@@ -49,6 +51,7 @@ __all__ = [
     "BulkDelivery",
     "ClosedError",
     "ClusterDescription",
+    "Consumer",
     "Delivery",
     "DeliveryError",
     "FencedError",
