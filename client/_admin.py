@@ -20,6 +20,7 @@ from skidway.client._types import (
     ClusterDescription,
     GroupDescription,
     GroupSummary,
+    Move,
     SeekResult,
     TopicDescription,
     TopicSummary,
@@ -39,6 +40,10 @@ def _settings(config: Mapping[str, str | int] | None) -> dict[str, str]:
 
 def _count(name: str, value: int | None) -> int | None:
     return None if value is None else check.integer(name, value, 1)
+
+
+def _throttle(value: int | None) -> int | None:
+    return None if value is None else check.integer("throttle", value, 0, 2**62)
 
 
 class AdminCore:
@@ -101,16 +106,19 @@ class AdminCore:
         config: Mapping[str, str | int] | None = None,
         reset_config: Iterable[str] = (),
         partitions: int | None = None,
+        replicas: int | None = None,
     ) -> None:
         """Sets settings, returns others to their defaults, and grows the topic to `partitions`; all or nothing.
 
-        Adding partitions sends most keys to other partitions than before.
+        Adding partitions sends most keys to other partitions than before. A new number of `replicas` starts moves,
+        which `list_moves` shows until they are done.
         """
         request = pb.AlterTopicRequest(
             name=check.text("A topic's name", name),
             config=_settings(config),
             reset_config=check.texts("A setting's name", reset_config),
             partitions=_count("partitions", partitions),
+            replicas=_count("replicas", replicas),
             request_id=uuid.uuid4().hex,
         )
         await self._call(request, pb.AlterTopicResponse, writes=True)
@@ -145,6 +153,33 @@ class AdminCore:
             request_id=uuid.uuid4().hex,
         )
         return (await self._call(request, pb.ForceElectionResponse, writes=True)).leader
+
+    async def rebalance(self, *, throttle: int | None = None, dry_run: bool = False) -> list[Move]:
+        """Starts the moves that even out replicas and leaders, and returns them.
+
+        `throttle` is the bytes a second that each leader may copy; 0 has no limit, and the default is 50 MiB.
+        """
+        request = pb.RebalanceRequest(throttle=_throttle(throttle), dry_run=bool(dry_run), request_id=uuid.uuid4().hex)
+        return describe.moves((await self._call(request, pb.RebalanceResponse, writes=not dry_run)).moves)
+
+    async def drain(self, node_id: int, *, throttle: int | None = None, dry_run: bool = False) -> list[Move]:
+        """Starts the moves that empty a broker, and returns them. The broker gets no new replicas."""
+        request = pb.DrainRequest(
+            node_id=check.integer("node_id", node_id),
+            throttle=_throttle(throttle),
+            dry_run=bool(dry_run),
+            request_id=uuid.uuid4().hex,
+        )
+        return describe.moves((await self._call(request, pb.DrainResponse, writes=not dry_run)).moves)
+
+    async def list_moves(self) -> list[Move]:
+        """The moves under way."""
+        return describe.moves((await self._call(pb.ListMovesRequest(), pb.ListMovesResponse)).moves)
+
+    async def cancel_moves(self) -> int:
+        """Ends every drain, undoes the unfinished moves where that is safe, and returns how many it undid."""
+        request = pb.CancelMovesRequest(request_id=uuid.uuid4().hex)
+        return (await self._call(request, pb.CancelMovesResponse, writes=True)).cancelled
 
     async def list_groups(self) -> list[GroupSummary]:
         """The groups that have members or commits, by name."""
@@ -217,6 +252,10 @@ class Admin:
     describe_topic = blocking(AdminCore.describe_topic)
     describe_cluster = blocking(AdminCore.describe_cluster)
     force_election = blocking(AdminCore.force_election)
+    rebalance = blocking(AdminCore.rebalance)
+    drain = blocking(AdminCore.drain)
+    list_moves = blocking(AdminCore.list_moves)
+    cancel_moves = blocking(AdminCore.cancel_moves)
     list_groups = blocking(AdminCore.list_groups)
     describe_group = blocking(AdminCore.describe_group)
     seek_group = blocking(AdminCore.seek_group)
@@ -243,6 +282,10 @@ class AsyncAdmin:
     describe_topic = awaitable(AdminCore.describe_topic)
     describe_cluster = awaitable(AdminCore.describe_cluster)
     force_election = awaitable(AdminCore.force_election)
+    rebalance = awaitable(AdminCore.rebalance)
+    drain = awaitable(AdminCore.drain)
+    list_moves = awaitable(AdminCore.list_moves)
+    cancel_moves = awaitable(AdminCore.cancel_moves)
     list_groups = awaitable(AdminCore.list_groups)
     describe_group = awaitable(AdminCore.describe_group)
     seek_group = awaitable(AdminCore.seek_group)

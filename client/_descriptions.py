@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from skidway.client import _types as types
@@ -68,15 +69,33 @@ def cluster(reply: admin_pb2.DescribeClusterResponse) -> types.ClusterDescriptio
     return types.ClusterDescription(
         cluster_id=reply.cluster_id,
         controller=optional(reply, "controller"),
-        brokers=[
-            types.BrokerDescription(b.node_id, b.address, _BROKER_STATES.get(b.state, "unknown"), b.voter)
-            for b in reply.brokers
-        ],
+        brokers=[_broker(broker) for broker in reply.brokers],
         topics=reply.topics,
         partitions=reply.partitions,
         under_replicated_partitions=reply.under_replicated_partitions,
         leaderless_partitions=reply.leaderless_partitions,
+        moving_partitions=reply.moving_partitions,
     )
+
+
+def _broker(broker: broker_pb2.Broker) -> types.BrokerDescription:
+    return types.BrokerDescription(
+        node_id=broker.node_id,
+        address=broker.address,
+        state=_BROKER_STATES.get(broker.state, "unknown"),
+        voter=broker.voter,
+        rack=broker.rack or None,
+        draining=broker.draining,
+        replicas=broker.replicas,
+        leaders=broker.leaders,
+    )
+
+
+def moves(sent: Iterable[admin_pb2.Move]) -> list[types.Move]:
+    return [
+        types.Move(m.topic, m.partition, list(m.from_replicas), list(m.to_replicas), optional(m, "remaining_bytes"))
+        for m in sent
+    ]
 
 
 def group_summary(group: admin_pb2.GroupSummary) -> types.GroupSummary:

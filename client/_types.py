@@ -65,12 +65,16 @@ class TopicDescription:
 
 @dataclass(frozen=True, slots=True)
 class BrokerDescription:
-    """A member of the cluster, with the address that it advertises."""
+    """A member of the cluster, with the address that it advertises and how many replicas it holds and leads."""
 
     node_id: int
     address: str
     state: BrokerState
     voter: bool
+    rack: str | None
+    draining: bool
+    replicas: int
+    leaders: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +88,18 @@ class ClusterDescription:
     partitions: int
     under_replicated_partitions: int
     leaderless_partitions: int
+    moving_partitions: int
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """A partition's change of replicas, with an estimate of the bytes left to copy if its leader gave one."""
+
+    topic: str
+    partition: int
+    from_replicas: list[int]
+    to_replicas: list[int]
+    remaining_bytes: int | None
 
 
 @dataclass(frozen=True, slots=True)

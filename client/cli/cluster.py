@@ -6,10 +6,13 @@ from dataclasses import asdict
 
 from cyclopts import App
 
+from skidway.client.cli import moves
 from skidway.client.cli.options import DEFAULT_CONNECTION, Connection, Json
 from skidway.client.cli.output import count, show, show_json, show_table
 
 app = App(name="cluster")
+for command in (moves.rebalance, moves.drain, moves.moves):
+    app.command(command)
 
 
 @app.command
@@ -32,16 +35,20 @@ def status(*, json: Json = False, connection: Connection = DEFAULT_CONNECTION) -
     show(
         f"{count(cluster.topics, 'topic')}, {count(cluster.partitions, 'partition')} (Skidway's own included): "
         f"{cluster.under_replicated_partitions:,} under-replicated, {cluster.leaderless_partitions:,} without a leader"
+        + (f", {cluster.moving_partitions:,} moving" if cluster.moving_partitions else "")
     )
     show()
     show_table(
-        ("node", "address", "state", "role"),
+        ("node", "address", "state", "role", "replicas", "leaders", "rack"),
         [
             (
                 b.node_id,
                 b.address,
-                b.state,
+                f"{b.state}, {'draining' if b.replicas else 'drained'}" if b.draining else b.state,
                 "controller" if b.node_id == cluster.controller else "voter" if b.voter else "broker",
+                b.replicas,
+                b.leaders,
+                b.rack,
             )
             for b in cluster.brokers
         ],

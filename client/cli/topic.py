@@ -134,10 +134,11 @@ def alter(
     config: Settings = (),
     reset: Annotated[tuple[str, ...], Parameter(metavar="KEY", show_default=False)] = (),
     partitions: int | None = None,
+    replicas: int | None = None,
     json: Json = False,
     connection: Connection = DEFAULT_CONNECTION,
 ) -> None:
-    """Change a topic's settings or add partitions, all or nothing.
+    """Change a topic's settings, add partitions or change the number of replicas, all or nothing.
 
     ```
     skidway topic alter orders --config retention.ms=30d --reset retention.bytes
@@ -149,15 +150,17 @@ def alter(
         config: A setting to change. May be repeated.
         reset: A setting to return to its default. May be repeated.
         partitions: The new number of partitions. It can only grow, and most keys then go to other partitions.
+        replicas: The new number of replicas. `skidway cluster moves` shows the copying.
     """
-    if not config and not reset and partitions is None:
-        raise UsageError("there is nothing to change: give --config, --reset or --partitions")
+    if not config and not reset and partitions is None and replicas is None:
+        raise UsageError("there is nothing to change: give --config, --reset, --partitions or --replicas")
+    at_least("--replicas", replicas, 1)
     at_least("--partitions", partitions, 1)
     settings, defaults = parse_settings(config), [setting.strip().lower() for setting in reset]
     if both := sorted(settings.keys() & defaults):
         raise UsageError(f"{both[0]} is in both --config and --reset: keep one")
     with connection.admin() as admin:
-        admin.alter_topic(name, config=settings, reset_config=defaults, partitions=partitions)
+        admin.alter_topic(name, config=settings, reset_config=defaults, partitions=partitions, replicas=replicas)
         topic = admin.describe_topic(name)
     if json:
         show_json(asdict(topic))
