@@ -3,13 +3,26 @@ BIN := .venv/bin
 PROTOS := $(shell find protos -name '*.proto' | sort)
 OUT ?= protos
 
-.PHONY: run test lint generate check-generated clean
+.PHONY: run test test-interop lint generate check-generated clean
 
 run: .venv/run.stamp
 	@$(BIN)/skidway dev --brokers 3
 
 test: .venv/dev.stamp
 	$(BIN)/pytest
+
+# Needs Go and Node. grpcurl comes from the PATH, or else from conda-forge through micromamba, or else is built.
+# Go compiles without optimising, which a first build would spend most of its time on.
+test-interop: export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin
+test-interop: export GOFLAGS := $(GOFLAGS) -buildvcs=false '-gcflags=all=-N -l -dwarf=false' -tags=grpcnotrace
+test-interop: export CGO_ENABLED := 0
+test-interop: .venv/dev.stamp
+	command -v grpcurl || if command -v micromamba; \
+		then micromamba create --quiet --yes --prefix $(CURDIR)/build/tools --channel conda-forge grpcurl; \
+		else GOBIN=$(CURDIR)/build/tools/bin go install github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.3; fi
+	cd examples/node && npm install --silent --no-audit --no-fund
+	cd examples/go && go build tool && buf generate && go build
+	SKIDWAY_INTEROP=1 $(BIN)/pytest tests/interop
 
 lint: .venv/dev.stamp check-generated
 	$(BIN)/ruff check .
