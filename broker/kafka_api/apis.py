@@ -9,7 +9,18 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from skidway.broker.kafka_api import configs, fetch, metadata, offsets, produce, topics
+from skidway.broker.kafka_api import (
+    commits,
+    configs,
+    coordinators,
+    fetch,
+    groups,
+    members,
+    metadata,
+    offsets,
+    produce,
+    topics,
+)
 from skidway.broker.kafka_api.codec import API_VERSIONS, Request, Struct
 from skidway.broker.kafka_api.errors import Error
 from skidway.broker.kafka_api.framing import Hangup
@@ -46,6 +57,15 @@ APIS = {
     1: Api("Fetch", 4, 11, fetch.fetch),
     2: Api("ListOffsets", 1, 5, offsets.list_offsets),
     3: Api("Metadata", 0, 9, metadata.metadata),
+    8: Api("OffsetCommit", 2, 7, commits.offset_commit),
+    9: Api("OffsetFetch", 1, 5, commits.offset_fetch),
+    10: Api("FindCoordinator", 0, 2, coordinators.find_coordinator),
+    11: Api("JoinGroup", 0, 5, members.join_group),
+    12: Api("Heartbeat", 0, 3, members.heartbeat),
+    13: Api("LeaveGroup", 0, 3, members.leave_group),
+    14: Api("SyncGroup", 0, 3, members.sync_group),
+    15: Api("DescribeGroups", 0, 4, groups.describe_groups),
+    16: Api("ListGroups", 0, 4, groups.list_groups),
     API_VERSIONS: Api("ApiVersions", 0, 3, _api_versions),
     19: Api("CreateTopics", 2, 4, topics.create_topics),
     20: Api("DeleteTopics", 1, 3, topics.delete_topics),
@@ -55,7 +75,9 @@ APIS = {
     32: Api("DescribeConfigs", 1, 3, configs.describe_configs),
     33: Api("AlterConfigs", 0, 1, configs.alter_configs),
     37: Api("CreatePartitions", 0, 1, topics.create_partitions),
+    42: Api("DeleteGroups", 0, 1, groups.delete_groups),
     44: Api("IncrementalAlterConfigs", 0, 0, configs.incremental_alter_configs),
+    47: Api("OffsetDelete", 0, 0, commits.offset_delete),
 }
 
 

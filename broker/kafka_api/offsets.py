@@ -32,7 +32,7 @@ async def list_offsets(session: Session, request: Request) -> Struct:
     topics = []
     for topic in request.body.topics:
         topics.append(Struct(name=topic.name, partitions=[]))
-        for asked in topic.partitions:
+        for asked in {p.partition_index: p for p in topic.partitions}.values():
             error, offset, timestamp, epoch = Error.NONE, -1, -1, -1
             try:
                 if times[topic.name, asked.partition_index] > 1:

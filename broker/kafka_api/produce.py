@@ -7,13 +7,14 @@ from skidway.broker.kafka_api.errors import Error, Refusal, error_of, message_of
 from skidway.broker.kafka_api.framing import Hangup
 from skidway.broker.kafka_api.session import Later, Session
 from skidway.broker.node.writes import Acks, Write
-from skidway.wire.batch import CHECKED_FROM, CODEC_MASK, HEADER_BYTES
+from skidway.wire.batch import CHECKED_FROM, CODEC_MASK, HEADER_BYTES, LENGTH_PREFIX_BYTES
 from skidway.wire.compression import Codec
 from skidway.wire.errors import Fault
 
 NO_TRANSACTIONS = "Skidway does not support transactions: remove transactional.id, and use enable.idempotence=true"
 
 _ACKS = {acks.value: acks for acks in Acks}
+_LENGTH = slice(8, LENGTH_PREFIX_BYTES)
 _FIRST_WITH_BATCHES = 3
 _FIRST_WITH_ZSTD = 7
 
@@ -60,8 +61,8 @@ def _refusal(request: Request, batch: bytes) -> Refusal | None:
         return Refusal(Error.UNSUPPORTED_VERSION, "record formats before Kafka 0.11 are not supported: upgrade")
     if request.body.acks not in _ACKS:
         return Refusal(Error.INVALID_REQUIRED_ACKS, f"acks is {request.body.acks}: use 0, 1 or -1")
-    if len(batch) < HEADER_BYTES:
-        return Refusal(Error.INVALID_RECORD, f"{len(batch)} bytes cannot hold a record batch: send exactly one")
+    if len(batch) < max(HEADER_BYTES, LENGTH_PREFIX_BYTES + int.from_bytes(batch[_LENGTH])):
+        return Refusal(Error.INVALID_RECORD, f"these {len(batch)} bytes hold no whole record batch: send exactly one")
     if request.version < _FIRST_WITH_ZSTD and batch[CHECKED_FROM + 1] & CODEC_MASK == Codec.ZSTD:
         return Refusal(Error.UNSUPPORTED_COMPRESSION_TYPE, "zstd needs version 7 of Produce: upgrade the client")
     return None

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
+from skidway.coordinator.groups.classic_model import ClassicMember, Generation
 from skidway.coordinator.groups.model import Commit, Holding, Member, Partition
 from skidway.internal.v1 import group_state_pb2 as pb
 from skidway.wire.errors import Code, Fault
@@ -32,6 +33,12 @@ class MemberChange(NamedTuple):
     group: str
     member_id: str
     member: Member | None
+
+
+class ClassicChange(NamedTuple):
+    group: str
+    member_id: str
+    stored: tuple[Generation, ClassicMember] | None
 
 
 PROBE = StateRecord(_VERSION + pb.GroupKey(probe=True).SerializeToString(), _VERSION)
@@ -75,7 +82,29 @@ def member_record(group: str, member_id: str, member: Member | None) -> StateRec
     return StateRecord(key, _VERSION + value.SerializeToString())
 
 
-def decode(record: StateRecord) -> CommitChange | MemberChange | None:
+def classic_record(group: str, member_id: str, stored: tuple[Generation, ClassicMember] | None) -> StateRecord:
+    key = _VERSION + pb.GroupKey(group=group, classic_member=member_id).SerializeToString()
+    if stored is None:
+        return StateRecord(key, None)
+    generation, member = stored
+    value = pb.StoredClassicMember(
+        generation=generation.number,
+        size=generation.size,
+        protocol_type=generation.protocol_type,
+        protocol=generation.protocol,
+        leader=generation.leader,
+        instance_id=member.instance_id,
+        client_id=member.client_id,
+        client_host=member.client_host,
+        session_timeout_ms=member.session_timeout_ms,
+        rebalance_timeout_ms=member.rebalance_timeout_ms,
+        protocols=[pb.StoredProtocol(name=name, metadata=metadata) for name, metadata in member.protocols.items()],
+        assignment=member.assignment,
+    )
+    return StateRecord(key, _VERSION + value.SerializeToString())
+
+
+def decode(record: StateRecord) -> CommitChange | MemberChange | ClassicChange | None:
     """None for a record that holds no state. Raises rather than guess at one that this release cannot read."""
     try:
         key = pb.GroupKey.FromString(_body(record.key))
@@ -85,6 +114,9 @@ def decode(record: StateRecord) -> CommitChange | MemberChange | None:
             return CommitChange(key.group, partition, None if body is None else _commit(body))
         if key.HasField("member"):
             return MemberChange(key.group, key.member, None if body is None else _member(key.member, body))
+        if key.HasField("classic_member"):
+            stored = None if body is None else _classic_member(key.classic_member, body)
+            return ClassicChange(key.group, key.classic_member, stored)
     except (DecodeError, ValueError) as error:
         raise Fault(Code.LOG_DAMAGED, f"a record of the commits topic cannot be decoded: {error}") from error
     return None
@@ -105,6 +137,21 @@ def _body(stored: bytes) -> bytes:
 def _commit(body: bytes) -> Commit:
     stored = pb.StoredCommit.FromString(body)
     return Commit(stored.offset, stored.leader_epoch, stored.metadata, stored.committed_ms)
+
+
+def _classic_member(member_id: str, body: bytes) -> tuple[Generation, ClassicMember]:
+    stored = pb.StoredClassicMember.FromString(body)
+    generation = Generation(stored.generation, stored.size, stored.protocol_type, stored.protocol, stored.leader)
+    return generation, ClassicMember(
+        id=member_id,
+        instance_id=stored.instance_id,
+        client_id=stored.client_id,
+        client_host=stored.client_host,
+        session_timeout_ms=stored.session_timeout_ms,
+        rebalance_timeout_ms=stored.rebalance_timeout_ms,
+        protocols={protocol.name: protocol.metadata for protocol in stored.protocols},
+        assignment=stored.assignment,
+    )
 
 
 def _member(member_id: str, body: bytes) -> Member:

@@ -11,8 +11,12 @@ only on the strength of a write begun at most PROBE_INTERVAL before it arrived; 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 
 from skidway.coordinator.groups import limits, records
+from skidway.coordinator.groups.classic_groups import ClassicGroups, as_classic, outline
+from skidway.coordinator.groups.classic_model import Caller, ClassicView, Join, Joined, Rejected, Ticket, Why
 from skidway.coordinator.groups.commits import Commits
 from skidway.coordinator.groups.journal import Journal, Ready
 from skidway.coordinator.groups.membership import Membership, fenced
@@ -42,6 +46,7 @@ class Shard:
     def __init__(self) -> None:
         self._journal = Journal()
         self._commits = Commits(self._journal)
+        self.classic = ClassicGroups(self._journal)  # A group has live members there or in a membership, never both.
         self._memberships: dict[str, Membership] = {}  # Only those with members.
         self._replayed: dict[tuple[str, str], Member] = {}
         self._topics: Mapping[str, TopicShape] = {}
@@ -53,6 +58,8 @@ class Shard:
         change = records.decode(record)
         if isinstance(change, records.CommitChange):
             self._commits.replay(*change)
+        elif isinstance(change, records.ClassicChange):
+            self.classic.replay(*change)
         elif change is not None and change.member is not None:
             self._replayed[change.group, change.member_id] = change.member
         elif change is not None:
@@ -70,6 +77,7 @@ class Shard:
         for group, members in by_group.items():
             self._memberships[group] = Membership(group, self._journal, topics)
             self._memberships[group].restore(members, now + PROBE_INTERVAL)
+        self.classic.start(now + PROBE_INTERVAL)
 
     def take(self) -> Ready:
         return self._journal.take()
@@ -89,10 +97,12 @@ class Shard:
         for group, membership in list(self._memberships.items()):
             membership.expire(now)
             self._forget_if_empty(group)
+        self.classic.expire(now)
 
     def next_deadline(self) -> float | None:
         """When to call `expire`. Only an event that changes a member can bring it forward."""
-        return min((at for membership in self._memberships.values() for at in membership.deadlines()), default=None)
+        memberships = (membership.deadlines() for membership in self._memberships.values())
+        return min(chain(self.classic.deadlines(), *memberships), default=None)
 
     def heartbeat(self, beat: Beat, now: float) -> int:
         """Returns the member's epoch. If that is the one it sent, it has nothing new to learn from `assignment`."""
@@ -100,6 +110,7 @@ class Shard:
         if (beat.group, beat.member_id) in self._leavers:
             raise fenced(beat.group, beat.member_id)
         if beat.epoch == 0:
+            _check_protocol(beat.group, self.classic.live(beat.group), "Kafka's protocol")
             self._check_room(beat.group)
         membership = self._membership(beat.group)
         membership.heartbeat(beat, now)
@@ -165,6 +176,56 @@ class Shard:
             self._commits.put(group, partition, commit)
         return results
 
+    def join_classic(self, join: Join, now: float) -> Ticket[Joined]:
+        _check_protocol(join.group, self._membership(join.group).live, "Skidway's gRPC protocol")
+        self._check_room(join.group)
+        return self.classic.join(join, now)
+
+    def commit_classic(self, caller: Caller, offsets: Sequence[Offset], now: float, wall_ms: int) -> list[Fault | None]:
+        """Ownership is not checked, as only the members know it. A negative offset means "no commit" to them."""
+        group = caller.group
+        limits.check_group_name(group)
+        if caller.generation >= 0 and not self._exists(group):
+            raise Rejected(Why.OTHER_GENERATION, f"group {group!r} has no generation {caller.generation}: join again")
+        if caller.generation >= 0 or self._live(group):
+            self.classic.check_commit(caller, now)
+        self._check_room(group)
+        results: list[Fault | None] = []
+        for offset in offsets:
+            try:
+                partition = self._check_offset(replace(offset, offset=0))
+            except Fault as fault:
+                results.append(fault)
+                continue
+            commit = Commit(offset.offset, offset.leader_epoch, offset.metadata, wall_ms)
+            self._commits.put(group, partition, commit if offset.offset >= 0 else None)
+            results.append(None)
+        return results
+
+    def delete_commits(self, group: str, partitions: Sequence[tuple[str, int]]) -> list[Fault | None]:
+        """Of topics that no member reads."""
+        self._check_exists(group)
+        read = {topic for member in self._members(group) if not member.away for topic in member.topics}
+        results: list[Fault | None] = []
+        for topic, number in partitions:
+            try:
+                partition = self._check_offset(Offset(topic, number, 0))
+                if topic in read:
+                    raise Rejected(Why.SUBSCRIBED, f"group {group!r} reads topic {topic!r}: stop its consumers first")
+            except Fault as fault:
+                results.append(fault)
+                continue
+            if partition in self._commits.of(group):
+                self._commits.put(group, partition, None)
+            results.append(None)
+        return results
+
+    def describe_classic(self, group: str) -> ClassicView:
+        return self.classic.view(group) if self.classic.live(group) else as_classic(self.describe(group))
+
+    def outlines(self) -> list[ClassicView]:
+        return [self.classic.view(s.name) if self.classic.live(s.name) else outline(s) for s in self.summaries()]
+
     def commits(self, group: str) -> list[Offset]:
         limits.check_group_name(group)
         offsets = [
@@ -181,11 +242,14 @@ class Shard:
         self._commits.delete_group(group)
 
     def summaries(self) -> list[Summary]:
-        return [self._summary(group) for group in sorted(self._memberships.keys() | self._commits.groups)]
+        return [
+            self._summary(group) for group in sorted({*self._memberships, *self.classic.names, *self._commits.groups})
+        ]
 
     def describe(self, group: str) -> GroupView:
         self._check_exists(group)
         summary, membership = self._summary(group), self._membership(group)
+        classic_holders = self.classic.holders(group)
         partitions = []
         for name in summary.topics:
             shape = self._topics.get(name, TopicShape("", 0))
@@ -193,19 +257,27 @@ class Shard:
                 key = Partition(shape.id, number)
                 holder = membership.holders.get(key)
                 member_id, position = (None, None) if holder is None else (holder.id, holder.positions.get(key))
+                if self.classic.live(group):
+                    member_id = classic_holders.get((name, number))
                 committed = self._commits.offset(group, key)
                 partitions.append(PartitionView(name, shape.id, number, member_id, position, committed))
-        members = [
+        return GroupView(summary, tuple(self._members(group)), tuple(partitions))
+
+    def _members(self, group: str) -> list[MemberView]:
+        return self.classic.members(group) or [
             MemberView(member.id, member.instance_id, member.client_name, member.topics, member.away)
-            for _, member in sorted(membership.members.items())
+            for _, member in sorted(self._membership(group).members.items())
         ]
-        return GroupView(summary, tuple(members), tuple(partitions))
+
+    def _live(self, group: str) -> int:
+        return self._membership(group).live + self.classic.live(group)
 
     def _summary(self, group: str) -> Summary:
         membership = self._membership(group)
-        topics = {name for member in membership.members.values() for name in member.topics}
+        topics = {name for member in self._members(group) for name in member.topics}
         topics.update(self._names[key.topic_id] for key in (*self._commits.of(group), *membership.holders))
-        return Summary(group, membership.state, membership.live, tuple(sorted(topics)))
+        state = self.classic.state(group) if self.classic.live(group) else membership.state
+        return Summary(group, state, self._live(group), tuple(sorted(topics)))
 
     def _set_topics(self, topics: Mapping[str, TopicShape]) -> None:
         self._topics = topics
@@ -219,7 +291,7 @@ class Shard:
             del self._memberships[group]
 
     def _exists(self, group: str) -> bool:
-        return group in self._memberships or group in self._commits.groups
+        return group in self._memberships or group in self.classic.names or group in self._commits.groups
 
     def _check_exists(self, group: str) -> None:
         limits.check_group_name(group)
@@ -230,7 +302,7 @@ class Shard:
             )
 
     def _check_empty(self, group: str, consequence: str) -> None:
-        if live := self._membership(group).live:
+        if live := self._live(group):
             raise Fault(
                 Code.GROUP_NOT_EMPTY,
                 f"group {group!r} has live members ({live}), so {consequence}: stop its consumers first; one that "
@@ -240,7 +312,8 @@ class Shard:
     def _check_room(self, group: str) -> None:
         if self._exists(group):
             return
-        count = len(self._commits.groups) + sum(name not in self._commits.groups for name in self._memberships)
+        with_members = {*self._memberships, *self.classic.names}
+        count = len(self._commits.groups) + sum(name not in self._commits.groups for name in with_members)
         if count >= limits.MAX_GROUPS_PER_SHARD:
             raise Fault(
                 Code.LIMIT_EXCEEDED,
@@ -270,6 +343,15 @@ class Shard:
                 f"a commit's metadata has {size:,} bytes: shorten it to {limits.MAX_METADATA_BYTES:,} or fewer",
             )
         return Partition(shape.id, offset.partition)
+
+
+def _check_protocol(group: str, others: int, theirs: str) -> None:
+    if others:
+        raise Fault(
+            Code.GROUP_PROTOCOL_MISMATCH,
+            f"group {group!r} has live members ({others}) that speak {theirs}, and a group speaks one at a time: stop "
+            "them first, and the new members resume from their commits; or use another group",
+        )
 
 
 def _check_holds(group: str, member: Member, epoch: int, partition: Partition, topic: str) -> None:

@@ -9,6 +9,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from skidway.broker.node.groups.classic import ClassicCalls
 from skidway.broker.node.groups.coordinator import Coordinator
 from skidway.broker.node.groups.state_log import StateLog
 from skidway.broker.node.groups.tenure import Tenure
@@ -30,6 +31,7 @@ class Groups:
         self._tasks: asyncio.TaskGroup | None = None
         self._coordinators: dict[int, tuple[Coordinator, asyncio.Task[None]]] = {}
         self._topics: Mapping[str, TopicShape] = {}
+        self.classic = ClassicCalls(node.env, self._tenure, self._tenures)
 
     async def run(self) -> None:
         try:
@@ -81,8 +83,11 @@ class Groups:
 
     async def summaries(self, deadline: float) -> dict[int, list[Summary]]:
         """The groups that this node coordinates, by partition of the commits topic."""
-        tenures = {index: coordinator.tenure() for index, (coordinator, _) in sorted(self._coordinators.items())}
+        tenures = self._tenures()
         return {index: await tenure.ask(lambda shard: shard.summaries(), deadline) for index, tenure in tenures.items()}
+
+    def _tenures(self) -> dict[int, Tenure]:
+        return {index: coordinator.tenure() for index, (coordinator, _) in sorted(self._coordinators.items())}
 
     def _tenure(self, group: str) -> Tenure:
         check_group_name(group)

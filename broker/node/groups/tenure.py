@@ -17,6 +17,7 @@ import structlog
 from skidway.broker.node.groups.state_log import StateLog
 from skidway.broker.node.writes import Write
 from skidway.coordinator.groups import PROBE, PROBE_INTERVAL, Assignment, Beat, Shard
+from skidway.coordinator.groups.classic_model import Rejected, Ticket
 from skidway.wire.errors import Code, Fault
 
 WRITE_TIMEOUT = 30.0
@@ -84,6 +85,26 @@ class Tenure:
                 if not self._polls[key]:
                     del self._polls[key]
         return await self.ask(lambda shard: shard.assignment(*key), deadline)
+
+    async def hold(self, event: Callable[[Shard], Ticket[_T]], deadline: float) -> _T:
+        """Like `ask`, for a reply that a later event gives. The group's own timeouts bound the wait for that."""
+        allowed = deadline - self._now()
+        ticket = await self._decide(event, deadline)
+        key, changed = (ticket.group, ticket.member_id), asyncio.Event()
+        self._polls.setdefault(key, []).append(changed)
+        try:
+            while ticket.reply is None:
+                self._check(Code.OUTCOME_UNKNOWN)
+                await changed.wait()
+                changed.clear()
+        finally:
+            self._polls[key].remove(changed)
+            if not self._polls[key]:
+                del self._polls[key]
+        await self._await_replication(self._now() + allowed)
+        if isinstance(ticket.reply, Rejected):
+            raise ticket.reply
+        return ticket.reply
 
     async def _decide(self, event: Callable[[Shard], _T], deadline: float, newest: bool = False) -> _T:
         """Returns an answer without yielding, and so before replication; raises a refusal only after it."""

@@ -30,11 +30,14 @@ class GroupKey(_message.Message):
     COMMIT_FIELD_NUMBER: _builtins.int
     MEMBER_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
+    CLASSIC_MEMBER_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     member: _builtins.str
     """A member id. The value is a StoredMember."""
     probe: _builtins.bool
     """The value is empty. Written so that its replication proves that the writer is still the coordinator."""
+    classic_member: _builtins.str
+    """The id of a member that speaks Kafka's classic protocol. The value is a StoredClassicMember."""
     @_builtins.property
     def commit(self) -> Global___StoredPartition:
         """The value is a StoredCommit."""
@@ -46,12 +49,13 @@ class GroupKey(_message.Message):
         commit: Global___StoredPartition | None = ...,
         member: _builtins.str = ...,
         probe: _builtins.bool = ...,
+        classic_member: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "kind", b"kind", "member", b"member", "probe", b"probe"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["classic_member", b"classic_member", "commit", b"commit", "kind", b"kind", "member", b"member", "probe", b"probe"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "group", b"group", "kind", b"kind", "member", b"member", "probe", b"probe"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["classic_member", b"classic_member", "commit", b"commit", "group", b"group", "kind", b"kind", "member", b"member", "probe", b"probe"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["commit", "member", "probe"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["commit", "member", "probe", "classic_member"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -195,3 +199,85 @@ class StoredHoldings(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StoredHoldings: _TypeAlias = StoredHoldings  # noqa: Y015
+
+@_typing.final
+class StoredClassicMember(_message.Message):
+    """A member of a completed generation of a classic group. Every member repeats the first five fields."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    PROTOCOL_TYPE_FIELD_NUMBER: _builtins.int
+    PROTOCOL_FIELD_NUMBER: _builtins.int
+    LEADER_FIELD_NUMBER: _builtins.int
+    INSTANCE_ID_FIELD_NUMBER: _builtins.int
+    CLIENT_ID_FIELD_NUMBER: _builtins.int
+    CLIENT_HOST_FIELD_NUMBER: _builtins.int
+    SESSION_TIMEOUT_MS_FIELD_NUMBER: _builtins.int
+    REBALANCE_TIMEOUT_MS_FIELD_NUMBER: _builtins.int
+    PROTOCOLS_FIELD_NUMBER: _builtins.int
+    ASSIGNMENT_FIELD_NUMBER: _builtins.int
+    generation: _builtins.int
+    size: _builtins.int
+    """The number of members in the generation."""
+    protocol_type: _builtins.str
+    protocol: _builtins.str
+    leader: _builtins.str
+    instance_id: _builtins.str
+    client_id: _builtins.str
+    client_host: _builtins.str
+    session_timeout_ms: _builtins.int
+    rebalance_timeout_ms: _builtins.int
+    assignment: _builtins.bytes
+    @_builtins.property
+    def protocols(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredProtocol]:
+        """The most preferred first."""
+
+    def __init__(
+        self,
+        *,
+        generation: _builtins.int = ...,
+        size: _builtins.int = ...,
+        protocol_type: _builtins.str = ...,
+        protocol: _builtins.str = ...,
+        leader: _builtins.str = ...,
+        instance_id: _builtins.str = ...,
+        client_id: _builtins.str = ...,
+        client_host: _builtins.str = ...,
+        session_timeout_ms: _builtins.int = ...,
+        rebalance_timeout_ms: _builtins.int = ...,
+        protocols: _abc.Iterable[Global___StoredProtocol] | None = ...,
+        assignment: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "client_host", b"client_host", "client_id", b"client_id", "generation", b"generation", "instance_id", b"instance_id", "leader", b"leader", "protocol", b"protocol", "protocol_type", b"protocol_type", "protocols", b"protocols", "rebalance_timeout_ms", b"rebalance_timeout_ms", "session_timeout_ms", b"session_timeout_ms", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoredClassicMember: _TypeAlias = StoredClassicMember  # noqa: Y015
+
+@_typing.final
+class StoredProtocol(_message.Message):
+    """A protocol that a classic member offers, and what it tells the leader if that one is chosen."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    metadata: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        metadata: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoredProtocol: _TypeAlias = StoredProtocol  # noqa: Y015

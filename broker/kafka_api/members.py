@@ -1,0 +1,114 @@
+"""JoinGroup, SyncGroup, Heartbeat and LeaveGroup."""
+
+from __future__ import annotations
+
+import uuid
+from functools import partial
+from typing import Any
+
+import structlog
+
+from skidway.broker.kafka_api.codec import Request, Struct
+from skidway.broker.kafka_api.coordinators import coordinate, group_error
+from skidway.broker.kafka_api.errors import Error
+from skidway.broker.kafka_api.session import Session
+from skidway.coordinator.groups.classic_model import Caller, Join
+from skidway.wire.errors import Fault
+
+_FIRST_WITH_ID_FIRST = 4
+_FIRST_WITH_BATCHED_LEAVE = 3
+_MAX_CLIENT_ID = 100
+_ROUTINE = frozenset(
+    {
+        Error.UNKNOWN_MEMBER_ID,
+        Error.ILLEGAL_GENERATION,
+        Error.REBALANCE_IN_PROGRESS,
+        Error.NOT_COORDINATOR,
+        Error.COORDINATOR_NOT_AVAILABLE,
+        Error.COORDINATOR_LOAD_IN_PROGRESS,
+    }
+)
+
+log = structlog.get_logger()
+
+
+async def join_group(session: Session, request: Request) -> Struct:
+    body, node = request.body, session.node
+    client_id = "".join(c if c.isprintable() else "?" for c in request.client_id[:_MAX_CLIENT_ID])
+    join = Join(
+        group=body.group_id,
+        member_id=body.member_id,
+        fresh_id=f"{body.group_instance_id or client_id}-{uuid.UUID(node.env.random_id())}",
+        protocol_type=body.protocol_type,
+        protocols={protocol.name: protocol.metadata for protocol in body.protocols},
+        session_timeout_ms=body.session_timeout_ms,
+        rebalance_timeout_ms=body.session_timeout_ms if body.rebalance_timeout_ms < 0 else body.rebalance_timeout_ms,
+        instance_id=body.group_instance_id or "",
+        client_id=client_id,
+        client_host=f"/{session.host}",
+        id_first=request.version >= _FIRST_WITH_ID_FIRST,
+    )
+    try:
+        joined = await coordinate(session, join.group, partial(node.groups.classic.join, join))
+    except Fault as fault:
+        return Struct(error_code=_explained(session, join.group, fault), protocol_name="", member_id=body.member_id)
+    return Struct(
+        error_code=Error.MEMBER_ID_REQUIRED if joined.generation < 0 else Error.NONE,
+        generation_id=joined.generation,
+        protocol_name=joined.protocol,
+        leader=joined.leader,
+        member_id=joined.member_id,
+        members=[
+            Struct(member_id=m.member_id, group_instance_id=m.instance_id or None, metadata=m.metadata)
+            for m in joined.members
+        ],
+    )
+
+
+async def sync_group(session: Session, request: Request) -> Struct:
+    caller = _caller(request.body)
+    assignments = {given.member_id: given.assignment for given in request.body.assignments}
+    sync = partial(session.node.groups.classic.sync, caller, assignments)
+    try:
+        return Struct(assignment=await coordinate(session, caller.group, sync))
+    except Fault as fault:
+        return Struct(error_code=_explained(session, caller.group, fault))
+
+
+async def heartbeat(session: Session, request: Request) -> Struct:
+    caller = _caller(request.body)
+    try:
+        await coordinate(session, caller.group, partial(session.node.groups.classic.heartbeat, caller))
+    except Fault as fault:
+        return Struct(error_code=group_error(fault))
+    return Struct()
+
+
+async def leave_group(session: Session, request: Request) -> Struct:
+    group, batched = request.body.group_id, request.version >= _FIRST_WITH_BATCHED_LEAVE
+    named = request.body.members if batched else [Struct(member_id=request.body.member_id, group_instance_id=None)]
+    callers = [Caller(group, m.member_id, instance_id=m.group_instance_id or "") for m in named]
+    try:
+        faults = await coordinate(session, group, partial(session.node.groups.classic.leave, group, callers))
+    except Fault as fault:
+        return Struct(error_code=group_error(fault))
+    if not batched:
+        return Struct(error_code=group_error(faults[0]))
+    return Struct(
+        members=[
+            Struct(member_id=m.member_id, group_instance_id=m.group_instance_id, error_code=group_error(fault))
+            for m, fault in zip(named, faults, strict=True)
+        ]
+    )
+
+
+def _caller(body: Any) -> Caller:
+    return Caller(body.group_id, body.member_id, body.generation_id, body.group_instance_id or "")
+
+
+def _explained(session: Session, group: str, fault: Fault) -> Error:
+    """These replies have no room for a message, so what a client cannot get over by itself is logged."""
+    error = group_error(fault)
+    if error not in _ROUTINE:
+        log.warning("refused a Kafka group member", group=group[:300], client=session.host, reason=fault.message)
+    return error
