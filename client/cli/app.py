@@ -56,8 +56,10 @@ skidway verify --duration 15m --rate 20000 --json
 _COMMANDS = {
     "topic": ("topic:app", "Create, inspect, change and delete topics."),
     "produce": ("produce:produce", _PRODUCE),
+    "consume": ("consume:consume", _CONSUME),
+    "verify": ("verify.command:verify", _VERIFY),
     "group": ("group:app", "Inspect consumer groups, and move their commits."),
-    "cluster": ("cluster:app", "See the brokers and their health."),
+    "cluster": ("cluster:app", "See the brokers and their health, and move replicas between them."),
 }
 
 _HELP = """A partitioned, replicated message log.
