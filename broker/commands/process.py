@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import gc
 import random
+import resource
 import signal
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -24,6 +26,8 @@ from skidway.broker.grpc_api.server import GrpcServer
 from skidway.broker.kafka_api.server import KafkaServer
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.node import Node
+from skidway.broker.security.guard import Guard
+from skidway.broker.security.keyring import Keyring
 from skidway.broker.storage.disk import RealDisk
 from skidway.broker.storage.files import NewerFormat
 from skidway.coordinator.metadata.changes import NewerMetadata
@@ -32,6 +36,7 @@ from skidway.coordinator.raft.thread import start_raft
 from skidway.wire.errors import Fault
 
 _WORKER_THREADS = 16
+_WANTED_FILES = (65_536, 10_240)  # Enough for every limit on connections; or else the most that macOS grants.
 _T = TypeVar("_T")
 
 log = structlog.get_logger()
@@ -40,6 +45,8 @@ log = structlog.get_logger()
 def run_broker(settings: Settings, on_start: Callable[[Node], None] | None = None) -> None:
     """Serve until SIGTERM or SIGINT. Raises `NodeError` for what an operator can put right."""
     configure_logging(settings.log_level, settings.node.node_id)
+    _allow_more_files()
+    keyring = Keyring(settings.security)
     check_port(settings.listen, "--listen")
     if settings.kafka_listen is not None:
         check_port(settings.kafka_listen, "--kafka-listen")
@@ -48,7 +55,7 @@ def run_broker(settings: Settings, on_start: Callable[[Node], None] | None = Non
         with locked(settings.data_dir):
             # What has been imported lives for good; the collector need not walk it again and again.
             gc.freeze()
-            asyncio.run(_serve(settings, on_start))
+            asyncio.run(_serve(settings, keyring, on_start))
     except (RaftStoreError, NewerFormat, NewerMetadata, Fault) as error:
         raise NodeError(str(error)) from None
     except OSError as error:
@@ -58,7 +65,18 @@ def run_broker(settings: Settings, on_start: Callable[[Node], None] | None = Non
         ) from None
 
 
-async def _serve(settings: Settings, on_start: Callable[[Node], None] | None) -> None:
+def _allow_more_files() -> None:
+    """The usual soft limit, 1,024, would leave room for few clients."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in _WANTED_FILES:
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        if soft != resource.RLIM_INFINITY and soft < allowed:
+            with suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+                return
+
+
+async def _serve(settings: Settings, keyring: Keyring, on_start: Callable[[Node], None] | None) -> None:
     loop, config = asyncio.get_running_loop(), settings.node
     loop.set_default_executor(ThreadPoolExecutor(_WORKER_THREADS, thread_name_prefix="skidway"))
     stop = asyncio.Event()
@@ -68,7 +86,7 @@ async def _serve(settings: Settings, on_start: Callable[[Node], None] | None) ->
     def offload(work: Callable[[], _T]) -> Awaitable[_T]:
         return loop.run_in_executor(None, work)
 
-    network = GrpcNetwork()
+    network = GrpcNetwork(keyring)
     env = Environment(
         now=loop.time,
         wall_ms=lambda: time.time_ns() // 1_000_000,
@@ -79,7 +97,9 @@ async def _serve(settings: Settings, on_start: Callable[[Node], None] | None) ->
         start_raft=partial(start_raft, config.node_id, sorted(config.voters), settings.data_dir / RAFT_DIRECTORY),
     )
     node = Node(config, env)
-    server = GrpcServer(node, network)
+    guard = Guard(node, keyring)
+    node.tasks.spawn(keyring.run())
+    server = GrpcServer(node, network, guard)
     kafka = KafkaServer(node)
     try:
         # The port opens first, so that a node that takes long to recover is seen to be alive.
@@ -87,7 +107,9 @@ async def _serve(settings: Settings, on_start: Callable[[Node], None] | None) ->
         log.info("starting", listen=str(settings.listen), advertise=config.advertise, data_dir=str(settings.data_dir))
         await offload(partial(check_formats, settings.data_dir))
         await node.start()
-        if settings.kafka_listen is not None:
+        if settings.kafka_listen is not None and guard.tls is not None:
+            log.warning("the Kafka port stays closed, because it cannot be secured yet")
+        elif settings.kafka_listen is not None:
             await kafka.start(settings.kafka_listen)
         if on_start is not None:
             on_start(node)

@@ -22,6 +22,13 @@ def serve(
     auto_create_topics: bool = False,
     kafka_listen: str | None = None,
     kafka_advertise: str | None = None,
+    tls_cert: str | None = None,
+    tls_key: str | None = None,
+    tls_ca: str | None = None,
+    auth: bool = False,
+    cluster_secret_file: str | None = None,
+    admin_secret_file: str | None = None,
+    insecure: bool = False,
     log_level: str | None = None,
     config: Path | None = None,
 ) -> None:
@@ -31,7 +38,7 @@ def serve(
 
     ```
     skidway serve
-    skidway serve --node-id 1 --listen 10.0.0.1:7400 --voters 1@10.0.0.1:7400,2@10.0.0.2:7400,3@10.0.0.3:7400
+    skidway serve --node-id 1 --listen 10.0.0.1:7400 --voters 1@10.0.0.1:7400,2@10.0.0.2:7400,3@10.0.0.3:7400 --insecure
     ```
 
     Parameters
@@ -55,6 +62,21 @@ def serve(
         HOST:PORT for Kafka clients, such as 127.0.0.1:9092. Needs the `kafka` extra. Default: no Kafka port.
     kafka_advertise
         HOST:PORT to which Kafka clients are sent. Default: --kafka-listen, with the host of --advertise for 0.0.0.0.
+    tls_cert
+        This node's certificate, in PEM. Turns TLS on for every listener and between nodes. Re-read when it changes,
+        as are the four files below.
+    tls_key
+        Its private key.
+    tls_ca
+        The CAs that sign the nodes' and the clients' certificates.
+    auth
+        Require every caller to log in, and deny what no permission allows. Needs TLS and --cluster-secret-file.
+    cluster_secret_file
+        A file with the secret by which the nodes know each other; the same on every node.
+    admin_secret_file
+        A file with the secret of the user `admin`, who may do everything; the same on every node.
+    insecure
+        Listen beyond loopback without TLS and --auth.
     log_level
         debug, info, warning or error. Default: info
     config
@@ -70,6 +92,13 @@ def serve(
         "auto-create-topics": auto_create_topics or None,
         "kafka-listen": kafka_listen,
         "kafka-advertise": kafka_advertise,
+        "tls-cert": tls_cert,
+        "tls-key": tls_key,
+        "tls-ca": tls_ca,
+        "auth": auth or None,
+        "cluster-secret-file": cluster_secret_file,
+        "admin-secret-file": admin_secret_file,
+        "insecure": insecure or None,
         "log-level": log_level,
     }
     if config is None and os.environ.get("SKIDWAY_CONFIG"):

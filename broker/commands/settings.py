@@ -12,6 +12,8 @@ from pathlib import Path
 
 from skidway.broker.config import Address, NodeConfig, NodeError, check_node_id, parse_address, parse_voters
 from skidway.broker.kafka_api.extra import missing_extra
+from skidway.broker.security.config import NAMES as SECURITY_NAMES
+from skidway.broker.security.config import SecurityConfig, resolve_security
 
 NAMES = (
     "data-dir",
@@ -24,6 +26,7 @@ NAMES = (
     "kafka-listen",
     "kafka-advertise",
     "log-level",
+    *SECURITY_NAMES,
 )
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
@@ -37,6 +40,7 @@ class Settings:
     listen: Address
     log_level: str
     node: NodeConfig
+    security: SecurityConfig
     kafka_listen: Address | None = None
 
 
@@ -100,7 +104,11 @@ def resolve(values: Mapping[str, str]) -> Settings:
         kafka_advertise=kafka_advertise,
         rack=_rack(values.get("rack", "")),
     )
-    return Settings(Path(values.get("data-dir", "skidway-data")).expanduser(), listen, log_level, node, kafka_listen)
+    peer_address = voters.get(node_id, str(advertise)) if voters else None
+    secured = resolve_security(values, peer_address, _switch(values, "auth"), _switch(values, "insecure"))
+    return Settings(
+        Path(values.get("data-dir", "skidway-data")).expanduser(), listen, log_level, node, secured, kafka_listen
+    )
 
 
 def _kafka_addresses(values: Mapping[str, str], listen: Address, advertise: Address) -> tuple[Address | None, str]:

@@ -12,10 +12,13 @@ import socket
 from collections import deque
 
 import grpc
+import structlog
 
 from skidway.broker.config import NodeError, parse_address
+from skidway.broker.grpc_api.tls import member_credentials
 from skidway.broker.node.environment import LinkWatcher
 from skidway.broker.node.waiting import Signal, Tasks
+from skidway.broker.security.keyring import Keyring
 from skidway.internal.v1 import peer_pb2, peer_pb2_grpc
 from skidway.v1 import replication_pb2, replication_pb2_grpc
 
@@ -40,10 +43,15 @@ _CONNECT_SECONDS = 1.0
 _IDLE_SECONDS = 10.0
 _DRAIN_SECONDS = 65.0
 _QUEUE_MESSAGES = 128
+_COMPLAINT_SECONDS = 10.0
+
+log = structlog.get_logger()
 
 
 class GrpcNetwork:
-    def __init__(self) -> None:
+    def __init__(self, keyring: Keyring) -> None:
+        self._keyring = keyring
+        keyring.on_change(self._use_new_credentials)
         self._links: dict[str, _Link] = {}
         self._watchers: list[LinkWatcher] = []
         self._tasks = Tasks(lambda error: asyncio.get_running_loop().call_exception_handler({"exception": error}))
@@ -64,10 +72,14 @@ class GrpcNetwork:
     async def close(self) -> None:
         await self._tasks.cancel()
 
+    def _use_new_credentials(self) -> None:
+        for link in self._links.values():
+            link.retire_data_channel()
+
     def _link(self, address: str) -> _Link:
         link = self._links.get(address)
         if link is None:
-            link = self._links[address] = _Link(address, self._watchers, self._tasks)
+            link = self._links[address] = _Link(address, self._watchers, self._tasks, self._keyring)
             self._tasks.spawn(self._keep(address, link))
         return link
 
@@ -80,8 +92,10 @@ class GrpcNetwork:
 
 
 class _Link:
-    def __init__(self, address: str, watchers: list[LinkWatcher], tasks: Tasks) -> None:
+    def __init__(self, address: str, watchers: list[LinkWatcher], tasks: Tasks, keyring: Keyring) -> None:
         self._address = address
+        self._keyring = keyring
+        self._complain_at = 0.0
         self._watchers = watchers
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
@@ -97,7 +111,7 @@ class _Link:
 
     def data_channel(self) -> grpc.aio.Channel:
         if self._data is None:
-            self._data = _open_channel(self._address)
+            self._data = _open_channel(self._address, self._keyring)
         return self._data
 
     async def run(self) -> None:
@@ -137,13 +151,16 @@ class _Link:
 
     def _renew_data_channel(self) -> None:
         """A new channel looks the name up again, and has no back-off to sit out."""
-        old = self._data
-        if old is not None and old.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
-            self._data = None
+        if self._data is not None and self._data.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+            self.retire_data_channel()
+
+    def retire_data_channel(self) -> None:
+        old, self._data = self._data, None
+        if old is not None:
             self._tasks.spawn(old.close(_DRAIN_SECONDS))
 
     async def _stream(self) -> None:
-        async with _open_channel(self._address) as channel:
+        async with _open_channel(self._address, self._keyring) as channel:
             call = peer_pb2_grpc.PeerServiceStub(channel).Link()
             call.add_done_callback(lambda _: self._signal.notify())
             try:
@@ -154,6 +171,18 @@ class _Link:
                         await self._signal.wait(self._loop.time() + _IDLE_SECONDS)
             except (grpc.RpcError, asyncio.InvalidStateError):
                 pass  # The caller dials again, which shows why it broke.
+            if call.done() and not call.cancelled():
+                await self._complain(call)
+
+    async def _complain(self, call: grpc.aio.Call) -> None:
+        """A node that is up and yet will not talk to this one stays so until an operator acts."""
+        code, details = await call.code(), await call.details() or ""
+        refused = code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
+        untrusted = any(sign in details for sign in ("CERTIFICATE_VERIFY_FAILED", "WRONG_VERSION", "erification"))
+        if (refused or untrusted) and self._loop.time() >= self._complain_at:
+            self._complain_at = self._loop.time() + _COMPLAINT_SECONDS
+            remedy = "give every node TLS from the same CA, and the same --cluster-secret-file"
+            log.error("cannot link to a node", address=self._address, reason=details, remedy=remedy)
 
 
 class _ReplicaStream:
@@ -184,7 +213,9 @@ def is_being_cancelled() -> bool:
     return task is not None and task.cancelling() > 0
 
 
-def _open_channel(address: str) -> grpc.aio.Channel:
+def _open_channel(address: str, keyring: Keyring) -> grpc.aio.Channel:
+    if credentials := member_credentials(keyring):
+        return grpc.aio.secure_channel(f"dns:///{address}", credentials, options=_CHANNEL_OPTIONS)
     return grpc.aio.insecure_channel(f"dns:///{address}", options=_CHANNEL_OPTIONS)
 
 

@@ -10,20 +10,37 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from skidway.broker.config import Address, NodeError
+from skidway.broker.grpc_api.access import AccessInterceptor
+from skidway.broker.grpc_api.access_service import AccessServicer
 from skidway.broker.grpc_api.admin_service import AdminServicer
 from skidway.broker.grpc_api.broker_service import BrokerServicer
 from skidway.broker.grpc_api.calls import Context, handler
+from skidway.broker.grpc_api.capacity import Capacity
 from skidway.broker.grpc_api.groups import GroupServicer
 from skidway.broker.grpc_api.network import MAX_MESSAGE_BYTES, GrpcNetwork
 from skidway.broker.grpc_api.router import Router
+from skidway.broker.grpc_api.tls import server_credentials
 from skidway.broker.node.node import Node
+from skidway.broker.security.guard import Guard
 from skidway.internal.v1 import peer_pb2, peer_pb2_grpc
-from skidway.v1 import admin_pb2_grpc, broker_pb2_grpc, group_pb2_grpc, replication_pb2, replication_pb2_grpc
+from skidway.v1 import (
+    access_pb2_grpc,
+    admin_pb2_grpc,
+    broker_pb2_grpc,
+    group_pb2_grpc,
+    replication_pb2,
+    replication_pb2_grpc,
+)
 
 LIVENESS_SERVICE = "liveness"
 """A name for health checks that is SERVING as long as the process answers, even while it recovers its logs."""
 
-_CLIENT_SERVICES = ("skidway.v1.BrokerService", "skidway.v1.GroupService", "skidway.v1.AdminService")
+_CLIENT_SERVICES = (
+    "skidway.v1.BrokerService",
+    "skidway.v1.GroupService",
+    "skidway.v1.AdminService",
+    "skidway.v1.AccessService",
+)
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # gRPC's default would let a second broker share the port in silence.
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -52,16 +69,21 @@ class _PeerServicer:
 
 
 class GrpcServer:
-    def __init__(self, node: Node, network: GrpcNetwork) -> None:
+    def __init__(self, node: Node, network: GrpcNetwork, guard: Guard) -> None:
+        self._tls = guard.tls
         self._node = node
-        self._server = grpc.aio.server(options=_OPTIONS)
+        capacity = Capacity(node.node_id)
+        interceptors = [AccessInterceptor(node, guard)] if guard.required else []
+        self._server = grpc.aio.server(interceptors=interceptors, options=_OPTIONS + capacity.server_options)
         self._health = health.aio.HealthServicer()
         router = Router(node, network)
         peers = _PeerServicer(node)
+        access = AccessServicer(node, has_tls=guard.tls is not None)
         services: list[tuple[Any, object]] = [
-            (broker_pb2_grpc.add_BrokerServiceServicer_to_server, BrokerServicer(node, router)),
-            (group_pb2_grpc.add_GroupServiceServicer_to_server, GroupServicer(node, router)),
-            (admin_pb2_grpc.add_AdminServiceServicer_to_server, AdminServicer(node, router)),
+            (broker_pb2_grpc.add_BrokerServiceServicer_to_server, capacity.limit(BrokerServicer(node, router))),
+            (group_pb2_grpc.add_GroupServiceServicer_to_server, capacity.limit(GroupServicer(node, router))),
+            (admin_pb2_grpc.add_AdminServiceServicer_to_server, capacity.limit(AdminServicer(node, router))),
+            (access_pb2_grpc.add_AccessServiceServicer_to_server, capacity.limit(access)),
             (replication_pb2_grpc.add_ReplicationServiceServicer_to_server, peers),
             (peer_pb2_grpc.add_PeerServiceServicer_to_server, peers),
             (health_pb2_grpc.add_HealthServicer_to_server, self._health),
@@ -77,7 +99,10 @@ class GrpcServer:
         await self._health.set(LIVENESS_SERVICE, health_pb2.HealthCheckResponse.SERVING)
         await self._publish_readiness()
         try:
-            self._server.add_insecure_port(str(listen))
+            if self._tls is None:
+                self._server.add_insecure_port(str(listen))
+            else:
+                self._server.add_secure_port(str(listen), server_credentials(self._tls))
         except RuntimeError:
             raise NodeError(f"cannot listen on {listen}: stop what uses the port, or choose another --listen") from None
         await self._server.start()

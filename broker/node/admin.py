@@ -18,6 +18,7 @@ from skidway.coordinator.metadata.topic_config import (
     check_topic_name,
 )
 from skidway.internal.v1 import peer_pb2 as pb
+from skidway.internal.v1.users_pb2 import ChangeUser
 from skidway.wire.errors import Code, Fault
 
 _COMMITS_PARTITIONS = 12
@@ -143,6 +144,10 @@ class Admin:
         cancelled = await self._ask(request, "cancelling the moves", deadline)
         await self._spread(deadline)
         return cancelled
+
+    async def change_user(self, change: ChangeUser, deadline: float, *, request_id: str = "") -> None:
+        await self._ask(pb.Request(id=request_id, change_user=change), f"changing user {change.name!r}", deadline)
+        await self._spread(deadline)
 
     async def new_producer_id(self, deadline: float) -> int:
         while (producer_id := next(self._producer_ids, None)) is None:

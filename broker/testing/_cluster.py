@@ -12,24 +12,35 @@ from typing import Self
 from skidway.broker.kafka_api.extra import missing_extra
 from skidway.broker.testing._ports import reserve_port
 from skidway.broker.testing._process import Broker
+from skidway.broker.testing._secure import secure_settings
 
 
 class Cluster:
     """Real brokers, each in its own process, on free loopback ports. Use it in a `with` block.
 
     The first three brokers are voters; with fewer than three, the first is. Data and logs go under `directory`.
+    With `secure`, TLS and authentication are on, and what `skidway certs` makes is in `credentials_dir`.
     """
 
-    def __init__(self, directory: str | os.PathLike[str], brokers: int = 3, *, auto_create_topics: bool = True) -> None:
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        brokers: int = 3,
+        *,
+        auto_create_topics: bool = True,
+        secure: bool = False,
+    ) -> None:
         if brokers < 1:
             raise ValueError(f"a cluster needs at least 1 broker, not {brokers}")
         self._directory = Path(directory).absolute()
+        self.credentials_dir = self._directory / "credentials" if secure else None
         self._reservations: list[socket.socket] = []
         addresses = {node: self._address(node) for node in range(1, brokers + 1)}
         self._voters = list(addresses)[: 3 if brokers >= 3 else 1]
         shared = {
             "voters": ",".join(f"{node}@{addresses[node]}" for node in self._voters),
             "auto-create-topics": str(auto_create_topics),
+            **(secure_settings(self.credentials_dir) if self.credentials_dir else {}),
         }
         kafka = {node: {} if missing_extra() else {"kafka-listen": self._kafka_address(node)} for node in addresses}
         self.nodes: Mapping[int, Broker] = {

@@ -10,7 +10,7 @@ import random
 from collections.abc import Mapping
 from dataclasses import replace
 
-from skidway.coordinator.controller import brokers, elections, plans, topics
+from skidway.coordinator.controller import access, brokers, elections, plans, topics
 from skidway.coordinator.controller.reports import Reports
 from skidway.coordinator.controller.sessions import Sessions
 from skidway.coordinator.metadata.changes import decode_snapshot
@@ -136,6 +136,8 @@ class Controller:
             case "move":
                 planned = plans.carry_out(image, request.move)
                 return planned, max(0, len(image.moving()) - len(planned.moving()))
+            case "change_user":
+                return access.change_user(image, request.change_user), 0
             case "force_election":
                 return _force_election(image, request.force_election, reports)
         raise Fault(Code.INVALID_ARGUMENT, "the controller does not know this request: upgrade every broker first")

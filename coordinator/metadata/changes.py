@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from skidway.coordinator.metadata.image import Broker, BrokerState, Image, Outcome, Partition, Topic
+from skidway.coordinator.metadata.user_records import user_from, user_record
 from skidway.internal.v1 import metadata_pb2 as pb
 from skidway.v1 import errors_pb2
 from skidway.wire.errors import Code
@@ -33,6 +34,9 @@ def encode_change(old: Image, new: Image) -> bytes:
         brokers=[_broker_record(b) for b in new.brokers.values() if b != old.brokers.get(b.node_id)],
         deleted_topic_ids=[topic_id for topic_id in old.topics_by_id if topic_id not in new.topics_by_id],
     )
+    if new.users is not old.users:
+        change.deleted_users.extend(name for name in old.users if name not in new.users)
+        change.users.extend(user_record(user) for name, user in new.users.items() if user != old.users.get(name))
     for topic in new.topics.values():
         before = old.topics_by_id.get(topic.id)
         if topic is not before:
@@ -66,6 +70,10 @@ def apply_change(image: Image, payload: bytes) -> Image:
         outcomes = dict([*outcomes.items(), *added][-OUTCOMES_KEPT:])
     brokers = {node: broker for node, broker in image.brokers.items() if node not in change.removed_brokers}
     brokers |= {record.node_id: _broker(record) for record in change.brokers}
+    users = image.users
+    if change.users or change.deleted_users:
+        kept = {name: user for name, user in users.items() if name not in change.deleted_users}
+        users = kept | {record.name: user_from(record) for record in change.users}
     return Image(
         version=change.version,
         cluster_id=change.cluster_id,
@@ -74,6 +82,7 @@ def apply_change(image: Image, payload: bytes) -> Image:
         next_producer_id=change.next_producer_id,
         outcomes=outcomes,
         move_throttle=change.move_throttle,
+        users=users,
     )
 
 

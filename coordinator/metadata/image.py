@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 
+from skidway.coordinator.metadata.access import User
 from skidway.coordinator.metadata.topic_config import TopicConfig, default_min_isr, effective_config
 from skidway.wire.errors import Code, Fault
 
@@ -113,6 +114,7 @@ class Image:
     """By request id, oldest first."""
     move_throttle: int = 0
     """Bytes a second that each leader may send to the new replicas of moves; 0 has no limit."""
+    users: Mapping[str, User] = field(default_factory=dict)
 
     @cached_property
     def topics_by_id(self) -> Mapping[str, Topic]:

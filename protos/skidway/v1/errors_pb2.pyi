@@ -91,6 +91,14 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     """A live member already has this instance id."""
     ERROR_CODE_GROUP_PROTOCOL_MISMATCH: _ErrorCode.ValueType  # 46
     """The group's live members speak the other protocol, Kafka's or gRPC."""
+    ERROR_CODE_UNAUTHENTICATED: _ErrorCode.ValueType  # 60
+    """The credentials are missing or wrong, or have been withdrawn. Nothing was written by the request that got this."""
+    ERROR_CODE_PERMISSION_DENIED: _ErrorCode.ValueType  # 61
+    """The user lacks a permission, which the message names. Nothing was written."""
+    ERROR_CODE_UNKNOWN_USER: _ErrorCode.ValueType  # 62
+    """No user has this name."""
+    ERROR_CODE_USER_EXISTS: _ErrorCode.ValueType  # 63
+    """A user with this name exists."""
 
 class ErrorCode(_ErrorCode, metaclass=_ErrorCodeEnumTypeWrapper):
     """Why a call, or one partition's part of it, failed.
@@ -167,6 +175,14 @@ ERROR_CODE_INSTANCE_IN_USE: ErrorCode.ValueType  # 45
 """A live member already has this instance id."""
 ERROR_CODE_GROUP_PROTOCOL_MISMATCH: ErrorCode.ValueType  # 46
 """The group's live members speak the other protocol, Kafka's or gRPC."""
+ERROR_CODE_UNAUTHENTICATED: ErrorCode.ValueType  # 60
+"""The credentials are missing or wrong, or have been withdrawn. Nothing was written by the request that got this."""
+ERROR_CODE_PERMISSION_DENIED: ErrorCode.ValueType  # 61
+"""The user lacks a permission, which the message names. Nothing was written."""
+ERROR_CODE_UNKNOWN_USER: ErrorCode.ValueType  # 62
+"""No user has this name."""
+ERROR_CODE_USER_EXISTS: ErrorCode.ValueType  # 63
+"""A user with this name exists."""
 Global___ErrorCode: _TypeAlias = ErrorCode  # noqa: Y015
 
 @_typing.final

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from skidway.internal.v1 import users_pb2 as _users_pb2
 from skidway.v1 import errors_pb2 as _errors_pb2
 import builtins as _builtins
 import sys
@@ -38,6 +39,8 @@ class Change(_message.Message):
     OUTCOMES_FIELD_NUMBER: _builtins.int
     REMOVED_BROKERS_FIELD_NUMBER: _builtins.int
     MOVE_THROTTLE_FIELD_NUMBER: _builtins.int
+    USERS_FIELD_NUMBER: _builtins.int
+    DELETED_USERS_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     base_version: _builtins.int
     """The change takes effect only on the metadata of this version."""
@@ -57,6 +60,12 @@ class Change(_message.Message):
     def outcomes(self) -> _containers.RepeatedCompositeFieldContainer[Global___OutcomeRecord]: ...
     @_builtins.property
     def removed_brokers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def users(self) -> _containers.RepeatedCompositeFieldContainer[_users_pb2.UserRecord]:
+        """Only those that are new or changed."""
+
+    @_builtins.property
+    def deleted_users(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -71,10 +80,12 @@ class Change(_message.Message):
         outcomes: _abc.Iterable[Global___OutcomeRecord] | None = ...,
         removed_brokers: _abc.Iterable[_builtins.int] | None = ...,
         move_throttle: _builtins.int = ...,
+        users: _abc.Iterable[_users_pb2.UserRecord] | None = ...,
+        deleted_users: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_version", b"base_version", "brokers", b"brokers", "cluster_id", b"cluster_id", "deleted_topic_ids", b"deleted_topic_ids", "format", b"format", "move_throttle", b"move_throttle", "next_producer_id", b"next_producer_id", "outcomes", b"outcomes", "removed_brokers", b"removed_brokers", "topics", b"topics", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_version", b"base_version", "brokers", b"brokers", "cluster_id", b"cluster_id", "deleted_topic_ids", b"deleted_topic_ids", "deleted_users", b"deleted_users", "format", b"format", "move_throttle", b"move_throttle", "next_producer_id", b"next_producer_id", "outcomes", b"outcomes", "removed_brokers", b"removed_brokers", "topics", b"topics", "users", b"users", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from skidway.internal.v1 import users_pb2 as skidway_dot_internal_dot_v1_dot_users__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eskidway/internal/v1/peer.proto\x12\x13skidway.internal.v1\"\x99\x02\n\x0bLinkRequest\x12\x12\n\ncluster_id\x18\x01 \x01(\t\x12\x0e\n\x06sender\x18\x02 \x01(\x05\x12\x13\n\x0bincarnation\x18\x03 \x01(\t\x12\x10\n\x08receiver\x18\x04 \x01(\x05\x12\x0e\n\x04raft\x18\x05 \x01(\x0cH\x00\x12-\n\x06status\x18\x06 \x01(\x0b\x32\x1b.skidway.internal.v1.StatusH\x00\x12/\n\x07request\x18\x07 \x01(\x0b\x32\x1c.skidway.internal.v1.RequestH\x00\x12\x12\n\x08snapshot\x18\x08 \x01(\x0cH\x00\x12\x33\n\trejection\x18\t \x01(\x0b\x32\x1e.skidway.internal.v1.RejectionH\x00\x42\x06\n\x04\x62ody\"\x0e\n\x0cLinkResponse\"\x8a\x04\n\x06Status\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x15\n\rkafka_address\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x03\x12\x13\n\x0bknown_epoch\x18\x05 \x01(\x03\x12\x13\n\x0b\x63lean_epoch\x18\x06 \x01(\x03\x12\x10\n\x08stopping\x18\x07 \x01(\x08\x12\r\n\x05hears\x18\x08 \x03(\x05\x12\x1c\n\x0f\x63ontroller_term\x18\t \x01(\x03H\x00\x88\x01\x01\x12\x0f\n\x07sent_at\x18\r \x01(\x01\x12\x37\n\x06\x65\x63hoes\x18\x0e \x03(\x0b\x32\'.skidway.internal.v1.Status.EchoesEntry\x12\x0c\n\x04rack\x18\x0f \x01(\t\x12\x11\n\x04seed\x18\x10 \x01(\x0cH\x01\x88\x01\x01\x12\x33\n\tproposals\x18\n \x03(\x0b\x32 .skidway.internal.v1.IsrProposal\x12-\n\x08log_ends\x18\x0b \x03(\x0b\x32\x1b.skidway.internal.v1.LogEnd\x12\x31\n\x06\x64\x61mage\x18\x0c \x03(\x0b\x32!.skidway.internal.v1.DamageReport\x1a-\n\x0b\x45\x63hoesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x12\n\x10_controller_termB\x07\n\x05_seed\"\xd8\x01\n\x0bIsrProposal\x12\x10\n\x08topic_id\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x17\n\x0fpartition_epoch\x18\x03 \x01(\x05\x12\x0b\n\x03isr\x18\x04 \x03(\x05\x12I\n\rjoiner_epochs\x18\x05 \x03(\x0b\x32\x32.skidway.internal.v1.IsrProposal.JoinerEpochsEntry\x1a\x33\n\x11JoinerEpochsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"k\n\x06LogEnd\x12\x10\n\x08topic_id\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x14\n\x0cleader_epoch\x18\x03 \x01(\x05\x12\x12\n\nlast_epoch\x18\x04 \x01(\x05\x12\x12\n\nend_offset\x18\x05 \x01(\x03\"I\n\x0c\x44\x61mageReport\x12\x10\n\x08topic_id\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x14\n\x0cleader_epoch\x18\x03 \x01(\x05\"\xfd\x02\n\x07Request\x12\n\n\x02id\x18\x01 \x01(\t\x12\x38\n\x0c\x63reate_topic\x18\x02 \x01(\x0b\x32 .skidway.internal.v1.CreateTopicH\x00\x12\x36\n\x0b\x61lter_topic\x18\x03 \x01(\x0b\x32\x1f.skidway.internal.v1.AlterTopicH\x00\x12\x38\n\x0c\x64\x65lete_topic\x18\x04 \x01(\x0b\x32 .skidway.internal.v1.DeleteTopicH\x00\x12I\n\x15\x61llocate_producer_ids\x18\x05 \x01(\x0b\x32(.skidway.internal.v1.AllocateProducerIdsH\x00\x12<\n\x0e\x66orce_election\x18\x06 \x01(\x0b\x32\".skidway.internal.v1.ForceElectionH\x00\x12)\n\x04move\x18\x07 \x01(\x0b\x32\x19.skidway.internal.v1.MoveH\x00\x42\x06\n\x04kind\"\xeb\x01\n\x0b\x43reateTopic\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\npartitions\x18\x02 \x01(\x05\x12\x15\n\x08replicas\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12@\n\x08settings\x18\x04 \x03(\x0b\x32..skidway.internal.v1.CreateTopic.SettingsEntry\x12\x12\n\nif_missing\x18\x05 \x01(\x08\x12\x0f\n\x07\x64ry_run\x18\x06 \x01(\x08\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0b\n\t_replicas\"\xf8\x01\n\nAlterTopic\x12\x0c\n\x04name\x18\x01 \x01(\t\x12?\n\x08settings\x18\x02 \x03(\x0b\x32-.skidway.internal.v1.AlterTopic.SettingsEntry\x12\r\n\x05reset\x18\x03 \x03(\t\x12\x17\n\npartitions\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\x12\x15\n\x08replicas\x18\x06 \x01(\x05H\x01\x88\x01\x01\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_partitionsB\x0b\n\t_replicas\"j\n\x04Move\x12\x13\n\trebalance\x18\x01 \x01(\x08H\x00\x12\x0f\n\x05\x64rain\x18\x02 \x01(\x05H\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x08H\x00\x12\x15\n\x08throttle\x18\x04 \x01(\x03H\x01\x88\x01\x01\x42\x06\n\x04kindB\x0b\n\t_throttle\"\x1b\n\x0b\x44\x65leteTopic\x12\x0c\n\x04name\x18\x01 \x01(\t\"$\n\x13\x41llocateProducerIds\x12\r\n\x05\x63ount\x18\x01 \x01(\x05\"1\n\rForceElection\x12\r\n\x05topic\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\"0\n\tRejection\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t2\\\n\x0bPeerService\x12M\n\x04Link\x12 .skidway.internal.v1.LinkRequest\x1a!.skidway.internal.v1.LinkResponse(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eskidway/internal/v1/peer.proto\x12\x13skidway.internal.v1\x1a\x1fskidway/internal/v1/users.proto\"\x99\x02\n\x0bLinkRequest\x12\x12\n\ncluster_id\x18\x01 \x01(\t\x12\x0e\n\x06sender\x18\x02 \x01(\x05\x12\x13\n\x0bincarnation\x18\x03 \x01(\t\x12\x10\n\x08receiver\x18\x04 \x01(\x05\x12\x0e\n\x04raft\x18\x05 \x01(\x0cH\x00\x12-\n\x06status\x18\x06 \x01(\x0b\x32\x1b.skidway.internal.v1.StatusH\x00\x12/\n\x07request\x18\x07 \x01(\x0b\x32\x1c.skidway.internal.v1.RequestH\x00\x12\x12\n\x08snapshot\x18\x08 \x01(\x0cH\x00\x12\x33\n\trejection\x18\t \x01(\x0b\x32\x1e.skidway.internal.v1.RejectionH\x00\x42\x06\n\x04\x62ody\"\x0e\n\x0cLinkResponse\"\x8a\x04\n\x06Status\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x15\n\rkafka_address\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x03\x12\x13\n\x0bknown_epoch\x18\x05 \x01(\x03\x12\x13\n\x0b\x63lean_epoch\x18\x06 \x01(\x03\x12\x10\n\x08stopping\x18\x07 \x01(\x08\x12\r\n\x05hears\x18\x08 \x03(\x05\x12\x1c\n\x0f\x63ontroller_term\x18\t \x01(\x03H\x00\x88\x01\x01\x12\x0f\n\x07sent_at\x18\r \x01(\x01\x12\x37\n\x06\x65\x63hoes\x18\x0e \x03(\x0b\x32\'.skidway.internal.v1.Status.EchoesEntry\x12\x0c\n\x04rack\x18\x0f \x01(\t\x12\x11\n\x04seed\x18\x10 \x01(\x0cH\x01\x88\x01\x01\x12\x33\n\tproposals\x18\n \x03(\x0b\x32 .skidway.internal.v1.IsrProposal\x12-\n\x08log_ends\x18\x0b \x03(\x0b\x32\x1b.skidway.internal.v1.LogEnd\x12\x31\n\x06\x64\x61mage\x18\x0c \x03(\x0b\x32!.skidway.internal.v1.DamageReport\x1a-\n\x0b\x45\x63hoesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x12\n\x10_controller_termB\x07\n\x05_seed\"\xd8\x01\n\x0bIsrProposal\x12\x10\n\x08topic_id\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x17\n\x0fpartition_epoch\x18\x03 \x01(\x05\x12\x0b\n\x03isr\x18\x04 \x03(\x05\x12I\n\rjoiner_epochs\x18\x05 \x03(\x0b\x32\x32.skidway.internal.v1.IsrProposal.JoinerEpochsEntry\x1a\x33\n\x11JoinerEpochsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"k\n\x06LogEnd\x12\x10\n\x08topic_id\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x14\n\x0cleader_epoch\x18\x03 \x01(\x05\x12\x12\n\nlast_epoch\x18\x04 \x01(\x05\x12\x12\n\nend_offset\x18\x05 \x01(\x03\"I\n\x0c\x44\x61mageReport\x12\x10\n\x08topic_id\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x14\n\x0cleader_epoch\x18\x03 \x01(\x05\"\xb5\x03\n\x07Request\x12\n\n\x02id\x18\x01 \x01(\t\x12\x38\n\x0c\x63reate_topic\x18\x02 \x01(\x0b\x32 .skidway.internal.v1.CreateTopicH\x00\x12\x36\n\x0b\x61lter_topic\x18\x03 \x01(\x0b\x32\x1f.skidway.internal.v1.AlterTopicH\x00\x12\x38\n\x0c\x64\x65lete_topic\x18\x04 \x01(\x0b\x32 .skidway.internal.v1.DeleteTopicH\x00\x12I\n\x15\x61llocate_producer_ids\x18\x05 \x01(\x0b\x32(.skidway.internal.v1.AllocateProducerIdsH\x00\x12<\n\x0e\x66orce_election\x18\x06 \x01(\x0b\x32\".skidway.internal.v1.ForceElectionH\x00\x12)\n\x04move\x18\x07 \x01(\x0b\x32\x19.skidway.internal.v1.MoveH\x00\x12\x36\n\x0b\x63hange_user\x18\x1e \x01(\x0b\x32\x1f.skidway.internal.v1.ChangeUserH\x00\x42\x06\n\x04kind\"\xeb\x01\n\x0b\x43reateTopic\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\npartitions\x18\x02 \x01(\x05\x12\x15\n\x08replicas\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12@\n\x08settings\x18\x04 \x03(\x0b\x32..skidway.internal.v1.CreateTopic.SettingsEntry\x12\x12\n\nif_missing\x18\x05 \x01(\x08\x12\x0f\n\x07\x64ry_run\x18\x06 \x01(\x08\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0b\n\t_replicas\"\xf8\x01\n\nAlterTopic\x12\x0c\n\x04name\x18\x01 \x01(\t\x12?\n\x08settings\x18\x02 \x03(\x0b\x32-.skidway.internal.v1.AlterTopic.SettingsEntry\x12\r\n\x05reset\x18\x03 \x03(\t\x12\x17\n\npartitions\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\x12\x15\n\x08replicas\x18\x06 \x01(\x05H\x01\x88\x01\x01\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_partitionsB\x0b\n\t_replicas\"j\n\x04Move\x12\x13\n\trebalance\x18\x01 \x01(\x08H\x00\x12\x0f\n\x05\x64rain\x18\x02 \x01(\x05H\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x08H\x00\x12\x15\n\x08throttle\x18\x04 \x01(\x03H\x01\x88\x01\x01\x42\x06\n\x04kindB\x0b\n\t_throttle\"\x1b\n\x0b\x44\x65leteTopic\x12\x0c\n\x04name\x18\x01 \x01(\t\"$\n\x13\x41llocateProducerIds\x12\r\n\x05\x63ount\x18\x01 \x01(\x05\"1\n\rForceElection\x12\r\n\x05topic\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\"0\n\tRejection\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t2\\\n\x0bPeerService\x12M\n\x04Link\x12 .skidway.internal.v1.LinkRequest\x1a!.skidway.internal.v1.LinkResponse(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,42 +40,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CREATETOPIC_SETTINGSENTRY']._serialized_options = b'8\001'
   _globals['_ALTERTOPIC_SETTINGSENTRY']._loaded_options = None
   _globals['_ALTERTOPIC_SETTINGSENTRY']._serialized_options = b'8\001'
-  _globals['_LINKREQUEST']._serialized_start=56
-  _globals['_LINKREQUEST']._serialized_end=337
-  _globals['_LINKRESPONSE']._serialized_start=339
-  _globals['_LINKRESPONSE']._serialized_end=353
-  _globals['_STATUS']._serialized_start=356
-  _globals['_STATUS']._serialized_end=878
-  _globals['_STATUS_ECHOESENTRY']._serialized_start=804
-  _globals['_STATUS_ECHOESENTRY']._serialized_end=849
-  _globals['_ISRPROPOSAL']._serialized_start=881
-  _globals['_ISRPROPOSAL']._serialized_end=1097
-  _globals['_ISRPROPOSAL_JOINEREPOCHSENTRY']._serialized_start=1046
-  _globals['_ISRPROPOSAL_JOINEREPOCHSENTRY']._serialized_end=1097
-  _globals['_LOGEND']._serialized_start=1099
-  _globals['_LOGEND']._serialized_end=1206
-  _globals['_DAMAGEREPORT']._serialized_start=1208
-  _globals['_DAMAGEREPORT']._serialized_end=1281
-  _globals['_REQUEST']._serialized_start=1284
-  _globals['_REQUEST']._serialized_end=1665
-  _globals['_CREATETOPIC']._serialized_start=1668
-  _globals['_CREATETOPIC']._serialized_end=1903
-  _globals['_CREATETOPIC_SETTINGSENTRY']._serialized_start=1843
-  _globals['_CREATETOPIC_SETTINGSENTRY']._serialized_end=1890
-  _globals['_ALTERTOPIC']._serialized_start=1906
-  _globals['_ALTERTOPIC']._serialized_end=2154
-  _globals['_ALTERTOPIC_SETTINGSENTRY']._serialized_start=1843
-  _globals['_ALTERTOPIC_SETTINGSENTRY']._serialized_end=1890
-  _globals['_MOVE']._serialized_start=2156
-  _globals['_MOVE']._serialized_end=2262
-  _globals['_DELETETOPIC']._serialized_start=2264
-  _globals['_DELETETOPIC']._serialized_end=2291
-  _globals['_ALLOCATEPRODUCERIDS']._serialized_start=2293
-  _globals['_ALLOCATEPRODUCERIDS']._serialized_end=2329
-  _globals['_FORCEELECTION']._serialized_start=2331
-  _globals['_FORCEELECTION']._serialized_end=2380
-  _globals['_REJECTION']._serialized_start=2382
-  _globals['_REJECTION']._serialized_end=2430
-  _globals['_PEERSERVICE']._serialized_start=2432
-  _globals['_PEERSERVICE']._serialized_end=2524
+  _globals['_LINKREQUEST']._serialized_start=89
+  _globals['_LINKREQUEST']._serialized_end=370
+  _globals['_LINKRESPONSE']._serialized_start=372
+  _globals['_LINKRESPONSE']._serialized_end=386
+  _globals['_STATUS']._serialized_start=389
+  _globals['_STATUS']._serialized_end=911
+  _globals['_STATUS_ECHOESENTRY']._serialized_start=837
+  _globals['_STATUS_ECHOESENTRY']._serialized_end=882
+  _globals['_ISRPROPOSAL']._serialized_start=914
+  _globals['_ISRPROPOSAL']._serialized_end=1130
+  _globals['_ISRPROPOSAL_JOINEREPOCHSENTRY']._serialized_start=1079
+  _globals['_ISRPROPOSAL_JOINEREPOCHSENTRY']._serialized_end=1130
+  _globals['_LOGEND']._serialized_start=1132
+  _globals['_LOGEND']._serialized_end=1239
+  _globals['_DAMAGEREPORT']._serialized_start=1241
+  _globals['_DAMAGEREPORT']._serialized_end=1314
+  _globals['_REQUEST']._serialized_start=1317
+  _globals['_REQUEST']._serialized_end=1754
+  _globals['_CREATETOPIC']._serialized_start=1757
+  _globals['_CREATETOPIC']._serialized_end=1992
+  _globals['_CREATETOPIC_SETTINGSENTRY']._serialized_start=1932
+  _globals['_CREATETOPIC_SETTINGSENTRY']._serialized_end=1979
+  _globals['_ALTERTOPIC']._serialized_start=1995
+  _globals['_ALTERTOPIC']._serialized_end=2243
+  _globals['_ALTERTOPIC_SETTINGSENTRY']._serialized_start=1932
+  _globals['_ALTERTOPIC_SETTINGSENTRY']._serialized_end=1979
+  _globals['_MOVE']._serialized_start=2245
+  _globals['_MOVE']._serialized_end=2351
+  _globals['_DELETETOPIC']._serialized_start=2353
+  _globals['_DELETETOPIC']._serialized_end=2380
+  _globals['_ALLOCATEPRODUCERIDS']._serialized_start=2382
+  _globals['_ALLOCATEPRODUCERIDS']._serialized_end=2418
+  _globals['_FORCEELECTION']._serialized_start=2420
+  _globals['_FORCEELECTION']._serialized_end=2469
+  _globals['_REJECTION']._serialized_start=2471
+  _globals['_REJECTION']._serialized_end=2519
+  _globals['_PEERSERVICE']._serialized_start=2521
+  _globals['_PEERSERVICE']._serialized_end=2613
 # @@protoc_insertion_point(module_scope)

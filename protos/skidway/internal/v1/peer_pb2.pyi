@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from skidway.internal.v1 import users_pb2 as _users_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -325,6 +326,7 @@ class Request(_message.Message):
     ALLOCATE_PRODUCER_IDS_FIELD_NUMBER: _builtins.int
     FORCE_ELECTION_FIELD_NUMBER: _builtins.int
     MOVE_FIELD_NUMBER: _builtins.int
+    CHANGE_USER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     @_builtins.property
     def create_topic(self) -> Global___CreateTopic: ...
@@ -338,6 +340,8 @@ class Request(_message.Message):
     def force_election(self) -> Global___ForceElection: ...
     @_builtins.property
     def move(self) -> Global___Move: ...
+    @_builtins.property
+    def change_user(self) -> _users_pb2.ChangeUser: ...
     def __init__(
         self,
         *,
@@ -348,12 +352,13 @@ class Request(_message.Message):
         allocate_producer_ids: Global___AllocateProducerIds | None = ...,
         force_election: Global___ForceElection | None = ...,
         move: Global___Move | None = ...,
+        change_user: _users_pb2.ChangeUser | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "force_election", b"force_election", "kind", b"kind", "move", b"move"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "change_user", b"change_user", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "force_election", b"force_election", "kind", b"kind", "move", b"move"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "force_election", b"force_election", "id", b"id", "kind", b"kind", "move", b"move"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "change_user", b"change_user", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "force_election", b"force_election", "id", b"id", "kind", b"kind", "move", b"move"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["create_topic", "alter_topic", "delete_topic", "allocate_producer_ids", "force_election", "move"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["create_topic", "alter_topic", "delete_topic", "allocate_producer_ids", "force_election", "move", "change_user"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

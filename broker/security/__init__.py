@@ -1,0 +1,1 @@
+"""TLS, authentication and permissions, for every front end."""

@@ -1,0 +1,268 @@
+"""Who a caller is, and what it may do. Every front end asks here, and `allows` alone decides.
+
+A `Caller` holds no rights of its own: each decision reads the metadata then in force, so a change reaches connections
+and streams that are already open.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import hashlib
+import hmac
+import math
+import secrets
+from collections.abc import Awaitable, Callable
+from enum import Enum, auto
+from functools import partial
+from typing import NamedTuple
+
+import structlog
+
+from skidway.broker.node.node import Node
+from skidway.broker.security.keyring import MEMBER_PREFIX, Keyring
+from skidway.coordinator.metadata.access import ADMIN, Action, Resource, User, describe
+from skidway.coordinator.metadata.scram import HASHES, ITERATIONS, Verifier
+from skidway.wire.errors import Code, Fault
+
+_REMEMBERED_LOGINS = 10_000
+_CHECKS_AT_ONCE = 2
+"""Few, so that a flood of wrong secrets leaves threads and processors for the logs."""
+_MAX_WAITING_CHECKS = 500
+_CATCH_UP_SECONDS = 3.0
+_REFUSALS_LOGGED_PER_SECOND = 5
+
+log = structlog.get_logger()
+
+
+class Method(Enum):
+    NONE = auto()
+    SECRET = auto()
+    CERTIFICATE = auto()
+    MEMBER = auto()
+
+
+class Caller(NamedTuple):
+    name: str
+    method: Method
+    stamp: bytes = b""
+    """Tells which secret was shown, so that changing it ends this login."""
+
+
+ANONYMOUS = Caller("", Method.NONE)
+"""May do everything without `--auth`, and nothing with it."""
+
+
+class Guard:
+    def __init__(self, node: Node, keyring: Keyring) -> None:
+        self.required = keyring.auth
+        self.tls = keyring.tls
+        self._node = node
+        self._keyring = keyring
+        self._pepper = secrets.token_bytes(32)
+        self._logins: dict[bytes, tuple[Caller, float]] = {}
+        self._turn = asyncio.Semaphore(_CHECKS_AT_ONCE)
+        self._waiting = 0
+        self._refusals = (0, 0)
+        self._watchers: dict[Callable[[], None], None] = {}
+        self._users = node.image.users
+        node.on_image(self._follow_image)
+        keyring.on_change(self._follow_files)
+
+    def allows(self, caller: Caller, action: Action, resource: Resource, name: str | None = "") -> bool:
+        """The one decision. `name` is a topic's or a group's; None asks whether there is any such."""
+        if not self.required:
+            return True
+        if caller.method is Method.MEMBER:
+            return self._is_valid(caller)
+        user = self._user_of(caller)
+        return user is not None and (user is self._keyring.admin or user.may(action, resource, name))
+
+    def check(self, caller: Caller, action: Action, resource: Resource, name: str | None = "") -> None:
+        """`allows`, raising a `Fault` that names the missing permission."""
+        if not self.allows(caller, action, resource, name):
+            raise self.denial(caller, action, resource, name)
+
+    def denial(self, caller: Caller, action: Action, resource: Resource, name: str | None = "") -> Fault:
+        if not self._is_valid(caller):
+            return _ended(caller)
+        needed = describe(action, resource, name).replace("describe", "any permission", 1)
+        lacks = f"has no {needed.removeprefix('any ')}" if action is Action.DESCRIBE else f"lacks {needed}"
+        message = f"user {caller.name!r} {lacks}: ask an administrator for it (`skidway permission grant`)"
+        return self.refused(Fault(Code.PERMISSION_DENIED, message))
+
+    async def authenticate(self, authorization: str | None) -> Caller:
+        """From an Authorization header, gRPC's or HTTP's. Raises a `Fault`: UNAUTHENTICATED, or a retriable one."""
+        if not self.required:
+            return ANONYMOUS
+        scheme, _, value = (authorization or "").strip().partition(" ")
+        scheme, value = scheme.lower(), value.strip()
+        if scheme == "bearer" and value.startswith(MEMBER_PREFIX):
+            member = Caller("", Method.MEMBER, value.encode(errors="replace"))
+            if not self._is_valid(member):
+                raise self.refused(_ended(member))
+            return member
+        if scheme == "bearer":
+            return await self._remembered(b"proof " + value.encode(errors="replace"), partial(self._by_proof, value))
+        if scheme != "basic":
+            raise self.refused(_ended(ANONYMOUS))
+        try:
+            name, secret = base64.b64decode(value, validate=True).split(b":", 1)
+            return await self.by_secret(name.decode(), secret)
+        except ValueError:
+            raise Fault(Code.UNAUTHENTICATED, "the credentials are malformed: send NAME:SECRET in base64") from None
+
+    async def by_secret(self, name: str, secret: bytes) -> Caller:
+        async def verify() -> tuple[Caller, float]:
+            verifier, caller = self._verifier(name, HASHES[0])
+            if not await self._node.env.offload(partial(verifier.accepts, secret)):
+                raise self.wrong_secret(name)
+            return caller, math.inf
+
+        await self._catch_up(name)
+        return await self._remembered(b"secret %d %b%b" % (len(name.encode()), name.encode(), secret), verify)
+
+    async def by_certificate(self, name: str) -> Caller:
+        """For the common name of a certificate that has been verified."""
+        await self._catch_up(name)
+        caller = Caller(name, Method.CERTIFICATE)
+        if not self._is_valid(caller):
+            raise self.refused(_ended(caller))
+        return caller
+
+    async def verifier(self, name: str, hash_name: str) -> tuple[Verifier, Caller]:
+        """For SCRAM: what to check the client against, and who it is if it passes."""
+        await self._catch_up(name)
+        return self._verifier(name, hash_name)
+
+    async def confirm(self, caller: Caller) -> None:
+        """Before each request of a lasting login. Raises if it has ended, or this node may have missed a change."""
+        if caller.method in (Method.SECRET, Method.CERTIFICATE):
+            await self._catch_up(caller.name)
+        self.check_login(caller)
+
+    def check_login(self, caller: Caller) -> None:
+        if self.required and not self._is_valid(caller):
+            raise _ended(caller)
+
+    def watch(self, watcher: Callable[[], None]) -> Callable[[], None]:
+        """Call `watcher` whenever a decision may have changed, until the function returned is called."""
+        self._watchers[watcher] = None
+        return lambda: self._watchers.pop(watcher)
+
+    def wrong_secret(self, name: str) -> Fault:
+        # A name that is nobody's may be a secret typed in the wrong place, so it stays out of the log.
+        known = name if self._user(name) else None
+        return self.refused(Fault(Code.UNAUTHENTICATED, "the user name or the secret is wrong"), user=known)
+
+    def refused(self, fault: Fault, **details: str | None) -> Fault:
+        """Logs the fault, a few a second at most, and returns it."""
+        second = int(self._node.env.now())
+        count = self._refusals[1] + 1 if self._refusals[0] == second else 1
+        self._refusals = (second, count)
+        if count <= _REFUSALS_LOGGED_PER_SECOND:
+            log.warning("refused a caller", reason=fault.message, **details)
+        return fault
+
+    def _user(self, name: str) -> User | None:
+        return self._keyring.admin if name == ADMIN else self._node.image.users.get(name)
+
+    def _user_of(self, caller: Caller) -> User | None:
+        user = self._user(caller.name)
+        if user is None:
+            return None
+        if caller.method is Method.CERTIFICATE:
+            return user if user.certificate else None
+        same = caller.method is Method.SECRET and user.verifiers and user.verifiers[0].stored_key == caller.stamp
+        return user if same else None
+
+    def _is_valid(self, caller: Caller) -> bool:
+        if caller.method is Method.MEMBER:
+            return any(hmac.compare_digest(caller.stamp, token.encode()) for token in self._keyring.member_tokens)
+        return self._user_of(caller) is not None
+
+    def _verifier(self, name: str, hash_name: str) -> tuple[Verifier, Caller]:
+        """An unknown name gets one that nothing matches, so that neither replies nor timing tell which names exist."""
+        user = self._user(name)
+        for verifier in user.verifiers if user else ():
+            if user and verifier.hash == hash_name:
+                return verifier, Caller(name, Method.SECRET, user.verifiers[0].stored_key)
+        key = secrets.token_bytes(hashlib.new(hash_name).digest_size)
+        return Verifier(hash_name, self._keyring.salt_for(name), ITERATIONS, key, key), ANONYMOUS
+
+    async def _by_proof(self, token: str) -> tuple[Caller, float]:
+        def verify() -> tuple[Caller, float]:
+            from skidway.wire import proof  # Slow to import, and many clusters never need it.
+
+            if self.tls is None:
+                raise RuntimeError("authentication is on without TLS")
+            proven = proof.verify(token, self.tls.material.ca, self._node.env.wall_ms() / 1000)
+            if not self.tls.material.bears(proven.host):
+                raise Fault(Code.UNAUTHENTICATED, "the client's proof is for another host: set aud to the one dialled")
+            return Caller(proven.name, Method.CERTIFICATE), proven.expires_at
+
+        try:
+            return await self._node.env.offload(verify)
+        except Fault as fault:
+            raise self.refused(fault) from None
+
+    async def _remembered(self, credential: bytes, verify: Callable[[], Awaitable[tuple[Caller, float]]]) -> Caller:
+        """The slow check is made once for each credential, not for each call."""
+        key = hashlib.blake2b(credential, key=self._pepper, digest_size=32).digest()
+        caller = self._recall(key)
+        if caller is None:
+            if self._waiting >= _MAX_WAITING_CHECKS:
+                raise Fault(Code.UNAVAILABLE, f"node {self._node.node_id} has too many logins to check: try again")
+            self._waiting += 1
+            try:
+                async with self._turn:
+                    caller = self._recall(key)
+                    if caller is None:
+                        caller, _ = self._logins[key] = await verify()
+                        if len(self._logins) > _REMEMBERED_LOGINS:
+                            del self._logins[next(iter(self._logins))]
+            finally:
+                self._waiting -= 1
+        return await self.by_certificate(caller.name) if caller.method is Method.CERTIFICATE else caller
+
+    def _recall(self, key: bytes) -> Caller | None:
+        caller, until = self._logins.get(key, (ANONYMOUS, 0.0))
+        current = caller.method is Method.CERTIFICATE or self._is_valid(caller)
+        return caller if current and self._node.env.wall_ms() / 1000 < until else None
+
+    async def _catch_up(self, name: str) -> None:
+        """Old metadata may still grant what has been revoked. The administrator from a file needs none."""
+        membership, now = self._node.membership, self._node.env.now
+
+        def is_current() -> bool:
+            return membership.epoch > 0 and now() <= membership.lease.expires_at
+
+        if name != ADMIN and not await membership.changed.until(is_current, now() + _CATCH_UP_SECONDS):
+            raise Fault(
+                Code.UNAVAILABLE,
+                f"node {self._node.node_id} is out of touch with its cluster, so it cannot check users: try another",
+            )
+
+    def _follow_image(self) -> None:
+        before, self._users = self._users, self._node.image.users
+        if before is not self._users and before != self._users:
+            self._notify()
+
+    def _follow_files(self) -> None:
+        self._logins.clear()  # The CA may be another.
+        self._notify()
+
+    def _notify(self) -> None:
+        for watcher in list(self._watchers):
+            watcher()
+
+
+def _ended(caller: Caller) -> Fault:
+    name = repr(caller.name[:100])
+    messages = {
+        Method.NONE: "this cluster needs authentication: give a user name and secret, or a client certificate",
+        Method.SECRET: f"user {name} has been deleted, or has a new secret: log in again",
+        Method.CERTIFICATE: f"no user {name} may log in by certificate: see `skidway user create --certificate`",
+        Method.MEMBER: "the cluster secret is wrong: give every node the same --cluster-secret-file",
+    }
+    return Fault(Code.UNAUTHENTICATED, messages[caller.method])
