@@ -3,13 +3,17 @@ BIN := .venv/bin
 PROTOS := $(shell find protos -name '*.proto' | sort)
 OUT ?= protos
 
-.PHONY: run test test-interop lint generate check-generated clean
+.PHONY: run test chaos test-interop lint generate check-generated clean
 
 run: .venv/run.stamp
 	@$(BIN)/skidway dev --brokers 3
 
 test: .venv/dev.stamp
 	$(BIN)/pytest
+
+# At least 15 minutes and 100 faults. Network faults need root, iproute2 and nftables. Try: make chaos ARGS=--help
+chaos: .venv/dev.stamp
+	$(BIN)/python -m tests.chaos.run $(ARGS)
 
 # Needs Go and Node. grpcurl comes from the PATH, or else from conda-forge through micromamba, or else is built.
 # Go compiles without optimising, which a first build would spend most of its time on.

@@ -1,0 +1,24 @@
+"""A short chaos run of each family of faults. `make chaos` is the long one."""
+
+import pytest
+
+from tests.chaos import faults
+from tests.chaos.namespaces import why_unavailable
+from tests.chaos.run import Plan, run
+
+
+def survive(directory, *kinds, longest_hold):
+    plan = Plan(seed=1, kinds=kinds, faults=len(kinds), longest_hold=longest_hold, rate=500)
+    result = run(plan, directory)
+    assert result.report["verdict"] == "passed"
+    assert result.records == result.report["read_final"] >= result.report["acknowledged"] > 0
+
+
+def test_no_acknowledged_record_is_lost_to_kills_freezes_and_restarts(tmp_path):
+    survive(tmp_path, faults.kill_two, faults.kill_all, faults.freeze_one, faults.rolling_restart, longest_hold=2)
+
+
+def test_no_acknowledged_record_is_lost_to_partitions(tmp_path):
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    survive(tmp_path, faults.isolate, faults.one_way_deaf, faults.drop_replies, longest_hold=6)
