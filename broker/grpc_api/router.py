@@ -22,6 +22,7 @@ from skidway.v1.broker_pb2_grpc import BrokerServiceStub
 from skidway.wire.errors import Code, Fault
 
 _REPLY_SECONDS = 3.0
+_QUEUED_REQUEST_BYTES = 1024  # Roughly what even an empty request costs while it waits.
 _CALL_ERRORS = (grpc.RpcError, grpc.aio.UsageError, asyncio.InvalidStateError, TimeoutError, asyncio.CancelledError)
 
 
@@ -57,14 +58,21 @@ class Router:
                 for index in indexes:
                     writes[index] = await self._node.partitions.produce(*batches[index], acks)
                 continue
+            upstream = self._upstream(leader)
+            if not await upstream.wait_for_room(deadline):
+                behind = Fault(Code.UNAVAILABLE, f"the leader, node {leader}, takes no more, so nothing was written")
+                writes.update((index, Write.refused(behind)) for index in indexes)
+                continue
             request = pb.ProduceStreamRequest(
                 acks=convert.acks_message(acks), timeout_ms=max(1, self._ms_until(deadline)), leader_only=True
             )
+            size = _QUEUED_REQUEST_BYTES
             for index in indexes:
                 topic, partition, data = batches[index]
+                size += len(data)
                 request.batches.add(topic=topic, partition=partition, batch=data)
                 writes[index] = Write(f"partition {partition} of {topic!r}", -1, -1)
-            self._upstream(leader).send(request, [writes[index] for index in indexes])
+            upstream.send(request, [writes[index] for index in indexes], size)
         return [writes[index] for index in range(len(batches))]
 
     async def fetch(

@@ -15,6 +15,9 @@ from skidway.v1 import broker_pb2 as pb
 from skidway.v1 import broker_pb2_grpc
 from skidway.wire.errors import Code, Fault
 
+MAX_QUEUED_BYTES = 32 * 1024 * 1024
+"""Beyond it, those who have more to forward wait, and so stop reading from their clients."""
+
 _CONNECT_SECONDS = 1.0
 
 
@@ -24,17 +27,22 @@ class Upstream:
         self._node_id = node_id
         self._channel = channel
         self._ids = itertools.count()
-        self._unsent: deque[tuple[pb.ProduceStreamRequest, Sequence[Write]]] = deque()
+        self._unsent: deque[tuple[pb.ProduceStreamRequest, Sequence[Write], int]] = deque()
+        self._unsent_bytes = 0
+        self._room = Signal()
         self._sent: dict[int, Sequence[Write]] = {}
         self._signal = Signal()
         self._task = tasks.spawn(self._run())
 
-    def send(self, request: pb.ProduceStreamRequest, writes: Sequence[Write]) -> None:
+    async def wait_for_room(self, deadline: float) -> bool:
+        """False if the deadline comes first, or the stream ends."""
+        return await self._room.until(lambda: self._unsent_bytes < MAX_QUEUED_BYTES, deadline) and not self.closed
+
+    def send(self, request: pb.ProduceStreamRequest, writes: Sequence[Write], size: int) -> None:
         """`writes` has one for each batch, and gets the answers."""
-        while self._unsent and self._unsent[0][1][0].done:
-            self._unsent.popleft()
         request.request_id = next(self._ids)
-        self._unsent.append((request, writes))
+        self._unsent.append((request, writes, size))
+        self._unsent_bytes += size
         self._signal.notify()
 
     def close(self) -> None:
@@ -45,7 +53,7 @@ class Upstream:
             Code.OUTCOME_UNKNOWN,
             f"the leader, node {self._node_id}, was lost before it answered; the write may be kept",
         )
-        for _, writes in self._unsent:
+        for _, writes, _ in self._unsent:
             for write in writes:
                 write.finish(unsent)
         for writes in self._sent.values():
@@ -53,6 +61,8 @@ class Upstream:
                 write.finish(unknown)
         self._unsent.clear()
         self._sent.clear()
+        self._unsent_bytes = 0
+        self._room.notify()
 
     async def _run(self) -> None:
         call = None
@@ -81,7 +91,9 @@ class Upstream:
             if not self._unsent:
                 await self._signal.wait(loop.time() + 60)
                 continue
-            request, writes = self._unsent.popleft()
+            request, writes, size = self._unsent.popleft()
+            self._unsent_bytes -= size
+            self._room.notify()
             if not writes[0].done:
                 self._sent[request.request_id] = writes
                 yield request
