@@ -13,7 +13,7 @@ from skidway.client import _checks as check
 from skidway.client import _descriptions as describe
 from skidway.client import _runtime
 from skidway.client._cluster import Cluster
-from skidway.client._errors import ClosedError, InvalidArgumentError
+from skidway.client._errors import ClosedError, InvalidArgumentError, UnknownGroupError
 from skidway.client._facade import RunOnIoThread, awaitable, blocking, by_awaiting, by_blocking
 from skidway.client._link import Reply
 from skidway.client._types import (
@@ -224,7 +224,11 @@ class AdminCore:
     async def delete_group(self, name: str) -> None:
         """Deletes a group's commits. It must have no live members."""
         request = pb.DeleteGroupRequest(name=check.text("A group's name", name))
-        await self._call(request, pb.DeleteGroupResponse, writes=True)
+        try:
+            await self._call(request, pb.DeleteGroupResponse, writes=True)
+        except UnknownGroupError as error:
+            if not error.outcome_unknown:  # Otherwise an earlier try, whose reply was lost, deleted it.
+                raise
 
 
 class Admin:

@@ -22,6 +22,8 @@ from skidway.wire.errors import Code, Fault
 RETRY_PAUSE = 0.05
 # How long to wait for one broker before also trying the next.
 _PATIENCE = 0.25
+# How long a broker may ignore a question before a call that it holds is taken elsewhere.
+_SILENCE = 1.0
 _ASK_TIMEOUT = 5.0
 _REFRESH_INTERVAL = 3.0
 _LONGEST_BACKOFF = 2.0
@@ -47,8 +49,8 @@ class _Endpoint:
     failures: int = 0
     fault: Fault | None = None
 
-    def slow(self, now: float) -> bool:
-        return bool(self.asking) and now - self.asking[0] >= _PATIENCE
+    def slow(self, now: float, patience: float = _PATIENCE) -> bool:
+        return bool(self.asking) and now - self.asking[0] >= patience
 
     def due(self, now: float) -> bool:
         backoff = min(_LONGEST_BACKOFF, RETRY_PAUSE * 2 ** min(self.failures, 10))
@@ -115,8 +117,9 @@ class Cluster:
             if not self._stale:
                 await self._went_stale.wait(_REFRESH_INTERVAL)
             self._stale = False
-            await self._ask_around(pb.MetadataRequest(topics=list(self.topics)), time.monotonic() + _ASK_TIMEOUT)
-            await asyncio.sleep(RETRY_PAUSE)
+            request = pb.MetadataRequest(topics=list(self.topics))
+            answer = await self._ask_around(request, time.monotonic() + _ASK_TIMEOUT)
+            await asyncio.sleep(RETRY_PAUSE if answer else _PATIENCE)
 
     def _absorb(self, reply: pb.MetadataResponse) -> None:
         self._version = reply.version
@@ -235,7 +238,8 @@ class Cluster:
         def preference(address: str) -> tuple[bool, bool, float]:
             # Taking turns keeps a broker that is cut off from its cluster from hiding news for ever.
             endpoint = self._endpoints[address]
-            return endpoint.slow(now), endpoint.failures > 0, endpoint.asked_at if self.topics else 0.0
+            failing = endpoint.failures > 0 and now - endpoint.asked_at < _LONGEST_BACKOFF
+            return endpoint.slow(now), failing, endpoint.asked_at if self.topics else 0.0
 
         untried = sorted(self._endpoints, key=preference)
         pending: set[asyncio.Task[_Answer | None]] = set()
@@ -302,7 +306,7 @@ class Cluster:
             if isinstance(fault, Lost):
                 self.report(link, fault)
             if not fault.code.retriable:
-                raise from_fault(fault, outcome_unknown=writes and fault.code.outcome_unknown)
+                raise from_fault(fault, outcome_unknown=unknown)
             waited = time.monotonic() - started
             pause = min(_PATIENCE, RETRY_PAUSE + waited / 10)
             if waited + 2 * pause >= timeout:
@@ -336,7 +340,7 @@ class Cluster:
             while not (await asyncio.wait([call], timeout=wait + 2 * _PATIENCE))[0]:
                 wait = 0.0
                 endpoint = self._endpoints.get(link.address)
-                if endpoint is None or endpoint.link is not link or endpoint.slow(time.monotonic()):
+                if endpoint is None or endpoint.link is not link or endpoint.slow(time.monotonic(), _SILENCE):
                     other = self._recent_link()
                     if other is not None and other is not link:
                         raise Lost(link.address, "no answer", silent=True)

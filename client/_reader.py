@@ -100,9 +100,21 @@ class Reader:
         wait = math.inf if timeout is None else check.seconds("timeout", timeout, 0, math.inf)
         limit = sys.maxsize if max_records is None else check.integer("max_records", max_records, 1, sys.maxsize)
         slot = await self._wait_for_records(wait)
+        try:
+            return self._take(slot, limit)
+        except BaseException:  # Ctrl-C: records that were taken but never returned must not count as finished.
+            self._put_back_unfinished()
+            raise
+
+    def _put_back_unfinished(self) -> None:
+        for slot in list(self._unfinished):
+            self._slots.move(slot, slot.finished)
+
+    def _take(self, slot: Slot | None, limit: int) -> list[Record]:
         records: list[Record] = []
         size = 0
         while slot is not None:
+            self._unfinished.add(slot)
             decoded, wanted = slot.decoded, limit - len(records)
             if len(decoded) <= wanted:
                 records += decoded
@@ -110,7 +122,6 @@ class Reader:
             else:
                 records += [decoded.popleft() for _ in range(wanted)]
             slot.position = records[-1].offset + 1 if decoded else slot.decoded_until
-            self._unfinished.add(slot)
             size += slot.decoded_bytes
             if not decoded:
                 self._slots.end_turn(slot)
@@ -386,8 +397,7 @@ class Reader:
             if raised is None:
                 self._finish_all()
             else:
-                for slot in list(self._unfinished):  # So that a callback's commit leaves them out too.
-                    self._slots.move(slot, slot.finished)
+                self._put_back_unfinished()  # So that a callback's commit leaves them out too.
             try:
                 with contextlib.suppress(FencedError):
                     await self._call(None if self._in_callback else self._on_revoke, held)

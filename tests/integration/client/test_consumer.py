@@ -1,0 +1,218 @@
+import asyncio
+from datetime import UTC, datetime
+
+import pytest
+
+from skidway.client import (
+    AsyncConsumer,
+    Consumer,
+    FencedError,
+    GroupInUseError,
+    InvalidArgumentError,
+    OffsetOutOfRangeError,
+    Producer,
+    RecordsDeletedError,
+    UnknownTopicError,
+)
+from tests.integration.client.support import commits, read_all, take, write
+from tests.waiting import wait_for
+
+
+@pytest.fixture
+def topic(admin, address, name):
+    admin.create_topic(name)
+    write(address, name, 10)
+    return name
+
+
+def offsets(records):
+    return [record.offset for record in records]
+
+
+def test_a_group_resumes_after_exactly_what_was_returned(admin, address, topic):
+    with Consumer(address, [topic], group=topic) as consumer:
+        take(consumer, 3)
+    with Consumer(address, [topic], group=topic) as consumer:
+        assert [next(consumer).offset for _ in range(2)] == [3, 4]
+    assert offsets(read_all(address, topic, group=topic)) == [5, 6, 7, 8, 9]
+    assert commits(admin, topic) == [10]
+
+
+def test_an_exception_leaves_the_unfinished_record_uncommitted(admin, address, topic):
+    consumer = Consumer(address, [topic], group=topic, on_revoke=lambda _: consumer.commit())
+    with pytest.raises(ZeroDivisionError), consumer:
+        for record in consumer:
+            1 / (5 - record.offset)
+    assert commits(admin, topic) == [5]
+
+    consumer = Consumer(address, [topic], group=topic)
+    with pytest.raises(ZeroDivisionError):
+        try:
+            1 / (take(consumer, 1)[0].offset - 5)
+        finally:
+            consumer.close()
+    assert commits(admin, topic) == [5]
+
+
+def test_manual_commits_and_rollback(admin, address, topic):
+    with Consumer(address, [topic], group=topic, auto_commit=False) as consumer:
+        take(consumer, 4)
+        consumer.rollback()
+        assert offsets(take(consumer, 6)) == [0, 1, 2, 3, 4, 5]
+        consumer.commit({(topic, 0): 2})
+        consumer.rollback()
+        assert offsets(take(consumer, 3)) == [2, 3, 4]
+        consumer.commit()
+        take(consumer, 2)
+    assert commits(admin, topic) == [5]
+
+
+def test_seeking_by_offset_time_and_edge(admin, address, name):
+    admin.create_topic(name)
+    with Producer(address) as producer:
+        for second in range(10):
+            producer.send(name, b"", timestamp_ms=second * 1000)
+    moment = datetime.fromtimestamp(6.5, UTC)
+    assert offsets(read_all(address, name, start=moment)) == [7, 8, 9]
+    assert offsets(read_all(address, name, start=8)) == [8, 9]
+    with Consumer(address, name, group=name) as consumer:
+        for place, expected in [(4, 4), (moment, 7), ("earliest", 0)]:
+            assert consumer.seek(name, 0, place) == consumer.position(name, 0) == next(consumer).offset == expected
+        assert consumer.seek(name, 0, "latest") == 10
+        with pytest.raises(InvalidArgumentError, match="does not hold partition 1"):
+            consumer.seek(name, 1, 0)
+
+
+def test_reading_to_the_end_ignores_what_comes_later(admin, address, name):
+    admin.create_topic(name, 3)
+    write(address, name, 5, partition=1)
+    with Consumer(address, [name], to_end=True) as consumer:
+        take(consumer, 1)
+        write(address, name, 9)
+        assert not consumer.at_end
+        assert offsets(consumer) == [1, 2, 3, 4]
+        assert consumer.at_end
+
+
+def test_latest_skips_nothing_after_the_first_member_has_begun(admin, address, topic):
+    with Consumer(address, [topic], group=topic, start="latest", auto_commit=False) as first:
+        write(address, topic, 2)
+        assert offsets(take(first, 2)) == [10, 11]
+    assert offsets(read_all(address, topic, group=topic, start="latest")) == [10, 11]
+
+
+def test_paused_partitions_wait_while_others_flow(admin, address, name):
+    admin.create_topic(name, 2)
+    write(address, name, 20)
+    with Consumer(address, [name]) as consumer:
+        (first,) = take(consumer, 1)
+        consumer.pause([(name, first.partition)])
+        assert {record.partition for record in take(consumer, 10)} == {1 - first.partition}
+        assert consumer.poll(0.1) == []
+        consumer.resume()
+        assert offsets(take(consumer, 9)) == list(range(1, 10))
+
+
+def test_falling_behind_retention_names_the_missing_records(admin, address, name):
+    admin.create_topic(name)
+    write(address, name, 500)
+    admin.seek_group(name, name, 10)
+    admin.alter_topic(name, config={"retention.ms": 1})
+    wait_for(lambda: admin.describe_topic(name).partitions[0].log_start_offset == 500, "retention")
+    admin.alter_topic(name, reset_config=["retention.ms"])
+    write(address, name, 1)
+    with Consumer(address, [name], group=name) as consumer:
+        for _ in range(2):
+            with pytest.raises(RecordsDeletedError, match="490 records") as caught:
+                consumer.poll(30)
+            assert (caught.value.offset, caught.value.missing) == (10, 490)
+    assert offsets(read_all(address, name, group=name, skip_deleted=True)) == [500]
+    assert offsets(read_all(address, name)) == [500]
+
+
+@pytest.mark.parametrize("to_end", [False, True])
+def test_a_position_beyond_the_log_is_reported(address, topic, to_end):
+    with Consumer(address, [topic], start=11, skip_deleted=True, to_end=to_end) as consumer:
+        with pytest.raises(OffsetOutOfRangeError, match=r"Offset 11 is beyond the end .* 10"):
+            consumer.poll(30)
+        consumer.seek(topic, 0, 9)
+        assert next(consumer).offset == 9
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_added_partitions_and_a_replaced_topic_are_noticed(admin, address, topic, grouped):
+    with Consumer(address, [topic], group=topic if grouped else None, start="latest") as consumer:
+        admin.alter_topic(topic, partitions=2)
+        write(address, topic, 1, partition=1)
+        assert take(consumer, 1)[0][1:3] == (1, 0)
+        admin.delete_topic(topic)
+        admin.create_topic(topic)
+        write(address, topic, 12, first=100)
+        records = []
+        with pytest.raises(UnknownTopicError, match="was deleted"):
+            while True:
+                records += consumer.poll(30) or pytest.fail("the deletion was not reported")
+        assert [int(r.value) for r in records + take(consumer, 12 - len(records))] == list(range(100, 112))
+
+
+def test_an_unknown_topic_is_named(address):
+    with Consumer(address, ["missing"], group="g") as consumer, pytest.raises(UnknownTopicError, match="missing"):
+        consumer.poll(30)
+
+
+def test_a_partition_is_revoked_and_committed_before_it_is_assigned_again(admin, address, name):
+    admin.create_topic(name, 2)
+    write(address, name, 10)
+    events = []
+
+    def member(who):
+        on_assign, on_revoke = (lambda ps, sign=sign: events.append((who, sign, len(ps))) for sign in "+-")
+        return Consumer(address, [name], group=name, on_assign=on_assign, on_revoke=on_revoke)
+
+    with member("a") as a, member("b") as b:
+        take(a, 10)
+        wait_for(lambda: (events.extend(a.poll(0.02) + b.poll(0.02)), b.assignment())[1], "a partition to move")
+        assert sorted(a.assignment() + b.assignment()) == [(name, 0), (name, 1)]
+        assert b.position(*b.assignment()[0]) == 5
+        assert events == [("a", "+", 2), ("a", "-", 1), ("b", "+", 1)]
+
+
+def test_a_member_over_its_processing_limit_leaves_is_told_and_rejoins(admin, address, topic):
+    with Consumer(address, [topic], group=topic, processing_timeout=1) as consumer:
+        take(consumer, 3)
+        wait_for(lambda: admin.seek_group(topic, topic, 0), "the member to leave")
+        with pytest.raises(FencedError, match="Not committed"):
+            consumer.commit()
+        with pytest.raises(FencedError, match="processing_timeout"):
+            consumer.poll()
+        assert offsets(take(consumer, 3)) == [0, 1, 2]
+
+
+def test_a_static_member_gets_its_partition_back_and_has_no_twin(admin, address, topic):
+    with Consumer(address, [topic], group=topic, instance_id="one", session_timeout=60) as first:
+        take(first, 3)
+        twin = Consumer(address, [topic], group=topic, instance_id="one", session_timeout=0.5)
+        with twin, pytest.raises(GroupInUseError, match="one"):
+            twin.poll(30)
+    assert [member.away for member in admin.describe_group(topic).members] == [True]
+    assert offsets(read_all(address, topic, group=topic, instance_id="one")) == list(range(3, 10))
+
+
+def test_an_asyncio_consumer_loses_nothing_to_cancelled_polls(admin, address, topic):
+    assigned = []
+
+    async def on_assign(partitions):
+        assigned.extend(partitions)
+
+    async def main():
+        records = []
+        async with AsyncConsumer(address, [topic], group=topic, on_assign=on_assign, to_end=True) as consumer:
+            while len(records) < 5:
+                poll = asyncio.ensure_future(consumer.poll(None, 1))
+                await asyncio.wait([poll], timeout=0.0005)
+                records += [] if poll.cancel() else poll.result()
+                await asyncio.wait([poll])
+            return records + [record async for record in consumer]
+
+    assert offsets(asyncio.run(main())) == list(range(10))
+    assert (assigned, commits(admin, topic)) == ([(topic, 0)], [10])
