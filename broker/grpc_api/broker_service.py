@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator
+from typing import Self
 
 from skidway.broker.grpc_api import convert
 from skidway.broker.grpc_api.calls import DEFAULT_TIMEOUT, MAX_TIMEOUT, MAX_WAIT, Context, deadline_of, handler
@@ -73,7 +74,7 @@ class BrokerServicer:
                 await context.write(response)
             room.release()
 
-        async with _Replies() as replies:
+        async with _Replies(context) as replies:
             async for request in requests:
                 _check_not_negative(request, "timeout_ms")
                 _check_count(len(request.batches), "batches")
@@ -102,7 +103,7 @@ class BrokerServicer:
                 )
             await context.write(response)
 
-        async with _Replies() as replies:
+        async with _Replies(context) as replies:
             current: tuple[asyncio.Task[None], Patience] | None = None
             async for request in requests:
                 if current is not None and not current[0].done():
@@ -161,6 +162,15 @@ class BrokerServicer:
 
 class _Replies(asyncio.TaskGroup):
     """The tasks that answer one stream. A failure comes out as itself, not wrapped in a group."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self._context = context
+
+    async def __aenter__(self) -> Self:
+        # Left to the first reply, this could be under way when the stream is aborted, and gRPC would send no status.
+        await self._context.send_initial_metadata(())
+        return await super().__aenter__()
 
     async def __aexit__(self, *exception: object) -> None:
         try:

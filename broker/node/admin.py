@@ -22,7 +22,7 @@ from skidway.internal.v1.users_pb2 import ChangeUser
 from skidway.wire.errors import Code, Fault
 
 _COMMITS_PARTITIONS = 12
-_COMMITS_SETTINGS = {"cleanup.policy": "compact", "segment.bytes": str(8 * 1024 * 1024)}
+_COMMITS_SETTINGS = {"cleanup.policy": "compact", "segment.bytes": str(1024 * 1024)}
 _PRODUCER_ID_BLOCK = 1000
 _JOIN_SECONDS = 3.0
 

@@ -27,7 +27,9 @@ def test_old_records_expire_keys_are_compacted_and_offsets_carry_on(skidway_clus
     with Admin(cluster.address) as admin, Stubs(cluster.nodes[1].address) as api:
         admin.create_topic("timed", config={"retention.ms": 1000})
         admin.create_topic("sized", config={"retention.bytes": 10_000, "segment.bytes": 2000})
-        admin.create_topic("keyed", config={"cleanup.policy": "compact", "delete.retention.ms": 1000})
+        admin.create_topic(
+            "keyed", config={"cleanup.policy": "compact", "delete.retention.ms": 1000, "segment.ms": 1000}
+        )
         api.produce("timed", *[b"expires"] * 10)
         for _ in range(40):
             api.produce("sized", bytes(1000))

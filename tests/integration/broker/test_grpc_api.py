@@ -175,6 +175,16 @@ def test_a_waiting_fetch_over_several_leaders_wakes_for_any_of_them(api, partiti
     requests.put(None)
 
 
+def test_a_bad_request_right_behind_a_good_one_ends_the_stream_with_its_reason(api):
+    topic = create(api)
+    good = pb.FetchStreamRequest(positions=[pb.FetchPosition(topic=topic)])
+    replies = api.broker.FetchStream(iter([good, pb.FetchStreamRequest(max_bytes=-1)]), timeout=30)
+    assert failure(list, replies)[1] == "INVALID_ARGUMENT"
+    good = pb.ProduceStreamRequest(batches=[pb.PartitionBatch(topic="absent")])
+    replies = api.broker.ProduceStream(iter([good, pb.ProduceStreamRequest(timeout_ms=-1)]), timeout=30)
+    assert failure(list, replies)[1] == "INVALID_ARGUMENT"
+
+
 def test_min_bytes_gathers_several_writes_into_one_reply(api):
     topic = create(api)
     request = pb.FetchStreamRequest(positions=[pb.FetchPosition(topic=topic)], min_bytes=3000, max_wait_ms=60_000)
