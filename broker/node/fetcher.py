@@ -56,6 +56,10 @@ class Fetcher:
         self._session_ids = session_ids
         self._held: dict[PartitionKey, float] = {}
         """Partitions whose log has just failed, and when to try them again. They do not hold up the others."""
+        topics = membership.image.topics_by_id
+        self._joining = {key for key in partitions if node_id not in topics[key[0]].partitions[key[1]].isr}
+        """Partitions whose next position may bring this replica into the in-sync set. They are flushed first: the
+        records that it has caught up on are older than flush.ms, so a power cut must no longer be able to take them."""
         self._stopped = False
         self._task = tasks.spawn(self._run())
 
@@ -100,8 +104,8 @@ class Fetcher:
             now = self._env.now()
             self._held = {key: until for key, until in self._held.items() if until > now}
         due = [key for key in unsent if key not in self._held]
-        if flushes := [self._flush(key) for key in due if self.partitions[key].log.needs_flush]:
-            await asyncio.gather(*flushes)
+        if unflushed := [key for key in due if key in self._joining or self.partitions[key].log.needs_flush]:
+            await asyncio.gather(*map(self._flush, unflushed))
         for key in due:
             log, leader_epoch = self.partitions[key]
             if key not in self._held:
@@ -117,6 +121,7 @@ class Fetcher:
     async def _flush(self, key: PartitionKey) -> None:
         try:
             await self.partitions[key].log.flush()
+            self._joining.discard(key)
         except Fault as fault:
             self._hold(key, fault)
 
@@ -131,6 +136,8 @@ class Fetcher:
         except Fault as fault:
             self._hold(key, fault)
             return True
+        if end < update.high_watermark <= log.end_offset:
+            self._joining.add(key)
         if log.end_offset < end:
             report = logger.warning if log.end_offset < watermark else logger.info
             report("log cut to match the leader's", topic=log.topic, partition=key[1], was=end, now=log.end_offset)
