@@ -119,11 +119,12 @@ def change_isr(
 
 
 def release_for_repair(partition: Partition, node: int, sound: Collection[int], min_isr: int) -> Partition:
-    """Let a damaged replica drop records and copy them again, provided that a sound one is in sync.
+    """Let a damaged replica drop records and copy them again, provided that a sound one is complete.
 
+    An eligible one will do: it may never get in sync by itself, if the damage lies in what it has yet to copy.
     The new leader epoch makes the leader forget how far the replica had come.
     """
-    if not any(member in sound for member in partition.isr):
+    if not any(member in sound for member in partition.isr + partition.eligible):
         return partition
     partition = without(partition, node, min_isr)
     return replace(
