@@ -3,13 +3,18 @@ BIN := .venv/bin
 PROTOS := $(shell find protos -name '*.proto' | sort)
 OUT ?= protos
 
-.PHONY: run test chaos test-interop lint generate check-generated clean
+.PHONY: run test simulate chaos test-interop lint generate check-generated clean
 
 run: .venv/run.stamp
 	@$(BIN)/skidway dev --brokers 3
 
 test: .venv/dev.stamp
 	$(BIN)/pytest
+
+# One seed, or FIRST:END. To see a seed unfold: make simulate SEEDS=17 ARGS=--trace
+SEEDS ?= 0:5000
+simulate: .venv/dev.stamp
+	$(BIN)/python -m tests.simulation $(SEEDS) $(ARGS)
 
 # At least 15 minutes and 100 faults. Network faults need root, iproute2 and nftables. Try: make chaos ARGS=--help
 chaos: .venv/dev.stamp
