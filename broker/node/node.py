@@ -60,6 +60,11 @@ class Node:
     def is_ready(self) -> bool:
         return self._running and self.membership.state is BrokerState.LIVE
 
+    @property
+    def is_in_sync(self) -> bool:
+        """Whether the node is ready and has caught up since it started, so that another may now be stopped."""
+        return self.is_ready and self.replicas.has_caught_up
+
     def on_image(self, watcher: Callable[[], None]) -> None:
         """Call `watcher` whenever a new image has been put in force, leaderships included."""
         self._image_watchers.append(watcher)

@@ -35,6 +35,8 @@ class Replicas:
 
     def __init__(self, node_id: int, env: Environment, membership: Membership, tasks: Tasks) -> None:
         self.leaders: dict[PartitionKey, LeaderReplica] = {}
+        self.has_caught_up = False
+        """Once true it stays so, or a lagging follower would take its broker out of a load balancer."""
         self.feeds = Feeds(env, self.leaders, lambda: membership.image)
         self._node_id = node_id
         self._env = env
@@ -70,6 +72,9 @@ class Replicas:
             if partition.leader is not None and partition.leader != self._node_id:
                 followed[partition.leader][key] = Followed(log, partition.leader_epoch)
         self._follow(followed)
+        if not self.has_caught_up and self._node_id in image.live_epochs:
+            own = (p for p in self._held.values() if p.leader is not None and self._node_id in (p.origin or p.replicas))
+            self.has_caught_up = all(self._node_id in partition.isr for partition in own)
         for key in [key for key in self._store.logs if key not in self._held]:
             self._resign(key)
             self._store.delete(key)
