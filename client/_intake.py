@@ -96,7 +96,7 @@ class Intake(Generic[Handle]):
 
     async def _second_look(self, table: Table, run: RunOnIoThread) -> None:
         """Before a record is refused for a limit, makes sure that the limit has not just been raised."""
-        with contextlib.suppress(UnavailableError):
+        with contextlib.suppress(UnavailableError, UnknownTopicError):
             await run(self.sender.learn(table.topic, min(_SECOND_LOOK_TIMEOUT, self._settings.timeout)))
 
     async def put(self, call: One, run: RunOnIoThread) -> Handle:
@@ -122,9 +122,8 @@ class Intake(Generic[Handle]):
         """Raises only if no record was taken. After that, failures go to the handle and to the next flush."""
         topic, keys, values, partition = call
         table = await self._table(topic, run)
-        largest = max(map(len, filter(None, values)), default=0) + max(map(len, filter(None, keys or ())), default=0)
         lacks_keys = table.compacted and (keys is None or None in keys)
-        if lacks_keys or largest + 100 > table.limit or (partition or 0) >= table.count:
+        if lacks_keys or (partition or 0) >= table.count:
             await self._second_look(table, run)
         if partition is not None:
             require_partition(table, partition)
@@ -177,12 +176,16 @@ class Intake(Generic[Handle]):
         run: RunOnIoThread,
     ) -> Batch | None:
         """Adds to `runs`. Returns a refusal if these records and all after them have to be given up."""
-        at = 0
+        at, looked = 0, False
         try:
             while at < len(values):
                 try:
                     runs.append(self.accumulator.append_run(table, partition, keys, values, at, typical))
                 except InvalidRecordError as error:
+                    if not looked:
+                        looked = True
+                        await self._second_look(table, run)
+                        continue
                     runs.append(self._refuse(Batch.refused(error), 1))
                 except NoRoom as full:
                     await run(self.sender.wait_for_room(max(full.size, self._settings.buffer_bytes // 8)))
@@ -222,9 +225,7 @@ class Intake(Generic[Handle]):
             self._working = spawn(self._work_through_backlog())
 
     async def _work_through_backlog(self) -> None:
-        while self._backlog:
-            with self._lock:
-                calls, self._backlog = self._backlog, []
+        while calls := self._take_backlog():
             hopeless: dict[str, Batch] = {}  # Saves each call from waiting out the same timeout in turn.
             for number, (call, handle, _) in enumerate(calls, 1):
                 refusal = hopeless.get(call.topic) or await self._put_deferred(call, handle, hopeless)
@@ -238,6 +239,11 @@ class Intake(Generic[Handle]):
                 gate = self._gates.pop(0)
             gate.future.set_result(None)
         self._working = None
+
+    def _take_backlog(self) -> list[tuple[One | Many, OneRecord | ManyRecords, int]]:
+        with self._lock:  # `defer` wakes this thread before it has added its call.
+            calls, self._backlog = self._backlog, []
+        return calls
 
     async def _put_deferred(
         self, call: One | Many, handle: OneRecord | ManyRecords, hopeless: dict[str, Batch]

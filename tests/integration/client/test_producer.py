@@ -1,5 +1,6 @@
 import asyncio
 import os
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from kafka.partitioner import murmur2
 
 from skidway.client import (
     AsyncProducer,
+    BufferFullError,
     ClosedError,
     DeliveryError,
     InvalidArgumentError,
@@ -184,3 +186,19 @@ def test_an_asyncio_producer_keeps_order_through_a_full_buffer(admin, address, n
 
     asyncio.run(main())
     assert values(address, name) == [b"%d" % n for n in range(6000)]
+
+
+def test_an_asyncio_producer_that_is_never_awaited_is_bounded(admin, address, name):
+    admin.create_topic(name)
+    held = threading.Event()
+
+    async def main():
+        async with AsyncProducer(address, buffer_bytes=10_000, partitioner=lambda *_: held.wait(30) - 1) as producer:
+            for _ in range(2):
+                producer.send(name, b"x" * 4000)
+            with pytest.raises(BufferFullError, match="wait_for_room"):
+                producer.send(name, b"x" * 4000)
+            held.set()
+
+    asyncio.run(main())
+    assert len(values(address, name)) == 2
