@@ -1,6 +1,6 @@
 """A cluster of `skidway serve` processes, on loopback or each on its own host of a `Network`, and what must hold of it.
 
-It is reached through the `skidway` command alone, because only a process on one of the hosts can reach the others.
+It is reached through other processes, because only one that runs on one of the hosts can reach the others.
 """
 
 import hashlib
@@ -8,7 +8,9 @@ import json
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 from skidway.broker.testing._ports import reserve_port
 from tests.integration.broker.serving import SKIDWAY, clean_environment
@@ -100,6 +102,7 @@ class Servers:
     def __init__(self, directory, count=3, network=None, program=(SKIDWAY,)):
         self.network = network
         self._cleanup = ExitStack()
+        self._probe = None
         addresses = {node: self._address(node) for node in range(1, count + 1)}
         voters = ",".join(f"{node}@{address}" for node, address in addresses.items())
         self.bootstrap = ",".join(addresses.values())
@@ -113,6 +116,7 @@ class Servers:
             self._cleanup.callback(server.discard)
         try:
             self.start(self.nodes)
+            wait_for(self._all_live, "every node to see all of them live")
         except BaseException:
             self._cleanup.close()
             raise
@@ -148,11 +152,16 @@ class Servers:
             command, input=stdin, capture_output=True, text=True, timeout=120, env=clean_environment()
         )
 
-    def partitions(self, topic, **where):
-        """As `skidway topic describe` has them; none while it fails."""
-        done = self.run("topic", "describe", topic, "--json", **where)
-        assert "Traceback" not in done.stderr, done.stderr
-        return json.loads(done.stdout)["partitions"] if done.returncode == 0 else []
+    def partitions(self, topic, through=None):
+        """As `skidway topic describe` has them; none while that fails."""
+        if self._probe is None:
+            command = [*self._enter(CLIENT), sys.executable, "-P", str(Path(__file__).with_name("probe.py"))]
+            probe = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=clean_environment()
+            )
+            self._probe = self._cleanup.enter_context(probe)
+        print(self.nodes[through].address if through else self.bootstrap, topic, file=self._probe.stdin, flush=True)
+        return json.loads(self._probe.stdout.readline())
 
     def wait_until_in_sync(self, topic, timeout=90):
         def in_sync():
@@ -178,6 +187,11 @@ class Servers:
             return partitions if same else Unmet([partitions, held])
 
         return wait_for(identical, f"the replicas of {topic} to be identical")
+
+    def _all_live(self):
+        self.check()
+        logs = [server.log() for server in self.nodes.values()]
+        return all(f'"broker": {node}, "state": "live"' in log for node in self.nodes for log in logs)
 
     def _enter(self, host):
         return [*_TETHER, *(self.network.enter(host) if self.network else [])]
