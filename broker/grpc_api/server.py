@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
+import structlog
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -18,6 +19,7 @@ from skidway.broker.grpc_api.calls import Context, handler
 from skidway.broker.grpc_api.capacity import Capacity
 from skidway.broker.grpc_api.groups import GroupServicer
 from skidway.broker.grpc_api.network import MAX_MESSAGE_BYTES, GrpcNetwork
+from skidway.broker.grpc_api.peer_checks import objection
 from skidway.broker.grpc_api.router import Router
 from skidway.broker.grpc_api.tls import server_credentials
 from skidway.broker.node.node import Node
@@ -50,16 +52,24 @@ _OPTIONS = (
     ("grpc.keepalive_time_ms", 60_000),
 )
 _STOP_GRACE_SECONDS = 0.1
+_COMPLAINT_SECONDS = 30.0
+
+log = structlog.get_logger()
 
 
 class _PeerServicer:
     def __init__(self, node: Node) -> None:
         self._node = node
+        self._quiet_until = float("-inf")
 
     @handler
     async def Link(self, requests: AsyncIterator[peer_pb2.LinkRequest], context: Context) -> peer_pb2.LinkResponse:
         async for request in requests:
-            self._node.receive(request)
+            if (reason := objection(request)) is None:
+                self._node.receive(request)
+            elif self._node.env.now() >= self._quiet_until:
+                self._quiet_until = self._node.env.now() + _COMPLAINT_SECONDS
+                log.error("dropping a malformed message", sender=request.sender, source=context.peer(), reason=reason)
         return peer_pb2.LinkResponse()
 
     @handler
