@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 from datetime import UTC, datetime
 
 import pytest
@@ -13,6 +14,7 @@ from skidway.client import (
     Producer,
     RecordsDeletedError,
     UnknownTopicError,
+    _reader,
 )
 from tests.integration.client.support import commits, read_all, take, write
 from tests.waiting import wait_for
@@ -175,6 +177,46 @@ def test_a_partition_is_revoked_and_committed_before_it_is_assigned_again(admin,
         assert sorted(a.assignment() + b.assignment()) == [(name, 0), (name, 1)]
         assert b.position(*b.assignment()[0]) == 5
         assert events == [("a", "+", 2), ("a", "-", 1), ("b", "+", 1)]
+
+
+def test_a_busy_member_keeps_its_partitions_while_the_group_grows_round_it(admin, address, name):
+    admin.create_topic(name, 12)
+    records = []
+
+    def shares(members):
+        for member in members:
+            records.extend(member.poll(0))
+        return [len(member.assignment()) for member in members]
+
+    with contextlib.ExitStack() as stack:
+        members = [stack.enter_context(Consumer(address, [name], group=name)) for _ in range(12)]
+        wait_for(lambda: shares(members[:2]) == [6, 6], "two members to share")
+        busy, others = members[0], members[1:]
+        kept = busy.assignment()
+        wait_for(lambda: max(now := shares(others)) == 1 and sum(now) == 6, "the other half to be shared out")
+        write(address, name, 12)
+        wait_for(lambda: shares(others) and len(records) == 6, "the other half to flow")
+        assert {record[:2] for record in records}.isdisjoint(kept)
+        wait_for(lambda: shares(members) == [1] * 12 and len(records) >= 12, "the group to settle")
+    assert sorted(int(record.value) for record in records) == list(range(12))
+
+
+def test_records_taken_by_an_interrupted_poll_are_not_committed(admin, address, name, monkeypatch):
+    admin.create_topic(name)
+    with Producer(address, compression="lz4", batch_bytes=1) as producer:
+        producer.send_many(name, [b"first", b"second"])
+    decode = _reader.decode_records
+
+    def interrupted(batches, topic, partition, offset):
+        if offset:
+            raise KeyboardInterrupt
+        return decode(batches, topic, partition, offset)
+
+    monkeypatch.setattr(_reader, "decode_records", interrupted)
+    with Consumer(address, [name], group=name) as consumer:
+        with pytest.raises(KeyboardInterrupt):
+            consumer.poll(30)
+        assert consumer.position(name, 0) == 0
 
 
 def test_a_member_over_its_processing_limit_leaves_is_told_and_rejoins(admin, address, topic):

@@ -1,5 +1,6 @@
 """Clients in programs that exit, fork, crash, freeze and are interrupted."""
 
+import shutil
 import signal
 
 import pytest
@@ -104,6 +105,32 @@ def test_a_frozen_member_cannot_commit_and_joins_again(admin, address, name):
             take(other, 7)
         member.send_signal(signal.SIGCONT)
         assert member.communicate("\n", timeout=60)[0] == "refused 7\n"
+
+
+def test_ctrl_c_ends_a_waiting_consumer_which_commits_and_leaves(admin, address, name):
+    admin.create_topic(name)
+    write(address, name, 3)
+    source = """
+        with Consumer(argv[0], argv[1], group=argv[1], session_timeout=600) as consumer:
+            list(consumer)
+    """
+    with program(source, address, name) as process:
+        wait_for(lambda: commits(admin, name) == [3], "auto-commit")
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=30)[1].endswith("KeyboardInterrupt\n")
+    assert admin.describe_group(name).members == []
+
+
+def test_a_producer_does_not_carry_its_identity_into_a_new_cluster_at_the_same_address(skidway_broker):
+    producer = Producer(skidway_broker.address, timeout=3)
+    wait_for(lambda: producer.send("t", b"old").result(), "the first record")
+    skidway_broker.kill()
+    shutil.rmtree(skidway_broker.data_dir)
+    skidway_broker.start()
+    producer.send("t", b"new")
+    with pytest.raises(DeliveryError, match="make a new client"):
+        producer.close()
+    assert read_all(skidway_broker.address, "t") == []
 
 
 @pytest.mark.parametrize("fault", ["kill", "pause"])

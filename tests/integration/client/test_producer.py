@@ -6,7 +6,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from kafka.partitioner import murmur2
 
 from skidway.client import (
     AsyncProducer,
@@ -21,6 +20,7 @@ from skidway.client import (
     UnavailableError,
     UnknownTopicError,
 )
+from skidway.wire.partitioner import pure_murmur2
 from tests.integration.client.support import read_all
 
 
@@ -44,7 +44,8 @@ def test_null_empty_and_repeated_headers_round_trip(admin, address, name):
 def test_keys_go_where_kafka_sends_them(admin, address, name):
     admin.create_topic(name, 12)
     keys = ["", "ключ", "鍵", *map(str, range(997))]
-    expected = [(murmur2(key.encode()) & 0x7FFFFFFF) % 12 for key in keys]
+    expected = [(pure_murmur2(key.encode()) & 0x7FFFFFFF) % 12 for key in keys]
+    assert expected[0] == 9  # An empty key is hashed, as by Kafka's Java client.
     with Producer(address) as producer:
         singly = [producer.send(name, b"", key=key) for key in keys]
         together = producer.send_many(name, keys, keys=keys)
