@@ -18,8 +18,6 @@ from skidway.wire.errors import Code, Fault
 
 _READ, _WRITE, _ADMIN, _DESCRIBE = Action.READ, Action.WRITE, Action.ADMIN, Action.DESCRIBE
 _TOPIC, _GROUP, _CLUSTER = Resource.TOPIC, Resource.GROUP, Resource.CLUSTER
-_NO_TOPIC = ""
-"""Put in the place of a denied topic. The handler fails that part alone, and the reply keeps its shape."""
 _T = TypeVar("_T")
 
 
@@ -63,12 +61,13 @@ class Rule:
         return {index: denied[name] for index, name in enumerate(names) if name in denied} if denied else {}
 
     def _blank(self, action: Action, parts: MutableSequence[Any]) -> dict[int, Fault]:
+        """A blank part names no topic, so the handler fails it alone, and the reply keeps its shape."""
         denials = self._denials(action, (part.topic for part in parts))
         for index in denials:
             parts[index].Clear()
         return denials
 
-    async def _guard_creation(self, topics: Iterable[str]) -> None:
+    def _guard_creation(self, topics: Iterable[str]) -> None:
         """For a handler that creates a missing topic."""
         node = self._call.node
         if node.config.auto_create_topics:
@@ -103,7 +102,7 @@ def _keep(items: MutableSequence[_T], wanted: Callable[[_T], bool]) -> None:
 class _Produce(Rule):
     async def admit(self, request: broker_pb2.ProduceRequest) -> None:
         self._need(_WRITE, _TOPIC, request.topic)
-        await self._guard_creation([request.topic])
+        self._guard_creation([request.topic])
 
 
 class _Fetch(Rule):
@@ -159,7 +158,7 @@ class _Metadata(Rule):
             await self._create([n for n in self._topics if n not in node.image.topics and self._may(_ADMIN, _TOPIC, n)])
         request.auto_create = False
         for index in self._denied:
-            request.topics[index] = _NO_TOPIC
+            request.topics[index] = ""
 
     def screen(self, response: broker_pb2.MetadataResponse) -> None:
         _deny(response.topics, self._denied)
@@ -225,7 +224,7 @@ class _Subscribe(Rule):
         if self._asked is None and request.HasField("subscription"):
             self._asked = request.subscription
             self.review()
-            await self._guard_creation(request.subscription.topics)
+            self._guard_creation(request.subscription.topics)
 
     def screen(self, response: group_pb2.SubscribeResponse) -> None:
         if response.HasField("delivery"):

@@ -15,7 +15,7 @@ import secrets
 from collections.abc import Awaitable, Callable
 from enum import Enum, auto
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import structlog
 
@@ -31,6 +31,7 @@ _CHECKS_AT_ONCE = 2
 _MAX_WAITING_CHECKS = 500
 _CATCH_UP_SECONDS = 3.0
 _REFUSALS_LOGGED_PER_SECOND = 5
+_T = TypeVar("_T")
 
 log = structlog.get_logger()
 
@@ -61,6 +62,7 @@ class Guard:
         self._keyring = keyring
         self._pepper = secrets.token_bytes(32)
         self._logins: dict[bytes, tuple[Caller, float]] = {}
+        self._wrong: dict[bytes, bytes] = {}
         self._turn = asyncio.Semaphore(_CHECKS_AT_ONCE)
         self._waiting = 0
         self._refusals = (0, 0)
@@ -103,7 +105,8 @@ class Guard:
                 raise self.refused(_ended(member))
             return member
         if scheme == "bearer":
-            return await self._remembered(b"proof " + value.encode(errors="replace"), partial(self._by_proof, value))
+            key = self._key(b"proof " + value.encode(errors="replace"))
+            return await self._remembered(key, partial(self._by_proof, value))
         if scheme != "basic":
             raise self.refused(_ended(ANONYMOUS))
         try:
@@ -116,11 +119,16 @@ class Guard:
         async def verify() -> tuple[Caller, float]:
             verifier, caller = self._verifier(name, HASHES[0])
             if not await self._node.env.offload(partial(verifier.accepts, secret)):
+                _put(self._wrong, key, caller.stamp)
                 raise self.wrong_secret(name)
             return caller, math.inf
 
         await self._catch_up(name)
-        return await self._remembered(b"secret %d %b%b" % (len(name.encode()), name.encode(), secret), verify)
+        key = self._key(b"secret %d %b%b" % (len(name.encode()), name.encode(), secret))
+        # A client that is left running with an old secret would otherwise cost a hash for each retry.
+        if key in self._wrong and self._wrong[key] == self._verifier(name, HASHES[0])[1].stamp:
+            raise self.wrong_secret(name)
+        return await self._remembered(key, verify)
 
     async def by_certificate(self, name: str) -> Caller:
         """For the common name of a certificate that has been verified."""
@@ -206,9 +214,12 @@ class Guard:
         except Fault as fault:
             raise self.refused(fault) from None
 
-    async def _remembered(self, credential: bytes, verify: Callable[[], Awaitable[tuple[Caller, float]]]) -> Caller:
+    def _key(self, credential: bytes) -> bytes:
+        """What is kept in the place of a credential."""
+        return hashlib.blake2b(credential, key=self._pepper, digest_size=32).digest()
+
+    async def _remembered(self, key: bytes, verify: Callable[[], Awaitable[tuple[Caller, float]]]) -> Caller:
         """The slow check is made once for each credential, not for each call."""
-        key = hashlib.blake2b(credential, key=self._pepper, digest_size=32).digest()
         caller = self._recall(key)
         if caller is None:
             if self._waiting >= _MAX_WAITING_CHECKS:
@@ -218,9 +229,8 @@ class Guard:
                 async with self._turn:
                     caller = self._recall(key)
                     if caller is None:
-                        caller, _ = self._logins[key] = await verify()
-                        if len(self._logins) > _REMEMBERED_LOGINS:
-                            del self._logins[next(iter(self._logins))]
+                        caller, until = await verify()
+                        _put(self._logins, key, (caller, until))
             finally:
                 self._waiting -= 1
         return await self.by_certificate(caller.name) if caller.method is Method.CERTIFICATE else caller
@@ -255,6 +265,12 @@ class Guard:
     def _notify(self) -> None:
         for watcher in list(self._watchers):
             watcher()
+
+
+def _put(table: dict[bytes, _T], key: bytes, value: _T) -> None:
+    table[key] = value
+    if len(table) > _REMEMBERED_LOGINS:
+        del table[next(iter(table))]
 
 
 def _ended(caller: Caller) -> Fault:

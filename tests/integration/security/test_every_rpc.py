@@ -1,0 +1,143 @@
+"""Walks every RPC of every proto file, so that a new one fails here until it has a rule and a row below."""
+
+import functools
+import importlib
+import pkgutil
+
+import grpc
+import pytest
+from google.protobuf import message_factory
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+import skidway.internal.v1
+import skidway.v1
+from skidway.broker.grpc_api.access_rules import RULES
+from skidway.v1 import access_pb2 as access
+from skidway.v1 import admin_pb2 as admin
+from skidway.v1 import broker_pb2 as broker
+from skidway.v1 import group_pb2 as group
+from tests.integration.security.support import METHODS, basic, path_of, permission, produce
+
+EVERY = [
+    method
+    for package in (skidway.v1, skidway.internal.v1)
+    for module in pkgutil.iter_modules(package.__path__, package.__name__ + ".")
+    if module.name.endswith("_pb2")
+    for service in importlib.import_module(module.name).DESCRIPTOR.services_by_name.values()
+    for method in service.methods
+]
+MEMBERS_ONLY = ["/skidway.v1.ReplicationService/Replicate", "/skidway.internal.v1.PeerService/Link"]
+
+READ, WRITE, MEMBER, OWNER = "read topic walk", "write topic walk", "read group walk", "admin group walk*"
+CLUSTER = ["admin cluster"]
+NEEDS = [
+    (produce("walk", b"v"), [WRITE]),
+    (broker.FetchRequest(topic="walk"), [READ]),
+    (broker.ProduceStreamRequest(batches=[{"topic": "walk"}], leader_only=True), [WRITE]),
+    (broker.FetchStreamRequest(positions=[{"topic": "walk"}], leader_only=True), [READ]),
+    (broker.MetadataRequest(topics=["walk"]), [READ]),
+    (broker.ListOffsetsRequest(queries=[{"topic": "walk"}], leader_only=True), [READ]),
+    (broker.CreateProducerRequest(), [WRITE]),
+    (group.HeartbeatRequest(group="walk", topics=["walk"], leader_only=True), [MEMBER, READ]),
+    (group.CommitRequest(group="walk", offsets=[{"topic": "walk"}]), [MEMBER, READ]),
+    (group.ListCommitsRequest(group="walk", topics=["walk"]), [MEMBER, READ]),
+    (group.SubscribeRequest(subscription={"group": "walk", "topics": ["walk"]}), [MEMBER, READ]),
+    (admin.CreateTopicRequest(name="walk"), ["admin topic walk*"]),
+    (admin.AlterTopicRequest(name="walk-absent"), ["admin topic walk*"]),
+    (admin.DeleteTopicRequest(name="walk-absent"), ["admin topic walk*"]),
+    (admin.DescribeTopicRequest(name="walk"), [WRITE]),
+    (admin.DescribeClusterRequest(), ["read cluster"]),
+    (admin.ForceElectionRequest(topic="walk"), CLUSTER),
+    (admin.RebalanceRequest(dry_run=True), CLUSTER),
+    (admin.DrainRequest(node_id=99, dry_run=True), CLUSTER),
+    (admin.ListMovesRequest(), ["read cluster"]),
+    (admin.CancelMovesRequest(), CLUSTER),
+    (admin.DescribeGroupRequest(name="walk"), [MEMBER]),
+    (admin.SeekGroupRequest(name="walk", topic="walk", offset=0, dry_run=True), [OWNER, READ]),
+    (admin.DeleteGroupRequest(name="walk-absent"), [OWNER]),
+    (access.CreateUserRequest(name="walker", certificate=True), CLUSTER),
+    (access.AlterUserRequest(name="absent", certificate=True), CLUSTER),
+    (access.DeleteUserRequest(name="absent"), CLUSTER),
+    (access.ListUsersRequest(), CLUSTER),
+    (access.GrantRequest(user="absent", permissions=[permission(READ)]), CLUSTER),
+    (access.RevokeRequest(user="absent", permissions=[permission(READ)]), CLUSTER),
+]
+LISTINGS = [admin.ListTopicsRequest(include_internal=True), admin.ListGroupsRequest()]
+ELSEWHERE = [
+    f"{action} {kind} other*" for kind in ("topic", "group") for action in ("read", "admin")
+]  # Everyone has these, and they must help nobody.
+ALL_BUT = {
+    READ: ["write topic walk", "admin topic walk*", "read cluster"],
+    WRITE: [READ, "admin topic walk*", "read cluster"],
+    "admin topic walk*": [READ, WRITE, "read cluster"],
+    MEMBER: [OWNER, READ, "read cluster"],
+    OWNER: [MEMBER, READ, "read cluster"],
+    "admin cluster": ["admin topic *", "admin group *", "read cluster"],
+}
+ONLY_DESCRIBE = ("Metadata", "ListOffsets", "ListCommits", "DescribeTopic", "DescribeGroup")
+
+
+@pytest.fixture(scope="module")
+def holder(stubs):
+    """The header of a user with these permissions."""
+    stubs.topic("walk", b"v")
+    stubs.call(stubs.admin, group.CommitRequest(group="walk", offsets=[{"topic": "walk"}]))
+    return functools.cache(lambda *permissions: basic(stubs.user(*ELSEWHERE, *permissions)))
+
+
+def is_denied(stubs, header, request):
+    try:
+        return "ERROR_CODE_PERMISSION_DENIED" in str(stubs.call(header, request))
+    except grpc.RpcError as error:
+        assert error.code() not in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.INTERNAL)
+        return error.code() is grpc.StatusCode.PERMISSION_DENIED
+
+
+def empty(method):
+    return message_factory.GetMessageClass(method.input_type)()
+
+
+def test_every_rpc_is_for_members_or_has_a_rule_and_a_row():
+    rows = [path_of(METHODS[request.DESCRIPTOR.full_name]) for request in [*(row[0] for row in NEEDS), *LISTINGS]]
+    assert sorted(rows) == sorted(RULES)
+    assert sorted([*rows, *MEMBERS_ONLY]) == sorted(map(path_of, EVERY))
+
+
+@pytest.mark.parametrize("method", EVERY, ids=path_of)
+def test_no_rpc_answers_without_good_credentials(stubs, method):
+    for header in (None, basic("admin"), basic("absent"), "Bearer member." + "0" * 64, "Bearer x", "Basic !", "Other"):
+        assert stubs.status(header, empty(method), method=method) is grpc.StatusCode.UNAUTHENTICATED
+
+
+@pytest.mark.parametrize("method", [method for method in EVERY if path_of(method) not in RULES], ids=path_of)
+def test_an_rpc_without_a_rule_is_closed_even_to_the_administrator(stubs, method):
+    assert stubs.status(stubs.admin, empty(method), method=method) is grpc.StatusCode.PERMISSION_DENIED
+
+
+@pytest.mark.parametrize(("message", "needs"), NEEDS, ids=[row[0].DESCRIPTOR.name for row in NEEDS])
+def test_an_rpc_takes_each_of_its_permissions_and_no_other(stubs, holder, message, needs):
+    for missing in needs:
+        assert is_denied(stubs, holder(*(need for need in needs if need != missing)), message)
+    if needs[0] in ALL_BUT and not message.DESCRIPTOR.name.startswith(ONLY_DESCRIBE):
+        assert is_denied(stubs, holder(*ALL_BUT[needs[0]]), message)
+    assert not is_denied(stubs, holder(*needs), message)
+
+
+def test_listings_show_only_what_the_caller_may_see(stubs, holder):
+    def seen(header):
+        topics, groups = (stubs.call(header, request) for request in LISTINGS)
+        return [t.name for t in topics.topics], {g.name: list(g.topics) for g in groups.groups}
+
+    assert seen(holder()) == ([], {})
+    assert seen(holder(READ)) == (["walk"], {})
+    assert seen(holder(MEMBER)) == ([], {"walk": []})
+    assert seen(holder(MEMBER, READ)) == (["walk"], {"walk": ["walk"]})
+    assert seen(holder("read cluster"))[0] == seen(stubs.admin)[0] != ["walk"]
+    for request in (admin.DescribeGroupRequest(name="walk"), group.ListCommitsRequest(group="walk")):
+        assert 'topic: "walk"' in str(stubs.call(holder(MEMBER, READ), request))
+        assert "topic" not in str(stubs.call(holder(MEMBER), request))
+
+
+def test_health_checks_need_no_credentials(stubs):
+    reply = health_pb2_grpc.HealthStub(stubs.channels[1]).Check(health_pb2.HealthCheckRequest(), timeout=30)
+    assert reply.status == reply.SERVING
