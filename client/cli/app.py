@@ -58,6 +58,7 @@ _COMMANDS = {
     "produce": ("produce:produce", _PRODUCE),
     "consume": ("consume:consume", _CONSUME),
     "verify": ("verify.command:verify", _VERIFY),
+    "bench": ("bench:bench", "Measure a cluster's throughput and latency, from this machine."),
     "group": ("group:app", "Inspect consumer groups, and move their commits."),
     "cluster": ("cluster:app", "See the brokers and their health, and move replicas between them."),
 }

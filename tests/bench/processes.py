@@ -1,0 +1,69 @@
+"""Server processes, and what Linux says that they have used."""
+
+import os
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+
+def wait_for(condition, what, seconds=90.0, step=0.05):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {seconds:g} s for {what}")
+        time.sleep(step)
+    return result
+
+
+def cpu_seconds(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def peak_mib(pid):
+    """The most resident memory since the process began, or since `forget_peak`."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
+
+
+def forget_peak(pid):
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+
+
+class Server:
+    def __init__(self, command, port, log):
+        self.port = port
+        self.log = log
+        self._command = [str(word) for word in command]
+        self._process = None
+
+    @property
+    def pid(self):
+        """None while it is down."""
+        return self._process.pid if self._process and self._process.poll() is None else None
+
+    def launch(self):
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("SKIDWAY_")}
+        with self.log.open("ab") as log:
+            self._process = subprocess.Popen(
+                self._command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
+            )
+
+    def await_port(self):
+        def listens():
+            if self.pid is None:
+                raise RuntimeError(f"{self._command[0]} exited: {self.log.read_text(errors='replace')[-600:]}")
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+        wait_for(listens, f"port {self.port} to open", step=0.005)
+
+    def stop(self):
+        self._process.terminate()
+        self._process.wait(60)
+
+    def kill(self):
+        if self._process:
+            self._process.kill()
+            self._process.wait()

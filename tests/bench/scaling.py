@@ -1,0 +1,128 @@
+"""Checks that Skidway's cost grows no faster than the job."""
+
+import os
+import time
+from contextlib import closing
+from functools import partial
+
+from tests.bench import rows
+from tests.bench.processes import cpu_seconds, peak_mib
+from tests.bench.session import Job, run_job, usage
+
+_BULK = {"bulk": True}
+
+
+def _alone(session):
+    session.close(lambda system: system.name != "skidway")
+    return session.system("skidway", 3)
+
+
+def _fill(system, topic, size=1024, **until):
+    return run_job("write", client="skidway", address=system.address(), topic=topic, size=size, settings=_BULK, **until)
+
+
+def partitions(session):
+    count = session.scale.partitions
+
+    def write():
+        _alone(session)
+        return rows.like_bulk(session, "wide", partitions=count)
+
+    def idle():
+        system = _alone(session)
+        with system.topic(count) as topic:
+            _fill(system, topic, 100, records=1)
+            time.sleep(session.scale.seconds)  # For the first flush.
+            session.settle()
+            began, before = time.monotonic(), [cpu_seconds(pid) for pid in system.pids()]
+            time.sleep(2 * session.scale.seconds)
+            busiest = max(cpu_seconds(pid) - cpu for pid, cpu in zip(system.pids(), before, strict=True))
+            return {"core_percent": 100 * busiest / (time.monotonic() - began)}
+
+    session.alternate(
+        {
+            "wide/3/skidway": write,
+            "wide-idle/3/skidway": idle,
+            "wide-kill/3/skidway": partial(rows.stall, session, "skidway", True, count),
+        }
+    )
+
+
+def data(session):
+    def measure(records):
+        session.close()
+        with closing(session.prepare("skidway", 1, kafka_port=False)) as system:
+            system.start()
+            system.create_topic("stored", 1, {})
+            _fill(system, "stored", records=records)
+            node = system.nodes[1]
+            node.stop()
+            began = time.monotonic()
+            system.start()
+            run = {"restart_s": rows.first_record(system, "stored") - began}
+            run |= run_job("seek", address=system.address(), topic="stored", records=records, times=40)
+            return run | {"peak_mib": peak_mib(node.pid)}
+
+    records = session.scale.stored_records
+    session.alternate(
+        {"stored/1/skidway": partial(measure, records), "stored-tenfold/1/skidway": partial(measure, records * 10)}
+    )
+
+
+def consumers(session):
+    def measure(count):
+        system = _alone(session)
+        with system.topic() as topic:
+            session.settle()
+            records = max(3, round(session.scale.seconds * 6))
+            where = {"address": system.address(), "topic": topic, "broker_pids": system.pids()}
+            return run_job("fan_out", **where, consumers=count, count=records)
+
+    many = session.scale.consumers
+    session.alternate({"few/3/skidway": partial(measure, many // 10), "many/3/skidway": partial(measure, many)})
+
+
+def old_reader(session):
+    def measure():
+        system = _alone(session)
+        with system.topic() as live, system.topic() as old:
+            stored = _fill(system, old, records=session.scale.stored_records * 2)["tally"][0]
+            session.settle()
+            for path in system.directory.glob(f"*/logs/{old}/*/*.log"):
+                with path.open("rb") as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            steady = {"address": system.address(), "topic": live, "rate": 1000}
+            steady["count"] = round(session.scale.seconds * 1000)
+            run = {"alone_p99_ms": run_job("acknowledge", **steady)["p99_ms"]}
+            with Job("catch_up", address=system.address(), topic=old, records=stored) as reader:
+                reader.await_ready()
+                run |= run_job("acknowledge", **steady)
+                return run | reader.result()
+
+    session.alternate({"old-reader/3/skidway": measure})
+
+
+def saturation(session):
+    def measure():
+        system = _alone(session)
+
+        def logged(event):
+            return sum(node.log.read_text().count(event) for node in system.nodes.values())
+
+        def changes(topic):
+            with system.admin() as admin:
+                epochs = sum(partition.leader_epoch for partition in admin.describe_topic(topic).partitions)
+            return epochs + logged("controller changed"), logged("in-sync set changed")
+
+        with system.topic(config={"retention.bytes": str(128 << 20), "segment.bytes": str(64 << 20)}) as topic:
+            run, before = {}, changes(topic)
+            with usage(system, run):
+                run |= _fill(system, topic, seconds=session.scale.saturation_seconds)
+            after = changes(topic)
+            with system.admin() as admin:  # Retention has taken most of the records, so only their number is checked.
+                stored = sum(partition.high_watermark for partition in admin.describe_topic(topic).partitions)
+        if stored != run["tally"][0]:
+            raise RuntimeError(f"{run['tally'][0]} records were acknowledged and {stored} were stored")
+        return run | {"elections": after[0] - before[0], "isr_changes": after[1] - before[1]}
+
+    session.alternate({"saturation/3/skidway": measure}, runs=1)

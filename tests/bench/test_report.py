@@ -1,0 +1,75 @@
+"""How the benchmark records its runs and judges them."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.bench import report
+from tests.bench.session import Scale, Session
+
+
+def results(**runs):
+    runs = {key.replace("_", "/"): value for key, value in runs.items()}
+    common = {"hardware": "2 cores", "versions": {}, "settings": {}, "compiled": True, "scale": {"runs": 3}}
+    return common | {"runs": runs}
+
+
+def row(text, label):
+    return next(line for line in text.splitlines() if line.startswith(f"| {label}")).strip("| ").split(" | ")[1:]
+
+
+def launches(*seconds):
+    return [{"launch_s": value} for value in seconds]
+
+
+@pytest.mark.parametrize(
+    ("ours", "cells"),
+    [
+        (launches(1, 90, 2), ["2 s", "8", "", "0.25x", "≤ 0.25x", "met"]),
+        (launches(3, 0.1, 3), ["3 s", "8", "", "0.38x", "≤ 0.25x", "**missed**"]),
+        ([*launches(1, 1), {"failed": "no"}], ["failed", "8", "", "", "≤ 0.25x", "failed"]),
+        ([], ["8", "", "", "≤ 0.25x", "not measured"]),
+    ],
+)
+def test_a_row_is_judged_by_its_medians_unless_a_run_failed(ours, cells):
+    text = report.tables(results(launch_1_skidway=ours, launch_1_kafka=launches(7, 8, 9)))
+    assert row(text, "8.")[-len(cells) :] == cells
+
+
+def test_bulk_writes_are_compared_with_kafkas_faster_way():
+    given = results(bulk_3_skidway=[{"per_s": 600}], bulk_3_kafka=[{"per_s": 200}], send_3_kafka=[{"per_s": 400}])
+    assert report.judge(given, report.THREE_BROKERS[1]) == (600, 400, 1.5, "**missed**")
+
+
+def test_only_the_results_in_the_page_are_rewritten(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"before\n{report.BEGIN}\nstale\n{report.END}\nafter\n")
+    report.rewrite(results(launch_1_skidway=launches(1), launch_1_kafka=launches(8)), page)
+    text = page.read_text()
+    assert text.startswith("before\n") and text.endswith("\nafter\n") and "stale" not in text and "2 cores" in text
+    assert "8.00x" in ElementTree.parse(tmp_path / "page.svg").getroot().itertext()
+    assert report.BEGIN in (report.DOCS / "performance.md").read_text()
+
+
+def test_a_failure_is_saved_the_run_goes_on_and_resuming_takes_only_what_is_missing(tmp_path):
+    path, calls = tmp_path / "results.json", []
+
+    def measure(name):
+        calls.append(name)
+        if len(calls) == 1:
+            raise RuntimeError("broken")
+        return {"figure": len(calls)}
+
+    def run(so_far, resume):
+        session = Session(path, so_far, Scale(runs=2), ["skidway", "kafka"], tmp_path, resume)
+        session.alternate({f"w/3/{name}": lambda name=name: measure(name) for name in ("skidway", "kafka", "nats")})
+        return json.loads(path.read_text())
+
+    first = run(results(), resume=False)
+    assert calls == ["skidway", "kafka", "skidway", "kafka"]
+    assert first["runs"]["w/3/skidway"] == [{"failed": "RuntimeError: broken"}, {"figure": 3}]
+    assert run(first, resume=True)["runs"] == {
+        "w/3/skidway": [{"figure": 3}, {"figure": 5}],
+        "w/3/kafka": [{"figure": 2}, {"figure": 4}],
+    }
