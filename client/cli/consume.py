@@ -87,6 +87,7 @@ def consume(
         sink = Sink(_STDOUT, lambda: stop.requested)
         _copy(_Feed(consumer, topic, ends if to_end else None), sink, render, limit, stop, update)
     if sink.error is not None:
+        sink.error.filename = "standard output"
         raise sink.error
     return 0 if stop.signal is None else 128 + stop.signal
 

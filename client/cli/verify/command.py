@@ -88,6 +88,8 @@ def verify(
     if record_bytes > _LARGEST_RECORD:
         raise UsageError(f"--size is {size}: use 8MiB or less")
     settings = parse_settings(config)
+    if "compact" in settings.get("cleanup.policy", "").lower():
+        raise UsageError("a compacted topic may drop records, so it cannot be verified: leave out cleanup.policy")
     run_id = uuid.uuid4().hex[:8]
     name = topic or f"verify-{run_id}"
 

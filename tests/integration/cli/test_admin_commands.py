@@ -1,6 +1,7 @@
 import socket
 
-from skidway.client import Producer
+from skidway.client import Admin, Producer
+from tests.waiting import wait_for
 
 
 def test_a_topic_from_creation_to_deletion(skidway, admin):
@@ -66,3 +67,21 @@ def test_a_group_is_described_rewound_and_deleted(skidway, admin, new_topic):
 
     skidway("group", "delete", group)
     assert group not in [each.name for each in admin.list_groups()]
+
+
+def test_a_forced_election_revives_a_partition(skidway, skidway_cluster):
+    skidway.address, nodes = skidway_cluster.address, skidway_cluster.nodes
+    with Admin(skidway.address) as admin:
+
+        def partition():
+            return admin.describe_topic("t").partitions[0]
+
+        admin.create_topic("t", replicas=2)
+        leader, follower = partition().replicas
+        nodes[follower].kill()
+        wait_for(lambda: partition().isr == [leader], "the follower to fall out of sync")
+        nodes[leader].kill()
+        nodes[follower].start()
+        wait_for(lambda: partition().leader is None, "the partition to lose its leader")
+        assert skidway.json("topic", "force-election", "t", 0, "--accept-data-loss")["leader"] == follower
+        wait_for(lambda: partition().leader == follower, "the follower to lead")

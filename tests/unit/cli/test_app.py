@@ -79,6 +79,8 @@ def test_a_failure_is_one_line_and_a_code(error, code, line, capsys):
         ("consume t --max -1", "--max"),
         ("consume t --from soon", "earliest, latest or an offset"),
         ("verify --rate 0", "--rate"),
+        ("verify --config cleanup.policy=compact", "compacted"),
+        ("produce t --formt csv", "unknown option --formt"),
     ],
 )
 def test_a_mistake_is_reported_before_any_broker_is_needed(words, cause, capsys, monkeypatch):
