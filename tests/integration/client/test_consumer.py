@@ -70,7 +70,7 @@ def test_manual_commits_and_rollback(admin, address, topic):
 
 
 def test_seeking_by_offset_time_and_edge(admin, address, name):
-    admin.create_topic(name)
+    admin.create_topic(name, config={"retention.ms": -1})  # Its records are from 1970.
     with Producer(address) as producer:
         for second in range(10):
             producer.send(name, b"", timestamp_ms=second * 1000)

@@ -29,7 +29,7 @@ def values(address, topic):
 
 
 def test_null_empty_and_repeated_headers_round_trip(admin, address, name):
-    admin.create_topic(name)
+    admin.create_topic(name, config={"retention.ms": -1})  # Some of its records are from 1970.
     headers = (("h", b"1"), ("h", None), ("é", b""))
     sent = [(None, None, ()), (b"", b"", headers), (b"k", None, ()), (None, b"v", headers)]
     with Producer(address) as producer:
