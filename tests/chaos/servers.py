@@ -116,7 +116,7 @@ class Servers:
             self._cleanup.callback(server.discard)
         try:
             self.start(self.nodes)
-            wait_for(self._all_live, "every node to see all of them live")
+            wait_for(self._all_live, "every node to be live")
         except BaseException:
             self._cleanup.close()
             raise
@@ -190,8 +190,7 @@ class Servers:
 
     def _all_live(self):
         self.check()
-        logs = [server.log() for server in self.nodes.values()]
-        return all(f'"broker": {node}, "state": "live"' in log for node in self.nodes for log in logs)
+        return all(f'"broker": {node}, "state": "live"' in server.log() for node, server in self.nodes.items())
 
     def _enter(self, host):
         return [*_TETHER, *(self.network.enter(host) if self.network else [])]
