@@ -21,7 +21,7 @@ from skidway.broker.kafka_api import (
     produce,
     topics,
 )
-from skidway.broker.kafka_api.codec import API_VERSIONS, Request, Struct
+from skidway.broker.kafka_api.codec import API_VERSIONS, CONSUMER_GROUP_HEARTBEAT, Request, Struct
 from skidway.broker.kafka_api.errors import Error
 from skidway.broker.kafka_api.framing import Hangup
 from skidway.broker.kafka_api.session import Later, Session
@@ -45,7 +45,9 @@ async def _api_versions(session: Session, request: Request) -> Struct:
         request.version = 0
         return Struct(error_code=Error.UNSUPPORTED_VERSION, api_keys=[_range(API_VERSIONS)])
     session.software = request.body.client_software_name
-    return Struct(api_keys=[_range(key) for key in sorted(APIS)])
+    # Other clients fail at once, or fall back, when the newer group protocol is missing. librdkafka must be refused.
+    keys = [key for key in sorted(APIS) if key != CONSUMER_GROUP_HEARTBEAT or session.is_librdkafka]
+    return Struct(api_keys=[_range(key) for key in keys])
 
 
 def _range(key: int) -> Struct:
@@ -78,6 +80,7 @@ APIS = {
     42: Api("DeleteGroups", 0, 1, groups.delete_groups),
     44: Api("IncrementalAlterConfigs", 0, 0, configs.incremental_alter_configs),
     47: Api("OffsetDelete", 0, 0, commits.offset_delete),
+    CONSUMER_GROUP_HEARTBEAT: Api("ConsumerGroupHeartbeat", 0, 1, members.consumer_group_heartbeat),
 }
 
 

@@ -14,9 +14,10 @@ from typing import Any
 from skidway.broker.kafka_api.framing import Hangup
 from skidway.broker.kafka_api.shapes import Shape
 
-__all__ = ["API_VERSIONS", "Codec", "Request", "Struct"]
+__all__ = ["API_VERSIONS", "CONSUMER_GROUP_HEARTBEAT", "Codec", "Request", "Struct"]
 
 API_VERSIONS = 18
+CONSUMER_GROUP_HEARTBEAT = 68
 
 _FETCH = 1
 _HEADER = struct.Struct(">hhih")
@@ -55,7 +56,7 @@ class Codec:
         key, version, correlation_id, length = _HEADER.unpack_from(frame)
         at = _HEADER.size + max(length, 0)
         request = Request(key, version, correlation_id, str(frame[_HEADER.size : at], "utf-8", "replace"))
-        if header_only:
+        if header_only or key == CONSUMER_GROUP_HEARTBEAT:
             return request
         kind = self._requests[key]
         shape = self._shapes.get((key, version))
@@ -71,12 +72,20 @@ class Codec:
         """The framed reply, in pieces."""
         if request.key == _FETCH:
             pieces = _fetch_pieces(reply, request.version)
+        elif request.key == CONSUMER_GROUP_HEARTBEAT:
+            pieces = [_heartbeat_refusal(reply)]
         else:
             kind = self._replies[request.key]
             pieces = [kind(**vars(reply)).encode(version=request.version)]
             if request.key != API_VERSIONS and kind.flexible_version_q(request.version):
                 pieces.insert(0, b"\0")  # The header's tagged fields.
         return [_PREFIX.pack(sum(map(len, pieces)) + _INT32.size, request.correlation_id), *pieces]
+
+
+def _heartbeat_refusal(reply: Struct) -> bytes:
+    """The library lacks this message. The text must be under 127 bytes, so that its length takes one."""
+    text = reply.error_message.encode()
+    return struct.pack(f">xihb{len(text)}sbiibx", 0, reply.error_code, len(text) + 1, text, 0, 0, 0, -1)
 
 
 def _fetch_pieces(reply: Struct, version: int) -> list[bytes]:

@@ -1,4 +1,4 @@
-"""JoinGroup, SyncGroup, Heartbeat and LeaveGroup."""
+"""JoinGroup, SyncGroup, Heartbeat and LeaveGroup; and the refusal of the newer group protocol."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from skidway.wire.errors import Fault
 _FIRST_WITH_ID_FIRST = 4
 _FIRST_WITH_BATCHED_LEAVE = 3
 _MAX_CLIENT_ID = 100
+_ONLY_CLASSIC = "Skidway does not support group.protocol=consumer: set group.protocol=classic"
 _ROUTINE = frozenset(
     {
         Error.UNKNOWN_MEMBER_ID,
@@ -100,6 +101,11 @@ async def leave_group(session: Session, request: Request) -> Struct:
             for m, fault in zip(named, faults, strict=True)
         ]
     )
+
+
+async def consumer_group_heartbeat(session: Session, request: Request) -> Struct:
+    log.warning("refused a Kafka group member", client=session.host, reason=_ONLY_CLASSIC)
+    return Struct(error_code=Error.UNSUPPORTED_VERSION, error_message=_ONLY_CLASSIC)
 
 
 def _caller(body: Any) -> Caller:

@@ -79,6 +79,4 @@ async def init_producer_id(session: Session, request: Request) -> Struct:
 
 def transactions_error(session: Session) -> Error:
     """librdkafka asks for a coordinator again until it times out, whatever it is told, unless it is denied access."""
-    if "librdkafka" in session.software or "confluent" in session.software:
-        return Error.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
-    return Error.UNSUPPORTED_VERSION
+    return Error.TRANSACTIONAL_ID_AUTHORIZATION_FAILED if session.is_librdkafka else Error.UNSUPPORTED_VERSION

@@ -37,6 +37,11 @@ class Session:
     patience: Patience | None = None
     """That of the fetch that is waiting."""
 
+    @property
+    def is_librdkafka(self) -> bool:
+        """It retries in silence what other clients report, so it is refused in other ways."""
+        return self.software.startswith(("librdkafka", "confluent-kafka"))
+
     def deadline(self, seconds: float = DEFAULT_TIMEOUT) -> float:
         return self.node.env.now() + min(seconds, MAX_TIMEOUT)
 
