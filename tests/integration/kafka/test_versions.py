@@ -1,0 +1,87 @@
+"""Every version that is advertised does its job. Clients pick from the middle of a range."""
+
+from skidway.wire.records import decode_records
+from tests.integration.kafka.clients import NOW_MS
+from tests.integration.kafka.member import Member, await_coordinator, fetch_commits
+from tests.integration.kafka.wire import MESSAGES, Wire, batch
+
+
+class Recorder(Wire):
+    def __init__(self, address):
+        super().__init__(address)
+        self.used = set()
+
+    def send(self, api, version, **fields):
+        self.used.add((MESSAGES[api + "Request"].API_KEY, version))
+        return super().send(api, version, **fields)
+
+
+def test_every_advertised_version_is_served(broker, name):
+    with Recorder(broker.kafka_address) as wire:
+        ranges = {api.api_key: (api.min_version, api.max_version) for api in wire.call("ApiVersions", 0).api_keys}
+        for step in range(max(newest for _, newest in ranges.values()) + 1):
+
+            def version(api, step=step):
+                oldest, newest = ranges[MESSAGES[api + "Request"].API_KEY]
+                return min(max(step, oldest), newest)
+
+            assert len(wire.call("ApiVersions", version("ApiVersions")).api_keys) == len(ranges)
+            topic = f"{name}-{step}"
+            assert wire.create(topic, version=version("CreateTopics")).error_code == 0
+            use_records(wire, topic, version)
+            use_group(wire, topic, version)
+            use_admin(wire, topic, version)
+    assert wire.used == {(key, v) for key, (oldest, newest) in ranges.items() for v in range(oldest, newest + 1)}
+
+
+def use_records(wire, topic, version):
+    assert [partition.leader_id for partition in wire.topic(topic, version("Metadata")).partitions] == [1]
+    producer = wire.call("InitProducerId", version("InitProducerId"), transactional_id=None).producer_id
+    records = batch(b"a", b"b", timestamp=NOW_MS, producer_id=producer, producer_epoch=0, base_sequence=0)
+    written = wire.produce(topic, records, version=version("Produce"))
+    assert (written.error_code, written.base_offset) == ((0, 0) if version("Produce") >= 3 else (35, -1))
+    wire.produce(topic, records)
+    fetched = wire.fetch(topic, 0, version=version("Fetch"))
+    assert (fetched.high_watermark, [record.value for record in decode_records(fetched.records)]) == (2, [b"a", b"b"])
+    assert wire.list_offset(topic, NOW_MS + 1, version=version("ListOffsets")).offset == 1
+    asked = [{"topic": topic, "partitions": [{"leader_epoch": 0}]}]
+    reply = wire.call("OffsetForLeaderEpoch", version("OffsetForLeaderEpoch"), topics=asked)
+    assert reply.topics[0].partitions[0].end_offset == 2
+    reply = wire.call(
+        "DeleteRecords", version("DeleteRecords"), topics=[{"name": topic, "partitions": [{"offset": 1}]}]
+    )
+    assert reply.topics[0].partitions[0].low_watermark == 1
+
+
+def use_group(wire, name, version):
+    await_coordinator(wire, name)
+    assert wire.call("FindCoordinator", version("FindCoordinator"), key=name).node_id == 1
+    member = Member(wire, name, name)
+    if version("JoinGroup") >= 4:
+        assert member.join(version("JoinGroup")).error_code == 79
+    assert [other.member_id for other in member.join(version("JoinGroup")).members] == [member.id]
+    assert member.sync({member.id: b"mine"}, version("SyncGroup")) == (0, b"mine")
+    assert member.heartbeat(version("Heartbeat")) == 0
+    assert member.commit(2, metadata="m", version=version("OffsetCommit")) == 0
+    epoch = 0 if version("OffsetCommit") >= 6 else -1
+    assert fetch_commits(wire, name, name, version=version("OffsetFetch")) == (0, [(name, 0, 2, epoch, "m", 0)])
+    assert name in [group.group_id for group in wire.call("ListGroups", version("ListGroups")).groups]
+    described = wire.call("DescribeGroups", version("DescribeGroups"), groups=[name]).groups[0]
+    assert (described.group_state, described.members[0].member_assignment) == ("Stable", b"mine")
+    assert member.leave(version("LeaveGroup"))[0] == 0
+    asked = [{"name": name, "partitions": [{"partition_index": 1}]}]
+    assert wire.call("OffsetDelete", 0, group_id=name, topics=asked).topics[0].partitions[0].error_code == 3
+    assert wire.call("DeleteGroups", version("DeleteGroups"), groups_names=[name]).results[0].error_code == 0
+
+
+def use_admin(wire, topic, version):
+    wire.call("CreatePartitions", version("CreatePartitions"), topics=[{"name": topic, "count": 2}])
+    assert len(wire.topic(topic).partitions) == 2
+    resource = {"resource_type": 2, "resource_name": topic}
+    for api, setting in (("AlterConfigs", "retention.ms"), ("IncrementalAlterConfigs", "retention.bytes")):
+        wire.call(api, version(api), resources=[resource | {"configs": [{"name": setting, "value": "123456789"}]}])
+    reply = wire.call("DescribeConfigs", version("DescribeConfigs"), resources=[resource], include_synonyms=True)
+    changed = [setting for setting in reply.results[0].configs if setting.value == "123456789"]
+    assert [setting.synonyms[0].name for setting in changed] == ["retention.bytes", "retention.ms"]
+    assert wire.call("DeleteTopics", version("DeleteTopics"), topic_names=[topic]).responses[0].error_code == 0
+    assert wire.topic(topic).error_code == 3
