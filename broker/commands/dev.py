@@ -21,6 +21,7 @@ from skidway.client.cli.output import note
 
 _DEFAULT_PORT = 7400
 _DEFAULT_KAFKA_PORT = 9092
+_HTTP_PORT = 8400
 _MAX_BROKERS = 15
 _RESTART_SECONDS = 5
 
@@ -37,6 +38,14 @@ class _DevCluster(Cluster):
         address = Address("127.0.0.1", self._port + node - 1)
         check_port(address, "--port")
         return str(address)
+
+    def _http_address(self, node: int) -> str:
+        address = Address("127.0.0.1", _HTTP_PORT + node - 1)
+        try:
+            check_port(address, "--http-listen")
+        except NodeError:
+            return self._free_address()
+        return str(address) if self._port == _DEFAULT_PORT else self._free_address()
 
     def _kafka_address(self, node: int) -> str:
         address = Address("127.0.0.1", (self._kafka_port or _DEFAULT_KAFKA_PORT) + node - 1)
@@ -125,7 +134,10 @@ def _welcome(cluster: Cluster, data_dir: Path | None, port: int) -> str:
     return "\n".join(
         [
             "Skidway is running.\n",
-            *(f"  broker {node}   gRPC {b.address}{kafka[node]}   pid {b.pid}" for node, b in cluster.nodes.items()),
+            *(
+                f"  broker {node}   gRPC {b.address}{kafka[node]}   console {b.console_url}   pid {b.pid}"
+                for node, b in cluster.nodes.items()
+            ),
             f"\nData is kept in {data_dir}." if data_dir else "\nData is deleted on exit; --data-dir keeps it.",
             "Ctrl-C stops the cluster. In another terminal, try:\n",
             *(f"  {step}" for step in steps),

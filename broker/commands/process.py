@@ -16,6 +16,7 @@ from typing import TypeVar
 
 import structlog
 
+from skidway.broker.commands.allocator import tune_allocator
 from skidway.broker.commands.directory import RAFT_DIRECTORY, check_formats, locked
 from skidway.broker.commands.logs import configure_logging
 from skidway.broker.commands.ports import check_port
@@ -46,8 +47,11 @@ def run_broker(settings: Settings, on_start: Callable[[Node], None] | None = Non
     """Serve until SIGTERM or SIGINT. Raises `NodeError` for what an operator can put right."""
     configure_logging(settings.log_level, settings.node.node_id)
     _allow_more_files()
+    tune_allocator()
     keyring = Keyring(settings.security)
     check_port(settings.listen, "--listen")
+    if settings.http_listen is not None:
+        check_port(settings.http_listen, "--http-listen")
     if settings.kafka_listen is not None:
         check_port(settings.kafka_listen, "--kafka-listen")
     try:
@@ -101,9 +105,15 @@ async def _serve(settings: Settings, keyring: Keyring, on_start: Callable[[Node]
     node.tasks.spawn(keyring.run())
     server = GrpcServer(node, network, guard)
     kafka = KafkaServer(node)
+    console = None
     try:
         # The port opens first, so that a node that takes long to recover is seen to be alive.
         await server.start(settings.listen)
+        if settings.http_listen is not None:
+            from skidway.broker.console.server import ConsoleServer  # Not imported by those who do without it.
+
+            console = ConsoleServer(node, settings.listen, guard, keyring)
+            await console.start(settings.http_listen)
         log.info("starting", listen=str(settings.listen), advertise=config.advertise, data_dir=str(settings.data_dir))
         await offload(partial(check_formats, settings.data_dir))
         await node.start()
@@ -118,6 +128,8 @@ async def _serve(settings: Settings, keyring: Keyring, on_start: Callable[[Node]
         log.info("stopping")
         await node.leave()
     finally:
+        if console is not None:
+            await console.stop()
         await kafka.stop()
         await server.stop()
         await node.close()

@@ -20,6 +20,7 @@ def serve(
     voters: str | None = None,
     rack: str | None = None,
     auto_create_topics: bool = False,
+    http_listen: str | None = None,
     kafka_listen: str | None = None,
     kafka_advertise: str | None = None,
     tls_cert: str | None = None,
@@ -58,6 +59,8 @@ def serve(
         The rack or zone of this node. A partition's replicas go to different ones where they can.
     auto_create_topics
         Create a topic when a client first uses it.
+    http_listen
+        HOST:PORT for the console, /metrics, /healthz and /readyz, such as 127.0.0.1:8400. Default: no HTTP port.
     kafka_listen
         HOST:PORT for Kafka clients, such as 127.0.0.1:9092. Needs the `kafka` extra. Default: no Kafka port.
     kafka_advertise
@@ -90,6 +93,7 @@ def serve(
         "voters": voters,
         "rack": rack,
         "auto-create-topics": auto_create_topics or None,
+        "http-listen": http_listen,
         "kafka-listen": kafka_listen,
         "kafka-advertise": kafka_advertise,
         "tls-cert": tls_cert,

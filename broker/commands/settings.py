@@ -23,6 +23,7 @@ NAMES = (
     "voters",
     "rack",
     "auto-create-topics",
+    "http-listen",
     "kafka-listen",
     "kafka-advertise",
     "log-level",
@@ -42,6 +43,7 @@ class Settings:
     node: NodeConfig
     security: SecurityConfig
     kafka_listen: Address | None = None
+    http_listen: Address | None = None
 
 
 def from_environment(environment: Mapping[str, str]) -> dict[str, str]:
@@ -106,9 +108,11 @@ def resolve(values: Mapping[str, str]) -> Settings:
     )
     peer_address = voters.get(node_id, str(advertise)) if voters else None
     secured = resolve_security(values, peer_address, _switch(values, "auth"), _switch(values, "insecure"))
-    return Settings(
-        Path(values.get("data-dir", "skidway-data")).expanduser(), listen, log_level, node, secured, kafka_listen
-    )
+    http_listen = parse_address(values["http-listen"], "--http-listen") if "http-listen" in values else None
+    if http_listen is not None and http_listen in (listen, kafka_listen):
+        raise NodeError(f"--http-listen is {http_listen}, which another listener has: give each its own port")
+    data_dir = Path(values.get("data-dir", "skidway-data")).expanduser()
+    return Settings(data_dir, listen, log_level, node, secured, kafka_listen, http_listen)
 
 
 def _kafka_addresses(values: Mapping[str, str], listen: Address, advertise: Address) -> tuple[Address | None, str]:

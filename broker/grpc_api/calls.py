@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import time
 from collections.abc import Callable, Coroutine
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import grpc
 import structlog
 from google.protobuf.message import DecodeError, Message
 from google.rpc import error_details_pb2, status_pb2
 
+from skidway.broker.node.node import Node
 from skidway.wire.errors import ERROR_DOMAIN, Code, Fault
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -47,7 +49,12 @@ _STATUSES = {
     Code.USER_EXISTS: _Status.ALREADY_EXISTS,
 }
 
-_Self = TypeVar("_Self")
+
+class _Servicer(Protocol):
+    _node: Node
+
+
+_Self = TypeVar("_Self", bound=_Servicer)
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
 
@@ -61,9 +68,12 @@ def handler(
 
     @functools.wraps(method)
     async def guarded(self: _Self, request: _Request, context: Context) -> _Response:
+        began: float = time.monotonic()
+        failure: Fault | None = None
         try:
             return await method(self, request, context)
         except Fault as fault:
+            failure = fault
             await abort(context, fault)
         except (grpc.aio.AbortError, grpc.aio.InternalError, grpc.aio.UsageError):
             raise  # The call is over: the client left, or the server is stopping.
@@ -73,7 +83,11 @@ def handler(
             ):  # A stream is decoded as it is read.
                 await abort(context, Fault(Code.INVALID_ARGUMENT, f"a request is malformed ({error}): check its stubs"))
             log.exception("call failed", call=method.__name__)
-            await abort(context, Fault(Code.INTERNAL, f"the broker failed with {type(error).__name__}: see its log"))
+            failure = Fault(Code.INTERNAL, f"the broker failed with {type(error).__name__}: see its log")
+            await abort(context, failure)
+        finally:
+            if isinstance(request, Message):  # A stream's length says nothing; its requests are timed by the node.
+                self._node.meters.requests[method.__name__].observe(time.monotonic() - began, failure)
 
     return guarded
 

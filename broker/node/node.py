@@ -6,7 +6,7 @@ An unexpected exception stops the node: a replica in an unknown state is more da
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 
 import structlog
 
@@ -20,6 +20,7 @@ from skidway.broker.node.partitions import Partitions
 from skidway.broker.node.replicas import Replicas
 from skidway.broker.node.waiting import Tasks
 from skidway.broker.storage.files import DamagedFile
+from skidway.broker.storage.log import Log
 from skidway.broker.storage.store import LogStore
 from skidway.coordinator.metadata.image import BrokerState, Image
 from skidway.internal.v1 import peer_pb2
@@ -42,6 +43,7 @@ class Node:
         self.membership = Membership(config, env, self)
         self.replicas = Replicas(config.node_id, env, self.membership, self.tasks)
         self.partitions = Partitions(config.node_id, env, self.membership, self.replicas.leaders)
+        self.meters = self.partitions.meters
         self.admin = Admin(config, env, self.membership)
         self._image_watchers: list[Callable[[], None]] = []
         self._store: LogStore | None = None
@@ -57,6 +59,10 @@ class Node:
         return self.membership.image
 
     @property
+    def is_recovered(self) -> bool:
+        return self._store is not None
+
+    @property
     def is_ready(self) -> bool:
         return self._running and self.membership.state is BrokerState.LIVE
 
@@ -64,6 +70,9 @@ class Node:
     def is_in_sync(self) -> bool:
         """Whether the node is ready and has caught up since it started, so that another may now be stopped."""
         return self.is_ready and self.replicas.has_caught_up
+
+    def logs(self) -> Collection[Log]:
+        return self._store.logs.values() if self._store is not None else ()
 
     def on_image(self, watcher: Callable[[], None]) -> None:
         """Call `watcher` whenever a new image has been put in force, leaderships included."""
@@ -154,6 +163,15 @@ class Node:
 
     def report(self, status: peer_pb2.Status) -> None:
         self.replicas.report(status)
+
+    def traffic(self) -> peer_pb2.Traffic:
+        total = self.meters.total
+        return peer_pb2.Traffic(
+            records_in=total.records_in,
+            bytes_in=total.bytes_in,
+            records_out=total.records_out,
+            bytes_out=total.bytes_out,
+        )
 
     def _claim_directory(self, image: Image) -> None:
         # Logs that the metadata does not name are deleted, so first be sure that it is their metadata.

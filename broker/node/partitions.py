@@ -10,6 +10,7 @@ from typing import NamedTuple
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.membership import Membership
+from skidway.broker.node.meters import Meters
 from skidway.broker.node.waiting import Signal
 from skidway.broker.node.writes import Acks, Write
 from skidway.coordinator.metadata.image import Partition, PartitionKey, Topic
@@ -75,6 +76,7 @@ class Partitions:
         self._membership = membership
         self._leaders = leaders
         self._waiting_fetches = 0
+        self.meters = Meters()
 
     def locate(self, topic: str, partition: int, topic_id: str = "") -> tuple[Topic, Partition]:
         membership = self._membership
@@ -117,20 +119,28 @@ class Partitions:
 
     async def produce(self, topic: str, partition: int, batch: bytes, acks: Acks) -> Write:
         """Validate and store a client's batch. The write is yet to be waited for, or holds the refusal."""
+        began = self._env.now()
         try:
             leader = self._writable(topic, partition, internal=False)
             validate = self._validation(leader, batch)
             if _is_quick_to_validate(batch):
-                return leader.append(*validate(), acks)
-            validated = await self._env.offload(validate)
-            return self.leader(topic, partition, leader.topic.id).append(*validated, acks)
+                validated = validate()
+            else:
+                validated = await self._env.offload(validate)
+                leader = self.leader(topic, partition, leader.topic.id)
+            end = leader.log.end_offset
+            write = leader.append(*validated, acks)
+            if records := leader.log.end_offset - end:
+                self.meters.written(topic, records, len(batch))
         except Fault as fault:
-            return Write.refused(fault)
+            write = Write.refused(fault)
+        return write.time(self.meters.requests["produce"], began)
 
     async def fetch(
         self, positions: Sequence[Position], min_bytes: int, max_bytes: int, patience: Patience
     ) -> list[Fetched]:
         """Committed batches for each position, once there are `min_bytes`, a position fails, or patience ends."""
+        began = self._env.now()
         fetch = _Fetch(self, positions, min(max_bytes, MAX_FETCH_BYTES))
         fetch.read(range(len(positions)))
         if positions and not fetch.satisfies(min_bytes) and patience.deadline > self._env.now():
@@ -142,6 +152,13 @@ class Partitions:
                 await fetch.wait(min_bytes, patience)
             finally:
                 self._waiting_fetches -= 1
+        fault = None
+        for position, result in zip(positions, fetch.results, strict=True):
+            fault = fault or result.fault
+            if result.batches:
+                records = sum(header.count for _, header in iter_batches(result.batches))
+                self.meters.read(position.topic, records, len(result.batches))
+        self.meters.requests["fetch"].observe(self._env.now() - began, fault)
         return fetch.results
 
     def offsets(self, topic: str, partition: int, timestamp_ms: int | None = None) -> Offsets:

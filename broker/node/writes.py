@@ -7,6 +7,7 @@ import heapq
 from collections.abc import Sequence
 from enum import Enum
 
+from skidway.broker.node.meters import Timings
 from skidway.broker.node.waiting import Signal
 from skidway.wire.errors import Code, Fault
 
@@ -18,7 +19,7 @@ class Acks(Enum):
 
 
 class Write:
-    __slots__ = ("_signal", "_where", "base_offset", "done", "fault", "next_offset")
+    __slots__ = ("_signal", "_timings", "_where", "base_offset", "done", "fault", "next_offset")
 
     def __init__(self, where: str, base_offset: int, next_offset: int) -> None:
         self.base_offset = base_offset
@@ -27,6 +28,7 @@ class Write:
         self.fault: Fault | None = None
         self._where = where
         self._signal: Signal | None = None
+        self._timings: tuple[Timings, float] | None = None
 
     @staticmethod
     def refused(fault: Fault) -> Write:
@@ -37,9 +39,22 @@ class Write:
     def __lt__(self, other: Write) -> bool:
         return self.next_offset < other.next_offset
 
+    def time(self, timings: Timings, began: float) -> Write:
+        """Have the time from `began` until the write is done recorded."""
+        self._timings = (timings, began)
+        if self.done:
+            self._record()
+        return self
+
+    def _record(self) -> None:
+        if self._timings is not None:
+            timings, began = self._timings
+            timings.observe(asyncio.get_running_loop().time() - began, self.fault)
+
     def finish(self, fault: Fault | None = None) -> None:
         if not self.done:
             self.done, self.fault = True, fault
+            self._record()
             if self._signal is not None:
                 self._signal.notify()
 

@@ -46,6 +46,7 @@ class Cluster:
         self.nodes: Mapping[int, Broker] = {
             node: self._broker(
                 {**shared, "node-id": str(node), "listen": address, "data-dir": str(self._directory / f"node-{node}")}
+                | {"http-listen": self._http_address(node)}
                 | kafka[node]
             )
             for node, address in addresses.items()
@@ -101,6 +102,9 @@ class Cluster:
                 reservation.close()
 
     def _address(self, node: int) -> str:
+        return self._free_address()
+
+    def _http_address(self, node: int) -> str:
         return self._free_address()
 
     def _kafka_address(self, node: int) -> str:

@@ -24,6 +24,7 @@ class Broker:
     def __init__(self, settings: Mapping[str, str], log_file: Path | None, has_quorum: Callable[[], bool]) -> None:
         self.node_id = int(settings["node-id"])
         self.address = settings["listen"]
+        self.console_url = f"{'https' if 'tls-cert' in settings else 'http'}://{settings['http-listen']}"
         self.data_dir = Path(settings["data-dir"])
         self._settings = settings
         self._log_file = log_file

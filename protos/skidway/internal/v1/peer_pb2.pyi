@@ -124,6 +124,7 @@ class Status(_message.Message):
     ECHOES_FIELD_NUMBER: _builtins.int
     RACK_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    TRAFFIC_FIELD_NUMBER: _builtins.int
     PROPOSALS_FIELD_NUMBER: _builtins.int
     LOG_ENDS_FIELD_NUMBER: _builtins.int
     DAMAGE_FIELD_NUMBER: _builtins.int
@@ -154,6 +155,8 @@ class Status(_message.Message):
     @_builtins.property
     def echoes(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
+    def traffic(self) -> Global___Traffic: ...
+    @_builtins.property
     def proposals(self) -> _containers.RepeatedCompositeFieldContainer[Global___IsrProposal]:
         """The rest is sent to the controller alone."""
 
@@ -177,13 +180,14 @@ class Status(_message.Message):
         echoes: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         rack: _builtins.str = ...,
         seed: _builtins.bytes | None = ...,
+        traffic: Global___Traffic | None = ...,
         proposals: _abc.Iterable[Global___IsrProposal] | None = ...,
         log_ends: _abc.Iterable[Global___LogEnd] | None = ...,
         damage: _abc.Iterable[Global___DamageReport] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "controller_term", b"controller_term", "seed", b"seed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "controller_term", b"controller_term", "seed", b"seed", "traffic", b"traffic"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "address", b"address", "clean_epoch", b"clean_epoch", "controller_term", b"controller_term", "damage", b"damage", "echoes", b"echoes", "hears", b"hears", "kafka_address", b"kafka_address", "known_epoch", b"known_epoch", "log_ends", b"log_ends", "proposals", b"proposals", "rack", b"rack", "seed", b"seed", "sent_at", b"sent_at", "sequence", b"sequence", "stopping", b"stopping", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "address", b"address", "clean_epoch", b"clean_epoch", "controller_term", b"controller_term", "damage", b"damage", "echoes", b"echoes", "hears", b"hears", "kafka_address", b"kafka_address", "known_epoch", b"known_epoch", "log_ends", b"log_ends", "proposals", b"proposals", "rack", b"rack", "seed", b"seed", "sent_at", b"sent_at", "sequence", b"sequence", "stopping", b"stopping", "traffic", b"traffic", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__controller_term: _TypeAlias = _typing.Literal["controller_term"]  # noqa: Y015
     _WhichOneofArgType__controller_term: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term"]  # noqa: Y015
@@ -195,6 +199,36 @@ class Status(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
 
 Global___Status: _TypeAlias = Status  # noqa: Y015
+
+@_typing.final
+class Traffic(_message.Message):
+    """What clients have written to the sender and read from it since it started. For the console's charts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECORDS_IN_FIELD_NUMBER: _builtins.int
+    BYTES_IN_FIELD_NUMBER: _builtins.int
+    RECORDS_OUT_FIELD_NUMBER: _builtins.int
+    BYTES_OUT_FIELD_NUMBER: _builtins.int
+    records_in: _builtins.int
+    bytes_in: _builtins.int
+    records_out: _builtins.int
+    bytes_out: _builtins.int
+    def __init__(
+        self,
+        *,
+        records_in: _builtins.int = ...,
+        bytes_in: _builtins.int = ...,
+        records_out: _builtins.int = ...,
+        bytes_out: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_in", b"bytes_in", "bytes_out", b"bytes_out", "records_in", b"records_in", "records_out", b"records_out"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Traffic: _TypeAlias = Traffic  # noqa: Y015
 
 @_typing.final
 class IsrProposal(_message.Message):

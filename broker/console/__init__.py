@@ -1,0 +1,1 @@
+"""The HTTP front end: probes, metrics and the console. It only reads."""

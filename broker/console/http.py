@@ -1,0 +1,127 @@
+"""A small HTTP/1.1 server for GET requests, on h11. A client costs bounded memory and time, whatever it sends."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ssl
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from typing import NamedTuple
+from urllib.parse import parse_qsl
+
+import h11
+import structlog
+
+from skidway.broker.config import Address, NodeError
+
+MAX_CONNECTIONS = 256
+_MAX_HEAD_BYTES = 32 * 1024
+_IDLE_SECONDS = 30.0
+_HEADERS = (
+    ("content-security-policy", "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"),
+    ("x-content-type-options", "nosniff"),
+    ("cache-control", "no-store"),
+)
+
+log = structlog.get_logger()
+
+
+class Request(NamedTuple):
+    path: str
+    query: dict[str, str]
+    host: str
+    authorization: str | None
+
+
+class Response(NamedTuple):
+    status: int
+    body: bytes
+    content_type: str = "text/plain; charset=utf-8"
+
+
+class HttpServer:
+    def __init__(self, answer: Callable[[Request], Awaitable[Response]]) -> None:
+        self._answer = answer
+        self._server: asyncio.Server | None = None
+        self._connections: set[asyncio.Task[None]] = set()
+
+    async def start(self, listen: Address, tls: ssl.SSLContext | None) -> None:
+        try:
+            self._server = await asyncio.start_server(
+                self._accept, *listen, ssl=tls, ssl_handshake_timeout=10 if tls else None
+            )
+        except OSError as error:
+            raise NodeError(f"cannot listen on {listen}: {error.strerror}. Choose another --http-listen") from None
+
+    async def stop(self) -> None:
+        if self._server is not None:
+            self._server.close()
+        for connection in self._connections:
+            connection.cancel()
+        await asyncio.gather(*self._connections, return_exceptions=True)
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if len(self._connections) >= MAX_CONNECTIONS:
+            writer.transport.abort()
+            return
+        connection = asyncio.create_task(self._serve(reader, writer))
+        self._connections.add(connection)
+        connection.add_done_callback(self._connections.discard)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        parser = h11.Connection(h11.SERVER, _MAX_HEAD_BYTES)
+        try:
+            with contextlib.suppress(h11.LocalProtocolError):
+                await self._exchange(parser, reader, writer)
+            writer.close()
+            async with asyncio.timeout(_IDLE_SECONDS):
+                await writer.wait_closed()
+        except OSError:
+            pass  # The client left, or was too slow.
+        finally:
+            writer.transport.abort()
+
+    async def _exchange(
+        self, parser: h11.Connection, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        while True:
+            try:
+                async with asyncio.timeout(_IDLE_SECONDS):
+                    while (event := parser.next_event()) is h11.NEED_DATA:
+                        parser.receive_data(await reader.read(16_384))
+                if not isinstance(event, h11.Request):
+                    return
+                # With a body to come this is not the end of the message, and the connection closes after the reply.
+                parser.next_event()
+            except h11.RemoteProtocolError as error:
+                await _send(parser, writer, Response(error.error_status_hint, b"this port speaks HTTP/1.1\n"), True)
+                return
+            await _send(parser, writer, await self._respond(event), event.method != b"HEAD")
+            if (parser.our_state, parser.their_state) != (h11.DONE, h11.DONE):
+                return
+            parser.start_next_cycle()
+
+    async def _respond(self, event: h11.Request) -> Response:
+        if event.method not in (b"GET", b"HEAD"):
+            return Response(405, b"this port only reads: use GET\n")
+        path, _, query = event.target.decode("latin-1").partition("?")
+        headers = {name: value.decode("latin-1") for name, value in event.headers}
+        try:
+            return await self._answer(
+                Request(path, dict(parse_qsl(query)), headers.get(b"host", ""), headers.get(b"authorization"))
+            )
+        except Exception:
+            log.exception("HTTP request failed", path=path)
+            return Response(500, b"the broker failed to answer: see its log\n")
+
+
+async def _send(parser: h11.Connection, writer: asyncio.StreamWriter, response: Response, with_body: bool) -> None:
+    headers = [*_HEADERS, ("content-type", response.content_type), ("content-length", str(len(response.body)))]
+    if response.status == HTTPStatus.UNAUTHORIZED:
+        headers.append(("www-authenticate", 'Basic realm="Skidway", charset="UTF-8"'))
+    head = h11.Response(status_code=response.status, reason=HTTPStatus(response.status).phrase, headers=headers)
+    for event in (head, h11.Data(response.body if with_body else b""), h11.EndOfMessage()):
+        writer.write(parser.send(event) or b"")
+    async with asyncio.timeout(_IDLE_SECONDS):
+        await writer.drain()

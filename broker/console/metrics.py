@@ -1,0 +1,163 @@
+"""`/metrics`. Each broker reports its own work and the groups that it coordinates, so sums over brokers are whole."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import grpc
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from skidway.broker.console.own_api import OwnApi
+from skidway.broker.console.watch import Watch
+from skidway.broker.node.meters import BUCKET_SECONDS, Timings
+from skidway.broker.node.node import Node
+from skidway.coordinator.metadata.image import BrokerState
+from skidway.v1 import admin_pb2
+
+_GROUPS_AT_ONCE = 8
+_GROUPS_SECONDS = 5.0
+
+_Samples = Mapping[tuple[str, ...], float]
+
+
+class _Fixed(Collector):
+    def __init__(self, metrics: Iterable[Metric]) -> None:
+        self._metrics = list(metrics)
+
+    def collect(self) -> Iterable[Metric]:
+        return self._metrics
+
+
+async def render_metrics(node: Node, watch: Watch, api: OwnApi, member: str | None) -> bytes:
+    """`member` is the node's own authorization, with which it asks for the lag of every group."""
+    lags = await _group_lag(node, api, member)
+    process = ProcessCollector(namespace="skidway", registry=None).collect()
+    collected = _Fixed(
+        [*_traffic(node), *_timings(node, watch), *_replication(node, watch), *_raft(node), *lags, *process]
+    )
+    return await node.env.offload(lambda: generate_latest(collected))
+
+
+def _gauge(name: str, text: str, samples: float | _Samples, *labels: str) -> Metric:
+    return _filled(GaugeMetricFamily(f"skidway_{name}", text, labels=labels), samples)
+
+
+def _counter(name: str, text: str, samples: float | _Samples, *labels: str) -> Metric:
+    return _filled(CounterMetricFamily(f"skidway_{name}", text, labels=labels), samples)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: float | _Samples) -> Metric:
+    for values, value in (samples if isinstance(samples, Mapping) else {(): samples}).items():
+        family.add_metric(values, value)
+    return family
+
+
+def _histogram(name: str, text: str, samples: Mapping[tuple[str, ...], Timings], *labels: str) -> Metric:
+    family = HistogramMetricFamily(f"skidway_{name}", text, labels=labels)
+    bounds = [*map(str, BUCKET_SECONDS), "+Inf"]
+    for values, timings in samples.items():
+        family.add_metric(values, list(zip(bounds, itertools.accumulate(timings.counts), strict=True)), timings.seconds)
+    return family
+
+
+def _traffic(node: Node) -> Iterator[Metric]:
+    for field, text in [
+        ("records_in", "Records written by clients to partitions led here."),
+        ("bytes_in", "Bytes written by clients, as stored."),
+        ("records_out", "Records in the batches that clients read from partitions led here."),
+        ("bytes_out", "Bytes read by clients, as stored."),
+    ]:
+        samples: _Samples = {(name,): getattr(traffic, field) for name, traffic in node.meters.topics.items()}
+        yield _counter(field, text, samples, "topic")
+    stored: Counter[tuple[str, ...]] = Counter()
+    for log in node.logs():
+        stored[log.topic,] += log.size_bytes
+    yield _gauge("log_bytes", "Size of the replicas held here.", stored, "topic")
+    space = node.env.disk.space()
+    yield _gauge("disk_free_bytes", "Free space where the data directory is.", space.free_bytes)
+    yield _gauge("disk_total_bytes", "Size of that file system.", space.total_bytes)
+
+
+def _timings(node: Node, watch: Watch) -> Iterator[Metric]:
+    requests = node.meters.requests
+    text = "Time to answer: a batch until acknowledged (produce), a read with its wait (fetch), or a unary gRPC call."
+    yield _histogram("request_seconds", text, {(name,): timings for name, timings in requests.items()}, "call")
+    errors: _Samples = {
+        (name, code.name): n for name, timings in requests.items() for code, n in timings.errors.items()
+    }
+    yield _counter("request_errors", "Those that failed, by error code.", errors, "call", "code")
+    yield _histogram("event_loop_delay_seconds", "How late the event loop runs a timer.", {(): watch.loop_delay})
+
+
+def _replication(node: Node, watch: Watch) -> Iterator[Metric]:
+    led = [leader.leadership for leader in node.replicas.leaders.values()]
+    image = node.image
+    yield _gauge("ready", "1 while this broker is live.", node.is_ready)
+    yield _gauge("replicas", "Replicas held here.", len(node.logs()))
+    yield _gauge("led_partitions", "Partitions led here.", len(led))
+    under = sum(leadership.partition.is_under_replicated for leadership in led)
+    yield _gauge("under_replicated_partitions", "Those with a replica out of sync.", under)
+    below = sum(not leadership.has_min_isr for leadership in led)
+    yield _gauge("under_min_isr_partitions", "Those that refuse acks=all for want of replicas in sync.", below)
+    yield _gauge("moving_partitions", "Those that are moving.", sum(bool(each.partition.target) for each in led))
+    damaged = sum(log.damage is not None or log.failed for log in node.logs())
+    yield _gauge("damaged_replicas", "Replicas here with damage that is not repaired, or a failed sync.", damaged)
+    leaderless = sum(partition.leader is None for _, partition in image.partitions())
+    yield _gauge("leaderless_partitions", "Partitions of the whole cluster without a leader.", leaderless)
+    states: _Samples = {(s.name.lower(),): sum(b.state is s for b in image.brokers.values()) for s in BrokerState}
+    yield _gauge("brokers", "Brokers of the whole cluster, by state.", states, "state")
+    yield _counter("leader_elections", "Times that this broker became a partition's leader.", watch.elections)
+    changes: _Samples = {("shrink",): watch.isr_shrinks, ("expand",): watch.isr_expansions}
+    yield _counter("isr_changes", "Changes to the in-sync sets of partitions led here.", changes, "change")
+
+
+def _raft(node: Node) -> Iterator[Metric]:
+    yield _gauge("metadata_version", "The version of the metadata in force here.", node.image.version)
+    yield _gauge("has_controller", "1 while this node knows of a controller.", node.membership.controller is not None)
+    if node.membership.voter is not None:
+        status = node.membership.voter.status
+        yield _gauge("raft_term", "The Raft term, which rises with each election of a controller.", status.term)
+        yield _gauge("raft_leader", "1 on the controller.", status.leading)
+        yield _gauge("raft_voting", "1 unless this voter waits to found the cluster or is catching up.", status.voting)
+
+
+async def _group_lag(node: Node, api: OwnApi, member: str | None) -> Sequence[Metric]:
+    records: dict[tuple[str, ...], float] = {}
+    seconds: dict[tuple[str, ...], float] = {}
+    members: dict[tuple[str, ...], float] = {}
+    complete = node.is_ready
+
+    async def describe(names: Iterator[str]) -> None:
+        nonlocal complete
+        for name in names:
+            try:
+                group = await api.call("DescribeGroup", admin_pb2.DescribeGroupRequest(name=name), member)
+            except grpc.RpcError:
+                complete = False
+                continue
+            members[name,] = len(group.members)
+            for partition in group.partitions:
+                key = (name, partition.topic)
+                complete &= partition.HasField("lag") and partition.HasField("lag_seconds")
+                records[key] = records.get(key, 0) + partition.lag
+                seconds[key] = max(seconds.get(key, 0), partition.lag_seconds)
+
+    if complete:
+        try:
+            async with asyncio.timeout(_GROUPS_SECONDS):
+                own = await api.call("ListGroups", admin_pb2.ListGroupsRequest(leader_only=True), member)
+                names = iter([group.name for group in own.groups])
+                await asyncio.gather(*(describe(names) for _ in range(_GROUPS_AT_ONCE)))
+        except (grpc.RpcError, TimeoutError):
+            complete = False
+    return [
+        _gauge("group_members", "Members of each group coordinated here.", members, "group"),
+        _gauge("group_lag_records", "Records after the group's commits.", records, "group", "topic"),
+        _gauge("group_lag_seconds", "Age of the oldest of them.", seconds, "group", "topic"),
+        _gauge("group_lag_complete", "0 if some lag could not be found, so that the figures may be too low.", complete),
+    ]
