@@ -1,0 +1,17 @@
+# From the root of the repository: docker build -f deploy/Dockerfile -t skidway .
+FROM python:3.12 AS build
+COPY . /source
+RUN python -m venv /opt/skidway && /opt/skidway/bin/pip install --no-cache-dir '/source[kafka]'
+
+FROM python:3.12-slim
+COPY --from=build /opt/skidway /opt/skidway
+RUN useradd --uid 10001 --user-group --no-create-home skidway \
+    && install --directory --owner skidway --group skidway /var/lib/skidway
+ENV PATH=/opt/skidway/bin:$PATH \
+    SKIDWAY_DATA_DIR=/var/lib/skidway/data \
+    SKIDWAY_LISTEN=0.0.0.0:7400
+USER 10001:10001
+VOLUME /var/lib/skidway
+EXPOSE 7400 8400 9092
+ENTRYPOINT ["skidway"]
+CMD ["serve"]
