@@ -20,7 +20,8 @@ simulate: .venv/dev.stamp
 chaos: .venv/dev.stamp
 	$(BIN)/python -m tests.chaos.run $(ARGS)
 
-# Needs Go and Node. grpcurl comes from the PATH, or else from conda-forge through micromamba, or else is built.
+# Needs Go, Node, Java, Maven and kcat, which root installs with apt. Kafka's jars go to ~/.cache/skidway-tests.
+# grpcurl comes from the PATH, or else from conda-forge through micromamba, or else is built.
 # Go compiles without optimising, which a first build would spend most of its time on.
 test-interop: export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin
 test-interop: export GOFLAGS := $(GOFLAGS) -buildvcs=false '-gcflags=all=-N -l -dwarf=false' -tags=grpcnotrace
@@ -29,6 +30,7 @@ test-interop: .venv/dev.stamp
 	command -v grpcurl || if command -v micromamba; \
 		then micromamba create --quiet --yes --prefix $(CURDIR)/build/tools --channel conda-forge grpcurl; \
 		else GOBIN=$(CURDIR)/build/tools/bin go install github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.3; fi
+	command -v kcat || if [ "$$(id -u)" = 0 ]; then apt-get update -qq && apt-get install -qq --yes kcat; fi
 	cd examples/node && npm install --silent --no-audit --no-fund
 	cd examples/go && go build tool && buf generate && go build
 	SKIDWAY_INTEROP=1 $(BIN)/pytest tests/interop
@@ -60,9 +62,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/run.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[kafka]'
 	@touch $@
 
 .venv/dev.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev,kafka]'
 	@touch $@ .venv/run.stamp
