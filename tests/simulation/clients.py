@@ -56,11 +56,13 @@ def make_batch(cluster: Cluster, ledger: Ledger, contents, producer_id: int = -1
 
 async def produce(batch: Batch, acks: Acks, seconds: float, node: Node) -> int:
     ledger = batch.ledger
-    _, placed = node.partitions.locate(ledger.topic.name, ledger.index, ledger.topic.id)
+    leader = node.partitions.leader(ledger.topic.name, ledger.index, ledger.topic.id)
     write = await node.partitions.produce(ledger.topic.name, ledger.index, batch.data, acks)
     await write.wait(node.env.now() + seconds)
     if acks is Acks.ALL:
-        ledger.saw_acknowledged(batch.records, write.base_offset, placed.leader_epoch)
+        if not leader.resigned and write.next_offset > leader.log.high_watermark:
+            raise Violation("early acknowledgement", f"{ledger}: offset {write.base_offset} is above the watermark")
+        ledger.saw_acknowledged(batch.records, write.base_offset, leader.epoch)
     return write.base_offset
 
 
@@ -134,7 +136,7 @@ class Client:
         return await self.ask_anyone(partial(_new_producer_id, self.cluster))
 
     async def back_off(self) -> None:
-        await asyncio.sleep(self.rng.uniform(0.02, 0.6))
+        await asyncio.sleep(0.01 + self.rng.random() * self.rng.choice((0.1, 0.6, 1.2)))
 
     def expect(self, answer: Exception, *codes: Code) -> None:
         """A client that does nothing wrong gets only errors that trying again can cure."""
@@ -238,7 +240,7 @@ class Reader(Client):
                 if not isinstance(answer, Exception):
                     offset = None if self.rng.random() < 0.02 else answer[1]
             # A deposed leader may end before the reader's position, and a lone one may have to report damage.
-            damage = [Code.LOG_DAMAGED] if ledger.exposure.has_damage else []
+            damage = [Code.LOG_DAMAGED] if ledger.exposure.may_report_damage else []
             self.expect(answer, Code.OFFSET_OUT_OF_RANGE, Code.UNKNOWN_PARTITION, *damage)
             if isinstance(answer, Fault) and answer.code is Code.OFFSET_OUT_OF_RANGE:
                 offset = None

@@ -157,7 +157,7 @@ class Cluster:
                 return f"node {node_id} does not vote"
         for ledger in self.checker.live_ledgers():
             partition = ledger.topic.partitions[ledger.index]
-            if partition.leader is None or partition.isr != partition.replicas:
+            if partition.leader is None or partition.isr != partition.replicas or partition.target:
                 return f"{ledger} is {partition}"
             logs = [self.machines[node].logs[ledger.key] for node in partition.replicas]
             if any(log.damage for log in logs):
@@ -166,10 +166,11 @@ class Cluster:
             ends = {end for log in logs for end in (log.end_offset, log.high_watermark)}
             if len(ends) > 1 and ledger.topic.name != COMMITS_TOPIC:
                 return f"the replicas of {ledger} have the ends and watermarks {sorted(ends)}"
-        deleted = {topic_id for topic_id, _ in self.checker.ledgers} - image.topics_by_id.keys()
-        for node_id, machine in self.machines.items() if deleted else ():
-            if any(topic_id in path for path in machine.disk.files() for topic_id in deleted):
-                return f"node {node_id} has files of a deleted topic"
+        for node_id, machine in self.machines.items():
+            held = [f"/{t.id}-{p.index}-" for t, p in image.partitions() if node_id in p.replicas]
+            for path in machine.disk.files():
+                if path.endswith(".log") and not any(directory in path for directory in held):
+                    return f"node {node_id} still has {path}"
         return None
 
     @contextmanager

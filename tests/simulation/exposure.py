@@ -28,6 +28,8 @@ class Exposure:
     def __init__(self, topic: Topic, partition: Partition) -> None:
         self.struck: dict[int, Blow] = {}
         self.tolerated = topic.min_isr(partition) - 1
+        self.expired_on_full_disk = False
+        """Retention may have removed files with no room to record it, which a restart reports as damage for a while."""
         self.in_breach = False
         self.breaches: list[int] = []
         """For each that is over, the leader epoch in which it ended."""
@@ -39,6 +41,10 @@ class Exposure:
     @property
     def has_damage(self) -> bool:
         return any(not blow.heals for blow in self.struck.values())
+
+    @property
+    def may_report_damage(self) -> bool:
+        return self.has_damage or self.expired_on_full_disk
 
     def would_breach(self, nodes) -> bool:
         return len({*self.struck, *nodes}) > self.tolerated
@@ -61,6 +67,8 @@ class Exposure:
             blow = self.struck.get(node)
             if blow is not None and blow.heals and image.brokers[node].incarnation not in blow.dead_processes:
                 del self.struck[node]
+        if len(partition.isr) >= minimum:  # A replica that was moved away has been replaced.
+            self.struck = {node: blow for node, blow in self.struck.items() if node in partition.replicas}
         if self.in_breach and len(self.struck) <= self.tolerated:
             self.in_breach = False
             self.breaches.append(partition.leader_epoch)

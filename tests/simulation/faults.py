@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 
 from skidway.broker.node.node import Node
@@ -32,11 +33,14 @@ _WEIGHTS = {
     "one_way_partition": 3,
     "stall_replication": 2,
     "bad_network": 3,
+    "leader_dies_ahead": 6,
+    "replica_dies_joining": 2,
     "kill_all": 1,
     "power_cut_all": 1,
     "recreate_topic": 1,
     "grow_topic": 1,
     "change_min_isr": 1,
+    "move_replicas": 2,
 }
 
 
@@ -62,7 +66,8 @@ class Faults:
             self._workload.surge()
             await asyncio.sleep(rng.random() * rng.choice((0.004, 0.012, 0.05)))
             (kind,) = rng.choices(self._kinds, [_WEIGHTS[kind] for kind in self._kinds])
-            if getattr(self, kind)() is not False:
+            outcome = getattr(self, kind)()
+            if (await outcome if asyncio.iscoroutine(outcome) else outcome) is not False:
                 self.dealt[kind] += 1
         await asyncio.sleep(rng.random())
         for ending in self._endings:
@@ -90,6 +95,48 @@ class Faults:
     def power_cut(self):
         machine = self._victim()
         self._now_or_mid_write(machine, partial(self._cut_power, [machine]))
+
+    async def leader_dies_ahead(self):
+        """With records that some followers lack, or do not know to be committed, or whose replies are lost."""
+        rng, network, machine = self._rng, self._cluster.network, self._victim(leader_odds=1.0)
+        holds = [network.hold("call reply", machine.node_id)] if rng.random() < 0.5 else []
+        for follower in self._cluster.machines:
+            if rng.random() < 0.6:
+                route = ("fetch reply", machine.node_id, follower) if rng.random() < 0.8 else ("fetch", follower)
+                holds.append(network.hold(*route))
+        self._workload.surge()
+        await asyncio.sleep(rng.uniform(0.01, 0.1))
+        self._strike(machine)
+        for hold in holds:
+            self._later(hold.release, 1.0) if rng.random() < 0.2 else hold.drop()
+        await asyncio.sleep(rng.uniform(0.01, 0.2))
+        self._workload.surge()
+
+    async def replica_dies_joining(self):
+        """Or its leader does, just as the in-sync set grows."""
+        ledger = self._rng.choice(self._checker.live_ledgers() or [None])
+        if ledger is None or len(self._checker.replicas(ledger)) == 1:
+            return False
+
+        def state():
+            return ledger.topic.partitions[ledger.index]
+
+        out = [node for node in state().replicas if node not in state().isr] or state().replicas
+        joiner = self._cluster.machines[self._rng.choice(out)]
+        joiner.kill()
+        self._workload.surge()
+        await asyncio.sleep(self._rng.uniform(0.1, 1.0))
+        joiner.start()
+        with suppress(TimeoutError):
+            await self._cluster.until(lambda: joiner.node_id in state().isr, 1.0, step=0.003)
+        for node in self._rng.sample(state().replicas, 2):
+            self._strike(self._cluster.machines[node])
+            await asyncio.sleep(self._rng.random() * 0.03)
+
+    def _strike(self, machine: Machine) -> None:
+        if self._rng.random() < 0.6 or not self._cut_power([machine]):
+            machine.kill()
+            self._later(machine.start)
 
     def kill_all(self):
         for machine in self._cluster.machines.values():
@@ -218,6 +265,24 @@ class Faults:
         settings = {"min.insync.replicas": str(self._rng.randint(1, self._workload.topics[name][0]))}
         return self._change(lambda node, **call: node.admin.alter_topic(name, settings, [], None, **call))
 
+    def move_replicas(self):
+        """Drains a broker or rebalances, and later calls off what is left of that. A refusal is as good an answer."""
+        if len(self._cluster.machines) == 3 or any(
+            ledger.exposure.has_damage for ledger in self._checker.live_ledgers()
+        ):
+            return False
+        drain, seconds = self._rng.choice((self._victim().node_id, None)), self._rng.choice((0, 0.01, 1.0))
+
+        async def move(node: Node, **call) -> None:
+            try:
+                await node.admin.move(drain, None, **call)
+            except Fault as fault:
+                if fault.code not in (Code.INVALID_ARGUMENT, Code.INVALID_REPLICAS):
+                    raise
+            await asyncio.sleep(seconds)
+
+        return self._change(move, lambda node, **call: node.admin.cancel_moves(**call))
+
     def _change(self, *steps) -> bool:
         """One at a time, each repeated under one request id until it is answered, so none has reason to be refused."""
 
@@ -242,10 +307,9 @@ class Faults:
 
     # Choosing.
 
-    def _victim(self) -> Machine:
-        """Half the time a node that leads something."""
+    def _victim(self, leader_odds: float = 0.5) -> Machine:
         leaders = [p.leader for _, p in self._checker.image.partitions() if p.leader is not None]
-        nodes = leaders if leaders and self._rng.random() < 0.5 else list(self._cluster.machines)
+        nodes = leaders if leaders and self._rng.random() < leader_odds else list(self._cluster.machines)
         return self._cluster.machines[self._rng.choice(nodes)]
 
     def _later(self, ending, longest_seconds: float = 6.0) -> None:

@@ -9,6 +9,7 @@ from skidway.broker.node.replicas import Replicas
 from skidway.broker.node.writes import WaitingWrites
 from skidway.broker.replication.following import cut
 from skidway.broker.replication.leadership import Leadership
+from skidway.broker.storage import store
 from skidway.broker.storage.log import Log
 from skidway.broker.storage.producers import Producers
 from skidway.broker.storage.store import LogStore
@@ -115,6 +116,10 @@ def ignore_flush_ms(patch):
         pass
 
     patch.setattr(LogStore, "flush_due", flush_due)
+
+
+def expire_records_early(patch):
+    wrap(patch, store, "apply_retention", lambda original, log, config, now_ms: original(log, config, now_ms + 10**9))
 
 
 def confirm_a_commit_before_replication(patch):

@@ -12,7 +12,7 @@ from tests.simulation.cluster import Cluster
 from tests.simulation.faults import Faults
 from tests.simulation.workload import Workload
 
-_SHAPES = ((3, 3), (3, 3), (3, 3), (3, 3), (5, 3), (5, 5))
+_SHAPES = ((3, 3), (3, 3), (3, 3), (3, 3), (3, 3), (3, 3), (5, 3), (5, 5))
 """Nodes and voters."""
 
 
@@ -22,7 +22,7 @@ class Run:
         # Idle Raft heartbeats would be most of the work, so most seeds send fewer than production does.
         timing = Timing(heartbeat=rng.choice((0.1, 0.25, 0.25, 0.25)), compact_after_entries=rng.choice((5, 20, 500)))
         self.cluster = Cluster(seed, *rng.choice(_SHAPES), timing)
-        self._seconds = rng.choice((6, 10, 10, 20))
+        self._seconds = rng.choice((4, 6, 8, 16))
         self._workload = Workload(self.cluster)
         self._faults = Faults(self.cluster, self._workload)
 

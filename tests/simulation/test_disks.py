@@ -4,6 +4,7 @@ from asyncio import sleep
 
 import pytest
 
+from skidway.broker.replication.leadership import MAX_LAG_SECONDS
 from skidway.coordinator.groups import Offset
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
 from skidway.wire.errors import Code
@@ -55,6 +56,25 @@ async def test_by_default_a_power_cut_of_every_node_loses_only_the_last_second(c
     assert len(due) <= len(kept) < len(written)
     for machine in t.replicas:
         assert t.held_by(machine) == names(*written)[: len(kept)]
+
+
+@story
+async def test_a_replica_flushes_the_old_records_that_it_has_copied_before_it_joins(cluster):
+    t = await new_partition(cluster, replicas=2)
+    a, b = t.replicas
+    old = [await t.write()]
+    await t.stop(b)
+    old += await t.write_many(5)
+    await sleep(5)
+    b.start()
+    await t.in_sync(a, b)
+    await t.stop(a)
+
+    for machine in (a, b):
+        machine.cut_power(lose_everything_unsynced=True)
+        machine.start()
+    await t.in_sync(a, b)
+    assert t.held_by(a) == t.held_by(b) == names(*old)
 
 
 @pytest.mark.parametrize(
@@ -181,3 +201,22 @@ async def test_a_full_disk_refuses_writes_serves_reads_across_a_restart_and_resu
     a.free_disk()
     await t.write(m)
     assert await t.read(a) == names(before, m)
+
+
+@story
+async def test_a_leader_alone_with_a_damaged_tail_gives_way_to_a_replica_that_is_known_to_be_complete(cluster):
+    t = await new_partition(cluster)
+    a, b, c = t.replicas
+    committed = await t.write()
+    await t.stop(c)
+    await t.stop(b)
+    for _ in range(4):
+        await t.write_unreplicated(a)
+    await sleep(2 * MAX_LAG_SECONDS)
+    flip_a_bit_mid_segment(t, a)
+
+    b.start()
+    after = await t.write()
+    await t.in_sync(a, b)
+    assert t.held_by(a)[0] == names(committed)[0]
+    assert t.held_by(a)[-1] == names(after)[0]

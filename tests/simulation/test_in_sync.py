@@ -30,7 +30,7 @@ async def test_a_deposed_leaders_late_proposal_is_rejected(cluster):
 @story
 async def test_a_replica_counts_from_the_moment_that_it_is_proposed(cluster):
     t = await new_partition(cluster)
-    a, b, c = t.replicas
+    a, _, c = t.replicas
     await t.stop(c)
     await t.write()
     no_fetches = cluster.network.hold("fetch", c.node_id)

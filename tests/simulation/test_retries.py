@@ -45,6 +45,23 @@ async def test_five_batches_whose_replies_are_lost_with_the_leader_are_stored_on
 
 
 @story
+async def test_a_batch_that_overtakes_one_that_died_with_the_leader_is_refused(cluster):
+    t = await new_partition(cluster)
+    a, b, _ = t.replicas
+    await t.write()
+    earlier, later = t.batch(), t.batch()
+    a.kill()
+    assert isinstance(await t.send(earlier, a), ConnectionError)
+    await t.led_by(b)
+    overtaking = await t.send(later, b)
+
+    await t.write(earlier)
+    await t.write(later)
+    await cluster.recover()
+    assert code_of(overtaking) is Code.OUT_OF_ORDER_SEQUENCE
+
+
+@story
 async def test_a_retry_is_recognised_after_every_replica_has_been_killed(cluster):
     t = await new_partition(cluster)
     m = await t.write()

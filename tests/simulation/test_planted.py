@@ -1,0 +1,96 @@
+"""Each planted bug must be caught, and by the checker that is there for it.
+
+A bug that seeds meet often is searched for among them, so that no change of timing unpins it. One that needs a rare
+schedule is shown a story.
+"""
+
+import pytest
+
+from tests.simulation import planted, test_disks, test_in_sync, test_replication, test_retries
+from tests.simulation.loop import Violation
+from tests.simulation.seeds import Run
+
+SEEDS = range(200)
+
+
+@pytest.mark.parametrize(
+    ("plant", "rule"),
+    [
+        (planted.cut_to_the_watermark_on_a_change_of_leader, "incomplete replica"),
+        (planted.move_the_watermark_below_the_minimum, "incomplete replica"),
+        (planted.acknowledge_before_replication, "early acknowledgement"),
+        (planted.skip_deduplication, "duplicate"),
+        (planted.expire_records_early, "lost record"),
+        (planted.never_let_a_follower_back_in, "no recovery"),
+    ],
+)
+def test_some_seed_catches(monkeypatch, plant, rule):
+    plant(monkeypatch)
+    for seed in SEEDS:
+        try:
+            Run(seed).play()
+        except Violation as violation:
+            if violation.rule == rule:
+                return
+    pytest.fail(f"no seed in {SEEDS} ends with {rule!r}")
+
+
+STORIES = {
+    planted.ignore_a_pending_addition_to_the_in_sync_set: (
+        test_in_sync.test_a_replica_counts_from_the_moment_that_it_is_proposed,
+        "incomplete replica",
+    ),
+    planted.trust_a_replica_that_has_crashed: (
+        test_in_sync.test_the_last_replica_standing_loses_its_tail_and_the_partition_waits_for_the_one_before,
+        "incomplete replica",
+    ),
+    planted.elect_a_replica_that_is_out_of_sync: (
+        test_in_sync.test_the_last_replica_standing_loses_its_tail_and_the_partition_waits_for_the_one_before,
+        "incomplete replica",
+    ),
+    planted.compare_logs_by_length_alone: (
+        test_replication.test_a_returning_leader_replaces_a_record_although_the_logs_are_equally_long,
+        "offset reused",
+    ),
+    planted.report_a_new_leaders_old_watermark: (
+        test_replication.test_the_latest_offset_never_goes_back_and_a_consumer_keeps_its_place,
+        "offset went back",
+    ),
+    planted.acknowledge_a_retry_at_once: (
+        test_retries.test_a_retry_waits_for_the_followers_like_its_original,
+        "early acknowledgement",
+    ),
+    planted.accept_a_gap_in_a_producers_sequence: (
+        test_retries.test_a_batch_that_overtakes_one_that_died_with_the_leader_is_refused,
+        "reordered",
+    ),
+    planted.change_leader_within_an_epoch: (
+        test_replication.test_a_restart_keeps_records_above_the_saved_watermark,
+        "two leaders",
+    ),
+    planted.confirm_a_commit_before_replication: (
+        test_retries.test_a_commit_is_not_confirmed_until_the_followers_have_it,
+        "lost commit",
+    ),
+    planted.ignore_flush_messages: (
+        test_disks.test_with_flush_messages_1_a_power_cut_of_every_node_loses_nothing,
+        "incomplete replica",
+    ),
+    planted.ignore_flush_ms: (
+        test_disks.test_by_default_a_power_cut_of_every_node_loses_only_the_last_second,
+        "incomplete replica",
+    ),
+    planted.rejoin_after_missing_a_tombstone: (
+        test_disks.test_a_key_deleted_while_a_replica_was_away_stays_deleted_when_that_replica_leads,
+        "deleted key",
+    ),
+}
+
+
+@pytest.mark.parametrize("plant", STORIES)
+def test_a_story_catches(monkeypatch, plant):
+    tell, rule = STORIES[plant]
+    plant(monkeypatch)
+    with pytest.raises(Violation) as caught:
+        tell()
+    assert caught.value.rule == rule
