@@ -1,9 +1,12 @@
 """The Python client: Admin, Producer and Consumer, and their asyncio twins. Only the names listed here are public."""
 
+from skidway.client._access import Permission, User
 from skidway.client._admin import Admin, AsyncAdmin
 from skidway.client._consumer import AsyncConsumer, Consumer
+from skidway.client._credentials import Security
 from skidway.client._delivery import AsyncBulkDelivery, AsyncDelivery, BulkDelivery, Delivery
 from skidway.client._errors import (
+    AuthenticationError,
     BufferFullError,
     ClosedError,
     DeliveryError,
@@ -14,6 +17,7 @@ from skidway.client._errors import (
     InvalidRecordError,
     LogDamagedError,
     OffsetOutOfRangeError,
+    PermissionDeniedError,
     RecordsDeletedError,
     RecordTooLargeError,
     SkidwayError,
@@ -21,6 +25,8 @@ from skidway.client._errors import (
     UnavailableError,
     UnknownGroupError,
     UnknownTopicError,
+    UnknownUserError,
+    UserExistsError,
 )
 from skidway.client._producer import AsyncProducer, Producer
 from skidway.client._types import (
@@ -47,6 +53,7 @@ __all__ = [
     "AsyncConsumer",
     "AsyncDelivery",
     "AsyncProducer",
+    "AuthenticationError",
     "BrokerDescription",
     "BufferFullError",
     "BulkDelivery",
@@ -68,11 +75,14 @@ __all__ = [
     "Move",
     "OffsetOutOfRangeError",
     "PartitionDescription",
+    "Permission",
+    "PermissionDeniedError",
     "Producer",
     "Receipt",
     "Record",
     "RecordTooLargeError",
     "RecordsDeletedError",
+    "Security",
     "SeekResult",
     "SkidwayError",
     "TopicDescription",
@@ -82,4 +92,7 @@ __all__ = [
     "UnavailableError",
     "UnknownGroupError",
     "UnknownTopicError",
+    "UnknownUserError",
+    "User",
+    "UserExistsError",
 ]

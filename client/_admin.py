@@ -12,7 +12,9 @@ from google.protobuf.message import Message
 from skidway.client import _checks as check
 from skidway.client import _descriptions as describe
 from skidway.client import _runtime
+from skidway.client._access import AccessCore
 from skidway.client._cluster import Cluster
+from skidway.client._credentials import Security, credentials_for
 from skidway.client._errors import ClosedError, InvalidArgumentError, UnknownGroupError
 from skidway.client._facade import RunOnIoThread, awaitable, blocking, by_awaiting, by_blocking
 from skidway.client._link import Reply
@@ -46,12 +48,13 @@ def _throttle(value: int | None) -> int | None:
     return None if value is None else check.integer("throttle", value, 0, 2**62)
 
 
-class AdminCore:
-    def __init__(self, bootstrap: str, timeout: float, run: RunOnIoThread) -> None:
+class AdminCore(AccessCore):
+    def __init__(self, bootstrap: str, timeout: float, security: Security | None, run: RunOnIoThread) -> None:
         self._bootstrap = check.addresses(bootstrap)
         self._timeout = check.seconds("timeout", timeout, 0.001)
+        self._credentials = credentials_for(security)
         self._run = run
-        self._cluster = Cluster(self._bootstrap)
+        self._cluster = Cluster(self._bootstrap, self._credentials)
         self._used = False
         self._closed = False
         _runtime.register(self)
@@ -59,7 +62,7 @@ class AdminCore:
 
     def _after_fork(self) -> None:
         _runtime.keep_inherited(self._cluster)
-        self._cluster = Cluster(self._bootstrap)
+        self._cluster = Cluster(self._bootstrap, self._credentials)
         self._used = False
         _runtime.when_dropped(self, self._cluster.close)
 
@@ -232,15 +235,16 @@ class AdminCore:
 
 
 class Admin:
-    """Manages topics and groups. It connects on first use, and any number of threads may share it.
+    """Manages topics, groups and users. It connects on first use, and any number of threads may share it.
 
     Args:
         bootstrap: A broker's HOST:PORT, or several joined by commas.
         timeout: The most seconds that a call may take, retries included.
+        security: TLS, and how to log in.
     """
 
-    def __init__(self, bootstrap: str, *, timeout: float = 30.0) -> None:
-        self._core = AdminCore(bootstrap, timeout, by_blocking)
+    def __init__(self, bootstrap: str, *, timeout: float = 30.0, security: Security | None = None) -> None:
+        self._core = AdminCore(bootstrap, timeout, security, by_blocking)
 
     def __enter__(self) -> Self:
         return self
@@ -264,13 +268,19 @@ class Admin:
     describe_group = blocking(AdminCore.describe_group)
     seek_group = blocking(AdminCore.seek_group)
     delete_group = blocking(AdminCore.delete_group)
+    create_user = blocking(AdminCore.create_user)
+    alter_user = blocking(AdminCore.alter_user)
+    delete_user = blocking(AdminCore.delete_user)
+    list_users = blocking(AdminCore.list_users)
+    grant = blocking(AdminCore.grant)
+    revoke = blocking(AdminCore.revoke)
 
 
 class AsyncAdmin:
     """Admin for asyncio: the same arguments, and every method is a coroutine."""
 
-    def __init__(self, bootstrap: str, *, timeout: float = 30.0) -> None:
-        self._core = AdminCore(bootstrap, timeout, by_awaiting)
+    def __init__(self, bootstrap: str, *, timeout: float = 30.0, security: Security | None = None) -> None:
+        self._core = AdminCore(bootstrap, timeout, security, by_awaiting)
 
     async def __aenter__(self) -> Self:
         return self
@@ -294,3 +304,9 @@ class AsyncAdmin:
     describe_group = awaitable(AdminCore.describe_group)
     seek_group = awaitable(AdminCore.seek_group)
     delete_group = awaitable(AdminCore.delete_group)
+    create_user = awaitable(AdminCore.create_user)
+    alter_user = awaitable(AdminCore.alter_user)
+    delete_user = awaitable(AdminCore.delete_user)
+    list_users = awaitable(AdminCore.list_users)
+    grant = awaitable(AdminCore.grant)
+    revoke = awaitable(AdminCore.revoke)

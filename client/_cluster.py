@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from google.protobuf.message import Message
 
-from skidway.client._errors import ClosedError, SkidwayError, UnavailableError, from_fault
-from skidway.client._link import Link, Lost, Reply
+from skidway.client._credentials import Credentials, speaks_tls
+from skidway.client._errors import AuthenticationError, ClosedError, SkidwayError, UnavailableError, from_fault
+from skidway.client._link import Link, Lost, Reply, Untrusted
 from skidway.client._tasks import Signal, spawn
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.errors import Code, Fault
@@ -58,9 +59,12 @@ class _Endpoint:
 
 
 class Cluster:
-    def __init__(self, bootstrap: Sequence[str], on_change: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, bootstrap: Sequence[str], credentials: Credentials | None, on_change: Callable[[], None] = lambda: None
+    ) -> None:
         self.topics: dict[str, pb.TopicMetadata] = {}
         self._bootstrap = tuple(bootstrap)
+        self._credentials = credentials
         self._on_change = on_change
         self._endpoints = {address: _Endpoint() for address in bootstrap}
         self._addresses: dict[int, str] = {}
@@ -184,6 +188,29 @@ class Cluster:
             if endpoint.fault is not None or endpoint.slow(now)
         )
 
+    def refusal(self) -> Fault | None:
+        """Why the brokers turn this client's credentials down, if one has and none takes them."""
+        endpoints = self._endpoints.values()
+        if any(endpoint.link is not None and endpoint.link.trusted for endpoint in endpoints):
+            return None
+        return next((e.fault for e in endpoints if e.fault is not None and e.fault.code is Code.UNAUTHENTICATED), None)
+
+    async def _require_trust(self) -> None:
+        """Raises if it is security that keeps the brokers from answering, since waiting would not help."""
+        if (refusal := self.refusal()) is not None:
+            raise from_fault(refusal, f"Cannot log in: {refusal}.")
+        if self._ever_answered or any(endpoint.asking for endpoint in self._endpoints.values()):
+            return
+        for address, endpoint in list(self._endpoints.items()):
+            if isinstance(endpoint.fault, Untrusted):
+                raise AuthenticationError(f"Cannot connect to {endpoint.fault}.")
+            dropped = str(endpoint.fault).endswith(("connection closed", "connection reset"))
+            if self._credentials is None and dropped and await speaks_tls(address):
+                raise AuthenticationError(
+                    f"Cannot connect to {address}: it uses TLS, so give this client its CA "
+                    "(Security(ca_file=...), or --ca-file or SKIDWAY_CA_FILE for a command)."
+                )
+
     def _start_asking(self, address: str, request: pb.MetadataRequest) -> asyncio.Task[_Answer | None]:
         endpoint = self._endpoints[address]
         endpoint.asked_at = time.monotonic()
@@ -199,7 +226,7 @@ class Cluster:
             if link is None or link.retired or (link.node_id is not None and not link.connected):
                 if link is not None:
                     link.retire()
-                link = endpoint.link = Link(address)
+                link = endpoint.link = Link(address, self._credentials)
             try:
                 reply = await link.call(request, pb.MetadataResponse, _ASK_TIMEOUT)
                 self._require_our_cluster(address, reply)
@@ -261,6 +288,7 @@ class Cluster:
     async def _consult(self, request: pb.MetadataRequest, started: float, timeout: float) -> _Answer:
         while (answer := await self._ask_around(request, started + timeout)) is None:
             self._require_open()
+            await self._require_trust()
             waited = time.monotonic() - started
             hopeless = not self._ever_answered and not any(
                 endpoint.asking or endpoint.fault is None or endpoint.fault.code is Code.TIMED_OUT

@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Self
 
 from skidway.client import _checks as check
+from skidway.client._credentials import Security, credentials_for
 from skidway.client._errors import InvalidArgumentError
 from skidway.client._facade import awaitable, blocking, by_awaiting, by_blocking, finish, immediate
 from skidway.client._reader import Callback, Reader
@@ -39,6 +40,7 @@ class _Consumer:
         to_end: bool = False,
         buffer_bytes: int = 16 * 1024 * 1024,
         timeout: float = 30.0,
+        security: Security | None = None,
     ) -> None:
         options = Options(
             bootstrap=check.addresses(bootstrap),
@@ -55,6 +57,7 @@ class _Consumer:
             to_end=bool(to_end),
             buffer_bytes=check.integer("buffer_bytes", buffer_bytes, 1, check.INT64_MAX),
             timeout=check.seconds("timeout", timeout, 0.001),
+            credentials=credentials_for(security),
         )
         if not options.topics:
             raise InvalidArgumentError("topics is empty. Name at least one.")
@@ -104,6 +107,7 @@ class Consumer(_Consumer):
         to_end: Stop at where each partition ended when the consumer began.
         buffer_bytes: About the most bytes to fetch ahead of the application.
         timeout: The most seconds that connecting, a commit or a seek may take.
+        security: TLS, and how to log in.
     """
 
     _blocks = True

@@ -103,6 +103,22 @@ class FencedError(SkidwayError):
     """The commit was refused because the consumer no longer owns the partition. Polling joins the group again."""
 
 
+class AuthenticationError(SkidwayError):
+    """The client and the brokers do not trust each other: TLS failed, or the credentials are missing or wrong."""
+
+
+class PermissionDeniedError(SkidwayError):
+    """The user lacks a permission, which the message names. Nothing was changed."""
+
+
+class UnknownUserError(SkidwayError):
+    """No user has this name."""
+
+
+class UserExistsError(SkidwayError):
+    """A user with this name exists."""
+
+
 _CLASSES: dict[Code, type[SkidwayError]] = {
     Code.INVALID_ARGUMENT: InvalidArgumentError,
     Code.INVALID_TOPIC: InvalidArgumentError,
@@ -122,6 +138,10 @@ _CLASSES: dict[Code, type[SkidwayError]] = {
     Code.GROUP_NOT_EMPTY: GroupInUseError,
     Code.INSTANCE_IN_USE: GroupInUseError,
     Code.GROUP_PROTOCOL_MISMATCH: GroupInUseError,
+    Code.UNAUTHENTICATED: AuthenticationError,
+    Code.PERMISSION_DENIED: PermissionDeniedError,
+    Code.UNKNOWN_USER: UnknownUserError,
+    Code.USER_EXISTS: UserExistsError,
 }
 
 

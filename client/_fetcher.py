@@ -83,6 +83,8 @@ class Fetcher:
         now = time.monotonic()
         wanted: dict[int, list[Slot]] = {}
         pause = _TICK
+        if (refusal := self._cluster.refusal()) is not None:
+            self._slots.fail_once(from_fault(refusal, f"Cannot log in: {refusal}."))
         for slot in self._slots.all():
             if not self._wants_records(slot):
                 slot.failing_since = None

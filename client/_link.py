@@ -18,8 +18,9 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 from google.rpc import error_details_pb2, status_pb2
 
+from skidway.client._credentials import Credentials
 from skidway.client._tasks import spawn
-from skidway.v1 import admin_pb2, broker_pb2, group_pb2
+from skidway.v1 import access_pb2, admin_pb2, broker_pb2, group_pb2
 from skidway.wire.errors import ERROR_DOMAIN, Code, Fault
 
 Reply = TypeVar("Reply", bound=Message)
@@ -28,7 +29,7 @@ MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 
 _PATHS = {
     method.input_type.name: f"/{service.full_name}/{method.name}"
-    for module in (admin_pb2, broker_pb2, group_pb2)
+    for module in (access_pb2, admin_pb2, broker_pb2, group_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }
@@ -40,6 +41,12 @@ _KNOWN_CAUSES = {
     "reset by peer": "connection reset",
     "socket closed": "connection closed",
     "http/1": "it speaks HTTP, not gRPC",
+}
+_TLS_CAUSES = {
+    "certificate has expired": "its certificate has expired, so renew it",
+    "certificate_verify_failed": "its certificate is not trusted, so give this client the CA that signed it",
+    "verification check failed": "its certificate does not bear this host, so dial it by a name that it does",
+    "wrong_version_number": "it does not use TLS, so leave out the CA and the credentials or turn TLS on there",
 }
 
 _open_links: set[Link] = set()
@@ -56,7 +63,11 @@ class Lost(Fault):
         self.silent = silent
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
+class Untrusted(Lost):
+    """TLS failed in a way that trying again will not mend. Another address may still work."""
+
+
+def open_channel(address: str, credentials: Credentials | None) -> grpc.aio.Channel:
     """Every channel of the client is made here."""
     options: list[tuple[str, Any]] = [
         ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -69,7 +80,10 @@ def open_channel(address: str) -> grpc.aio.Channel:
     if is_loopback(address):
         options.append(("grpc.enable_http_proxy", 0))
     # Without the scheme, a host called "unix" or "dns" would be taken for one.
-    return grpc.aio.insecure_channel(f"dns:///{address}", options=options)
+    target = f"dns:///{address}"
+    if credentials is None:
+        return grpc.aio.insecure_channel(target, options=options)
+    return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(credentials.ca), options=options)
 
 
 def is_loopback(address: str) -> bool:
@@ -94,6 +108,9 @@ def _translate(address: str, error: grpc.aio.AioRpcError) -> Fault:
         case grpc.StatusCode.RESOURCE_EXHAUSTED:
             return Fault(Code.LIMIT_EXCEEDED, f"{address}: {details}")
     lowered = details.lower()
+    for sign, cause in _TLS_CAUSES.items():
+        if sign in lowered:
+            return Untrusted(address, cause)
     return Lost(address, next((cause for sign, cause in _KNOWN_CAUSES.items() if sign in lowered), details))
 
 
@@ -115,15 +132,16 @@ def _serialize(message: Message) -> bytes:
 class Link:
     """A channel, and who answered on it."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, credentials: Credentials | None) -> None:
         self.address = address
+        self._credentials = credentials
         self.node_id: int | None = None
         self.answered_at = 0.0
         self.retired = False
         self._channel: grpc.aio.Channel | None = None
         self._users = 0
         if not _holding_back:
-            self._channel = open_channel(address)
+            self._channel = open_channel(address, credentials)
             _newest_channel[:] = [self._channel]
             _open_links.add(self)
 
@@ -141,7 +159,7 @@ class Link:
         self._users += 1
         try:
             invoke = self._require_channel().unary_unary(_PATHS[request.DESCRIPTOR.name], _serialize, reply.FromString)
-            answer: Reply | None = await invoke(request, timeout=timeout)
+            answer: Reply | None = await invoke(request, timeout=timeout, metadata=self._metadata())
             if answer is not None:
                 return answer
             fault: Fault = Lost(self.address, "its reply is not Skidway's")
@@ -170,6 +188,9 @@ class Link:
         _open_links.discard(self)
         if channel is not None:
             await channel.close(None)
+
+    def _metadata(self) -> tuple[tuple[str, str], ...] | None:
+        return None if self._credentials is None else self._credentials.metadata(self.address)
 
     def _require_channel(self) -> grpc.aio.Channel:
         if self._channel is None:
@@ -214,7 +235,7 @@ class Stream(Generic[Reply]):
         address = self.link.address
         fault: Fault = Lost(address, "connection closed")
         if self.link._channel is not None:
-            call = self.link._channel.stream_stream(path, _serialize, reply.FromString)()
+            call = self.link._channel.stream_stream(path, _serialize, reply.FromString)(metadata=self.link._metadata())
             writer = spawn(self._write(call))
             try:
                 while isinstance(answer := await call.read(), reply):

@@ -11,6 +11,7 @@ from skidway.client import _checks as check
 from skidway.client import _runtime
 from skidway.client._accumulator import Handle, NoRoom
 from skidway.client._batch import Batch
+from skidway.client._credentials import Security
 from skidway.client._delivery import AsyncBulkDelivery, AsyncDelivery, BulkDelivery, Delivery
 from skidway.client._errors import DeliveryError, InvalidRecordError, UnknownTopicError
 from skidway.client._facade import RunOnIoThread, by_awaiting, by_blocking, finish
@@ -46,9 +47,10 @@ class _Producer(Generic[Handle]):
         partitioner: Partitioner = None,
         timeout: float = 30.0,
         buffer_bytes: int = 32 * 1024 * 1024,
+        security: Security | None = None,
     ) -> None:
         self._settings = checked_settings(
-            bootstrap, acks, linger, batch_bytes, compression, partitioner, timeout, buffer_bytes
+            bootstrap, acks, linger, batch_bytes, compression, partitioner, timeout, buffer_bytes, security
         )
         self._start_afresh()
         _runtime.register(self)
@@ -163,6 +165,7 @@ class Producer(_Producer[Delivery]):
             (topic, key, value, partition_count) -> partition.
         timeout: The most seconds from `send` to the acknowledgement, retries included.
         buffer_bytes: The most record bytes held before `send` waits.
+        security: TLS, and how to log in.
     """
 
     _handle = Delivery

@@ -18,7 +18,7 @@ from skidway.client import _runtime
 from skidway.client._accumulator import Accumulator, Table
 from skidway.client._batch import Batch
 from skidway.client._cluster import RETRY_PAUSE, Cluster, Route
-from skidway.client._errors import BufferFullError, SkidwayError, from_fault
+from skidway.client._errors import BufferFullError, PermissionDeniedError, SkidwayError, from_fault
 from skidway.client._lane import Lane
 from skidway.client._requests import Request, Requests
 from skidway.client._settings import Settings
@@ -39,7 +39,7 @@ class Sender:
         self.active: dict[Key, Lane] = {}  # The lanes that hold batches.
         self._settings = settings
         self._accumulator = accumulator
-        self._cluster = Cluster(settings.bootstrap, self._on_metadata)
+        self._cluster = Cluster(settings.bootstrap, settings.credentials, self._on_metadata)
         self._requests = Requests(self._cluster, settings.idempotent, self._on_result)
         self._lanes: dict[Key, Lane] = {}
         self._topic_ids: dict[str, str] = {}
@@ -244,8 +244,10 @@ class Sender:
         return from_fault(fault, message, outcome_unknown=batch.maybe_written)
 
     def _expire(self, now: float) -> None:
-        timeout = self._settings.timeout
+        timeout, refusal = self._settings.timeout, self._cluster.refusal()
         for key, lane in self.active.items():
+            while refusal is not None and lane.queue:
+                lane.give_up_first(refusal)
             while lane.queue and now - (batch := lane.queue[0]).created >= timeout:
                 code = lane.last_fault.code if lane.last_fault else Code.TIMED_OUT
                 if code.outcome_unknown or lane.in_flight:
@@ -320,6 +322,10 @@ class Sender:
             request = pb.CreateProducerRequest()
             reply = await self._cluster.call(request, pb.CreateProducerResponse, self._settings.timeout)
             self._producer_id = reply.producer_id
+        except PermissionDeniedError as error:
+            for lane in self.active.values():
+                while lane.needs_producer_id and lane.queue:
+                    lane.give_up_first(Fault(Code.PERMISSION_DENIED, str(error)))
         except SkidwayError as error:
             self._producer_id_trouble = f"no producer id: {str(error).rstrip('.')}"
             await asyncio.sleep(RETRY_PAUSE)

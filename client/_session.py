@@ -31,7 +31,7 @@ class Session:
     def __init__(self, options: Options, slots: Slots) -> None:
         self._options = options
         self._slots = slots
-        self._cluster = Cluster(options.bootstrap, self._on_metadata)
+        self._cluster = Cluster(options.bootstrap, options.credentials, self._on_metadata)
         self.fetcher = Fetcher(options, slots, self._cluster)
         self.member = None
         if options.group is not None:
@@ -183,6 +183,8 @@ class Session:
             for slot, result in zip(waiting, results, strict=False):
                 if isinstance(result, Fault):
                     trouble = result.message
+                    if result.code is Code.PERMISSION_DENIED:
+                        self._slots.fail_once(from_fault(result))
                 else:
                     self._slots.begin(slot, result)
             self._slots.tell()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from skidway.client import _checks as check
+from skidway.client._credentials import Credentials, Security, credentials_for
 from skidway.client._errors import InvalidArgumentError, InvalidRecordError
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.compression import Codec
@@ -32,6 +33,7 @@ class Settings:
     partitioner: Partitioner
     timeout: float
     buffer_bytes: int
+    credentials: Credentials | None
 
     @property
     def idempotent(self) -> bool:
@@ -47,6 +49,7 @@ def checked_settings(
     partitioner: Partitioner,
     timeout: float,
     buffer_bytes: int,
+    security: Security | None,
 ) -> Settings:
     if str(acks) not in _ACKS:
         raise InvalidArgumentError(f'acks must be "all", 1 or 0, not {acks!r}.')
@@ -68,6 +71,7 @@ def checked_settings(
         partitioner=partitioner,
         timeout=timeout,
         buffer_bytes=check.integer("buffer_bytes", buffer_bytes, 1, check.INT64_MAX),
+        credentials=credentials_for(security),
     )
 
 

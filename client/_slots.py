@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from skidway.client._checks import Place
+from skidway.client._credentials import Credentials
 from skidway.client._errors import SkidwayError
 from skidway.client._tasks import Signal
 from skidway.client._types import TopicPartition
@@ -40,6 +41,7 @@ class Options:
     to_end: bool
     buffer_bytes: int
     timeout: float
+    credentials: Credentials | None
 
     @property
     def partition_bytes(self) -> int:
@@ -143,6 +145,11 @@ class Slots:
         """Has one poll raise this."""
         self.errors.append(error)
         self.tell(attention=True)
+
+    def fail_once(self, error: SkidwayError) -> None:
+        """For a state that lasts: each poll raises it, but none pile up."""
+        if not self.errors:
+            self.fail(error)
 
     def add(self, slot: Slot) -> None:
         with self.lock:

@@ -61,6 +61,8 @@ _COMMANDS = {
     "bench": ("bench:bench", "Measure a cluster's throughput and latency, from this machine."),
     "group": ("group:app", "Inspect consumer groups, and move their commits."),
     "cluster": ("cluster:app", "See the brokers and their health, and move replicas between them."),
+    "user": ("user:app", "Add, change and remove the users who may log in."),
+    "permission": ("permission:app", "Grant, revoke and list what users may do."),
 }
 
 _HELP = """A partitioned, replicated message log.
@@ -92,6 +94,7 @@ def build_app() -> App:
 
 def run(app: App, argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code: the integer that it returned, if any."""
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or gRPC prints a line of its own for each failed handshake.
     tokens = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name must not crash a report in an ASCII locale.

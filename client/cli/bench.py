@@ -84,7 +84,9 @@ def bench(
             note(f"Writing to topic {topic} at full speed. It is deleted afterwards.")
             run = _Run(connection, topic, record_bytes, seconds, acks)
             speeds = {"send": run.write(in_bulk=False), "send_many": run.write(in_bulk=True)}
-            with Consumer(connection.bootstrap, [topic], timeout=connection.seconds) as consumer:
+            with Consumer(
+                connection.bootstrap, [topic], timeout=connection.seconds, security=connection.security
+            ) as consumer:
                 speeds["read"] = run.read(consumer)
                 latency = run.latency(consumer, rate)
         finally:
@@ -169,7 +171,13 @@ class _Run:
         return {name: round(delays[math.ceil(share * count) - 1], 3) for name, share in shares.items()}
 
     def _producer(self, linger: float) -> Producer:
-        return Producer(self._connection.bootstrap, acks=self._acks, linger=linger, timeout=self._connection.seconds)
+        return Producer(
+            self._connection.bootstrap,
+            acks=self._acks,
+            linger=linger,
+            timeout=self._connection.seconds,
+            security=self._connection.security,
+        )
 
     def _next_values(self, consumer: Consumer, missing: int) -> list[bytes]:
         records = consumer.poll(timeout=self._connection.seconds + 1)

@@ -78,6 +78,7 @@ def consume(
             skip_deleted=skip_deleted,
             to_end=to_end and ends is None,
             timeout=connection.seconds,
+            security=connection.security,
         ) as consumer,
         progress("Reading", total, wanted=with_bar) as update,
     ):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Annotated, Literal, TypeVar
 
 from cyclopts import Group, Parameter
 
-from skidway.client import Admin
+from skidway.client import Admin, InvalidArgumentError, Security
 from skidway.client.cli.errors import UsageError
 from skidway.client.cli.units import parse_duration, parse_milliseconds, parse_size, parse_time
 
@@ -32,13 +33,35 @@ class Connection:
         str, Parameter(env_var="SKIDWAY_BOOTSTRAP", help="A broker's HOST:PORT, or several joined by commas.")
     ] = "127.0.0.1:7400"
     timeout: Annotated[str, Parameter(help="How long to keep trying a request or a record.")] = "30s"
+    ca_file: Annotated[
+        str | None, Parameter(env_var="SKIDWAY_CA_FILE", help="Use TLS, and trust the CAs in this file.")
+    ] = None
+    user: Annotated[str | None, Parameter(env_var="SKIDWAY_USER", help="Log in as this user, over TLS.")] = None
+    secret_file: Annotated[
+        str | None, Parameter(env_var="SKIDWAY_SECRET_FILE", help="The user's secret. Or put it in SKIDWAY_SECRET.")
+    ] = None
+    cert_file: Annotated[
+        str | None, Parameter(env_var="SKIDWAY_CERT_FILE", help="Log in with this client certificate.")
+    ] = None
+    key_file: Annotated[str | None, Parameter(env_var="SKIDWAY_KEY_FILE", help="The certificate's key.")] = None
+
+    @property
+    def security(self) -> Security | None:
+        given = {
+            name: getattr(self, name) or None for name in ("ca_file", "user", "secret_file", "cert_file", "key_file")
+        }
+        given["secret"] = None if self.secret_file else os.environ.get("SKIDWAY_SECRET", "").strip("\r\n") or None
+        try:
+            return Security(**given) if any(given.values()) else None
+        except InvalidArgumentError as error:
+            raise UsageError(f"{error} See the Connection options in --help.") from None
 
     @property
     def seconds(self) -> float:
         return parsed("--timeout", parse_duration, self.timeout)
 
     def admin(self) -> Admin:
-        return Admin(self.bootstrap, timeout=self.seconds)
+        return Admin(self.bootstrap, timeout=self.seconds, security=self.security)
 
 
 DEFAULT_CONNECTION = Connection()

@@ -142,7 +142,9 @@ def produce(
         else:
             source = _Source(stack.enter_context(open(file, "rb")).fileno(), file, encoding, options)
         codec = None if compression == "none" else compression
-        producer = Producer(connection.bootstrap, acks=acks, compression=codec, timeout=connection.seconds)
+        producer = Producer(
+            connection.bootstrap, acks=acks, compression=codec, timeout=connection.seconds, security=connection.security
+        )
         stack.enter_context(producer)
         producer.send_many(topic, [], partition=partition)  # A wrong address or topic fails before any input is read.
         if source.size is not None and not no_check:

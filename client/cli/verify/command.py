@@ -140,13 +140,15 @@ def _require_match(
 
 
 def _exercise(plan: Plan, starts: list[int], checker: Checker, acks: Acks, connection: Connection, stop: Stop) -> _Run:
-    live = Reader("live", connection.bootstrap, plan.topic, starts, checker)
-    final = Reader("final", connection.bootstrap, plan.topic, starts, checker)
+    live = Reader("live", connection, plan.topic, starts, checker)
+    final = Reader("final", connection, plan.topic, starts, checker)
     finished = threading.Event()
     with ThreadPoolExecutor(1, "skidway-verify") as pool:
         following = pool.submit(live.follow, finished)
         try:
-            with Producer(connection.bootstrap, acks=acks, timeout=connection.seconds) as producer:
+            with Producer(
+                connection.bootstrap, acks=acks, timeout=connection.seconds, security=connection.security
+            ) as producer:
                 producer.send_many(plan.topic, [])  # Connecting is no stall.
                 writer = Writer(producer, plan, checker)
                 started = time.monotonic()

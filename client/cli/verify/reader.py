@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from skidway.client import Admin, Consumer, PartitionDescription, SkidwayError
+from skidway.client.cli.options import Connection
 from skidway.client.cli.verify.checker import Checker
 from skidway.client.cli.verify.checker import Reader as Role
 
@@ -21,13 +22,13 @@ _GRACE = 5.0
 
 
 class Reader:
-    def __init__(self, role: Role, bootstrap: str, topic: str, starts: Sequence[int], checker: Checker) -> None:
+    def __init__(self, role: Role, connection: Connection, topic: str, starts: Sequence[int], checker: Checker) -> None:
         self.positions = list(starts)
         self.records = 0
         self.errors = 0
         self.last_error: str | None = None
         self._role = role
-        self._bootstrap = bootstrap
+        self._bootstrap, self._security = connection.bootstrap, connection.security
         self._topic = topic
         self._checker = checker
         self._consumer: Consumer | None = None
@@ -55,7 +56,7 @@ class Reader:
         ends: dict[int, int] = {}
         looked_at, moved_at = 0.0, time.monotonic()
         try:
-            with Admin(self._bootstrap, timeout=min(timeout, _GRACE)) as admin:
+            with Admin(self._bootstrap, timeout=min(timeout, _GRACE), security=self._security) as admin:
                 while unfinished:
                     before = list(self.positions)
                     self._step()
@@ -109,7 +110,7 @@ class Reader:
             self._progress_at = time.monotonic()
 
     def _open(self) -> Consumer:
-        consumer = Consumer(self._bootstrap, [self._topic], timeout=_GRACE)
+        consumer = Consumer(self._bootstrap, [self._topic], timeout=_GRACE, security=self._security)
         try:
             for partition, offset in enumerate(self.positions):
                 consumer.seek(self._topic, partition, offset)

@@ -83,7 +83,7 @@ def test_one_reachable_address_serves_every_partition(cluster, admin, address, n
     with reserve_port() as reserved:
         nowhere = f"127.0.0.1:{reserved.getsockname()[1]}"
         others = {"nobody": nowhere, "the same broker": entrance, "another cluster": address}[advertised]
-        monkeypatch.setattr(_link, "open_channel", lambda to: open_channel(to if to == entrance else others))
+        monkeypatch.setattr(_link, "open_channel", lambda to, tls: open_channel(to if to == entrance else others, tls))
         receipts = write(entrance, name, 300)
         assert sorted(r[1:3] for r in read_all(entrance, name, group=name)) == sorted(receipts)
     assert commits(admin, name) == [100, 100, 100]

@@ -17,6 +17,7 @@ NAMES = """
     SkidwayError BufferFullError ClosedError DeliveryError FencedError ForkError GroupInUseError InvalidArgumentError
     InvalidRecordError LogDamagedError OffsetOutOfRangeError RecordTooLargeError RecordsDeletedError TopicExistsError
     UnavailableError UnknownGroupError UnknownTopicError
+    Security Permission User AuthenticationError PermissionDeniedError UnknownUserError UserExistsError
 """
 
 
