@@ -52,6 +52,8 @@ class AccessInterceptor(grpc.aio.ServerInterceptor):
     async def _unary(self, inner: _Behaviour, kind: type[Rule], caller: Caller, request: Any, context: Context) -> Any:
         rule = kind(Call(self._node, self._guard, caller, partial(deadline_of, context)))
         try:
+            if isinstance(request, Fault):  # It could not be decoded.
+                raise request
             await rule.admit(request)
             response = await inner(request, context)
             rule.screen(response)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 import grpc
 import structlog
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 from google.rpc import error_details_pb2, status_pb2
 
 from skidway.broker.node.node import Node
@@ -78,10 +78,6 @@ def handler(
         except (grpc.aio.AbortError, grpc.aio.InternalError, grpc.aio.UsageError):
             raise  # The call is over: the client left, or the server is stopping.
         except Exception as error:
-            if isinstance(error, DecodeError) and not isinstance(
-                request, Message
-            ):  # A stream is decoded as it is read.
-                await abort(context, Fault(Code.INVALID_ARGUMENT, f"a request is malformed ({error}): check its stubs"))
             log.exception("call failed", call=method.__name__)
             failure = Fault(Code.INTERNAL, f"the broker failed with {type(error).__name__}: see its log")
             await abort(context, failure)

@@ -58,6 +58,8 @@ class Capacity:
     def _counted(self, method: _Method) -> _Method:
         @functools.wraps(method)
         async def counted(request: Any, context: Context) -> Any:
+            if isinstance(request, Fault):  # It could not be decoded.
+                await abort(context, request)
             connection = context.peer()
             size = request.ByteSize() if isinstance(request, Message) else 0
             if excess := self._excess(connection, size):

@@ -17,6 +17,7 @@ from skidway.broker.grpc_api.admin_service import AdminServicer
 from skidway.broker.grpc_api.broker_service import BrokerServicer
 from skidway.broker.grpc_api.calls import Context, handler
 from skidway.broker.grpc_api.capacity import Capacity
+from skidway.broker.grpc_api.decoding import CountingServer
 from skidway.broker.grpc_api.groups import GroupServicer
 from skidway.broker.grpc_api.network import MAX_MESSAGE_BYTES, GrpcNetwork
 from skidway.broker.grpc_api.peer_checks import objection
@@ -96,10 +97,10 @@ class GrpcServer:
             (access_pb2_grpc.add_AccessServiceServicer_to_server, capacity.limit(access)),
             (replication_pb2_grpc.add_ReplicationServiceServicer_to_server, peers),
             (peer_pb2_grpc.add_PeerServiceServicer_to_server, peers),
-            (health_pb2_grpc.add_HealthServicer_to_server, self._health),
         ]
         for add, servicer in services:
-            add(servicer, self._server)
+            add(servicer, CountingServer(self._server))
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         listed = (*_CLIENT_SERVICES, "skidway.v1.ReplicationService", health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(listed, self._server)
         node.on_image(lambda: None if self._ready == node.is_ready else self._follow_readiness())
