@@ -98,6 +98,13 @@ def elect_a_replica_that_is_out_of_sync(patch):
 def change_leader_within_an_epoch(patch):
     patch.setattr(elections, "with_leader", lambda partition, leader: replace(partition, leader=leader))
 
+    def apply(original, self, image):
+        leaders = {(topic.id, partition.index): partition.leader for topic, partition in image.partitions()}
+        self._held = {key: held for key, held in self._held.items() if held.leader == leaders.get(key)}
+        original(self, image)
+
+    wrap(patch, Replicas, "apply", apply)
+
 
 def never_let_a_follower_back_in(patch):
     patch.setattr(Leadership, "_is_candidate", lambda *arguments: False)
