@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import gc
+import os
 import random
 import resource
 import signal
@@ -45,6 +46,7 @@ log = structlog.get_logger()
 
 def run_broker(settings: Settings, on_start: Callable[[Node], None] | None = None) -> None:
     """Serve until SIGTERM or SIGINT. Raises `NodeError` for what an operator can put right."""
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or gRPC logs every failed handshake, and not as JSON.
     configure_logging(settings.log_level, settings.node.node_id)
     _allow_more_files()
     tune_allocator()

@@ -63,6 +63,8 @@ class Tls:
         _check_pem(ca, "CERTIFICATE", f"--tls-ca {str(paths.ca)!r}")
         _check_key(key, f"--tls-key {str(paths.key)!r}")
         material = Material(cert, key, ca, _server_context())
+        # The listener's context decides whether a certificate is asked for; this one, whether Python reveals it.
+        material.context.verify_mode = ssl.CERT_OPTIONAL
         try:
             material.context.load_cert_chain(paths.cert, paths.key, password="")
             material.context.load_verify_locations(cadata=_ascii(ca))
