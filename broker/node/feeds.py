@@ -47,6 +47,8 @@ class _Feed:
     """Their offsets have moved, which can wait for the next reply."""
     throttled: dict[PartitionKey, None] = field(default_factory=dict)
     """They have batches to copy for a move, and wait for the throttle."""
+    unreadable: dict[PartitionKey, None] = field(default_factory=dict)
+    """Their last read failed. They are tried again with the next reply, which they do not hasten."""
     credited: dict[PartitionKey, tuple[int, int]] = field(default_factory=dict)
     """The leader epoch and the bytes appended in it, as of the last throttled read."""
     signal: Signal = field(default_factory=Signal)
@@ -144,8 +146,9 @@ class Feeds:
     def _respond(self, feed: _Feed) -> pb.ReplicateResponse:
         response = pb.ReplicateResponse()
         room = _RESPONSE_BYTES
-        feed.urgent |= feed.throttled
+        feed.urgent |= feed.throttled | feed.unreadable
         feed.throttled.clear()
+        feed.unreadable.clear()
         for key in list(feed.urgent):
             if room <= 0:
                 break
@@ -163,7 +166,8 @@ class Feeds:
                 try:
                     batches = log.read(position.offset, min(room, allowance or room, _PARTITION_BYTES), log.end_offset)
                 except Fault:
-                    continue  # The log has reported it. Damage makes the controller elect a sound replica.
+                    feed.unreadable[key] = None  # The log has reported it.
+                    continue
                 if allowance is not None:
                     self._throttle.spend(len(batches))
             room -= len(batches)
@@ -186,7 +190,8 @@ def _add_update(response: pb.ReplicateResponse, leader: LeaderReplica, position:
         offset=position.offset,
         high_watermark=log.high_watermark,
         log_start_offset=log.start_offset,
-        purged_below=log.purged_below,
+        # A log that lost its state assumes the most, and that must not make a complete follower start again.
+        purged_below=min(log.purged_below, log.high_watermark),
         divergence=position.divergence,
     )
     update.batches = batches

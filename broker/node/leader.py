@@ -137,7 +137,8 @@ class LeaderReplica:
         self._wake_watchers()
 
     def _review(self) -> None:
-        if self.leadership.review(self.log.high_watermark, self.log.end_offset, self._env.now()):
+        log = self.log
+        if self.leadership.review(log.high_watermark, log.end_offset, self._env.now(), damaged=log.damage is not None):
             self._events.proposed()
 
     def _advance(self) -> None:

@@ -12,19 +12,27 @@ import math
 from skidway.broker.config import NodeConfig
 from skidway.coordinator.controller.sessions import SESSION_TIMEOUT, Sessions
 
+_CATCH_UP_SECONDS = 0.5
+
 
 class Lease:
     def __init__(self, config: NodeConfig, sessions: Sessions) -> None:
         self.expires_at = -math.inf
         self._config = config
         self._sessions = sessions
+        self._behind = (0, math.inf)
+        """A newer version that a voter has, and when we heard of it."""
         self._vouched = {node: math.inf if node == config.node_id else -math.inf for node in config.voters}
 
     def renew(self, version: int, now: float) -> None:
         """Call after any news of a peer or of the metadata, whose `version` is in force here."""
         config = self._config
+        if self._behind[0] <= version:
+            self._behind = (0, math.inf)
         for node in config.voters:
             session = self._sessions.get(node)
+            if session is not None and session.status.version > version and not self._behind[0]:
+                self._behind = (session.status.version, now)
             # A voter with newer metadata may know that we were replaced, so its echo waits until we have caught up.
             if session is not None and session.status.version <= version:
                 echo = session.status.echoes.get(config.node_id, -math.inf)
@@ -33,4 +41,5 @@ class Lease:
         if sum(not self._sessions.is_refusing(node) for node in config.voters) < config.majority:
             self.expires_at = math.inf  # Too few voters are alive to elect anyone else.
         else:
-            self.expires_at = sorted(self._vouched.values())[-config.majority] + SESSION_TIMEOUT
+            vouched = sorted(self._vouched.values())[-config.majority]
+            self.expires_at = min(vouched + SESSION_TIMEOUT, self._behind[1] + _CATCH_UP_SECONDS)

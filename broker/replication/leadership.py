@@ -63,7 +63,7 @@ class Leadership:
         if self.proposal is not None and partition.partition_epoch > self.proposal.partition_epoch:
             self.proposal = None
         self.partition, self.min_isr, self._live_epochs = partition, min_isr, live_epochs
-        for node in partition.target:
+        for node in partition.replicas:
             if node != partition.leader and node not in self._followers:
                 self._followers[node] = Progress(caught_up_at=-math.inf)
 
@@ -94,8 +94,11 @@ class Leadership:
                 lowest = min(lowest, progress.end_offset)
         return max(current, lowest)
 
-    def review(self, watermark: int, leader_end: int, now: float) -> bool:
-        """Open a proposal if the in-sync set is not what it should be. Returns whether one was opened."""
+    def review(self, watermark: int, leader_end: int, now: float, *, damaged: bool = False) -> bool:
+        """Open a proposal if the in-sync set is not what it should be. Returns whether one was opened.
+
+        Nobody can keep up with a `damaged` log, so having all that is committed is then enough to join and take over.
+        """
         if self.proposal is not None:
             return False
         isr = self.partition.isr
@@ -105,7 +108,8 @@ class Leadership:
         joiners = {
             node: progress.broker_epoch
             for node, progress in self._followers.items()
-            if node not in isr and progress.end_offset >= needed and self._is_candidate(node, leader_end, now)
+            if node not in isr and progress.end_offset >= needed
+            if self._live_epochs.get(node) == progress.broker_epoch and (damaged or progress.keeps_up(leader_end, now))
         }
         if not laggards and not joiners:
             return False

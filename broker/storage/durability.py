@@ -154,6 +154,8 @@ class Durability:
         cuts, end_offset, active = state.cuts, state.end_offset, state.segments[-1]
         if save:
             self.create_file(active)
+        # An empty segment may get its file while the directory is being synced, and so too late.
+        named = active if save or active.size else None
         paths, directories = self._unflushed_paths(), self._unsynced_directories()
         indexes = self._take_indexes() if save else []
         snapshot = state.snapshot() if save else None
@@ -175,7 +177,7 @@ class Durability:
             if overtaken():
                 return
             self._raise_if_failed()
-            self.flushed_offset, self._names_synced_at, self._parents_synced = end_offset, active, True
+            self.flushed_offset, self._names_synced_at, self._parents_synced = end_offset, named, True
             if save:
                 self._disk.rename(staged, f"{self._directory}/{STATE}")
                 await self._worker.run(lambda: self._disk.sync_dir(self._directory))

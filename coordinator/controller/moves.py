@@ -45,6 +45,9 @@ def _settle_on(
     to_take_writes = min(topic.min_isr(partition), len(partition.isr))
     if partition.leader is None or len(in_sync) < max(1, needed_in_sync, to_take_writes):
         return partition
+    complete = partition.isr + partition.eligible
+    if sum(node in kept for node in complete) < min(topic.min_isr(partition), len(complete)):
+        return partition
     crashed = tuple(node for node in partition.crashed if node in kept)
     settled = replace(partition, replicas=kept, crashed=crashed, origin=(), target=())
     settled = with_isr(settled, partition.isr, topic.min_isr(settled))

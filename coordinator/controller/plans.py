@@ -37,6 +37,7 @@ def resize(image: Image, topic: Topic, replicas: int) -> Image:
                 (
                     image.brokers[n].draining,
                     n not in partition.isr,
+                    n not in partition.eligible,
                     spread.crowding(row, n),
                     n != row[0],
                     rows.holds[n],

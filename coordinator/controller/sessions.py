@@ -48,6 +48,7 @@ class Sessions:
             session.heard_at, session.ended = now, False
         elif session is None or session.ended or now - session.heard_at > SESSION_TIMEOUT:
             self._sessions[node] = Session(incarnation, heard_at=now, confirmed_at=now)
+            self._refusing.discard(node)  # That was the process before it, perhaps at another address.
         else:
             if session.rival is None or session.rival[0] != incarnation:
                 session.rival = (incarnation, now)

@@ -40,7 +40,7 @@ def encode_change(old: Image, new: Image) -> bytes:
     for topic in new.topics.values():
         before = old.topics_by_id.get(topic.id)
         if topic is not before:
-            change.topics.append(_topic_record(topic, before.partitions if before else ()))
+            change.topics.append(_topic_record(topic, before))
     for request_id, outcome in new.outcomes.items():
         if request_id not in old.outcomes:
             code = errors_pb2.ErrorCode.ValueType(outcome.code or 0)
@@ -60,8 +60,8 @@ def apply_change(image: Image, payload: bytes) -> Image:
     deleted = set(change.deleted_topic_ids)
     topics = {name: topic for name, topic in image.topics.items() if topic.id not in deleted}
     for record in change.topics:
-        before = image.topics_by_id.get(record.id)
-        topics[record.name] = _topic(record, before.partitions if before else ())
+        topic = _topic(record, image.topics_by_id.get(record.id))
+        topics[topic.name] = topic
     outcomes = image.outcomes
     if change.outcomes:
         added = [
@@ -142,8 +142,11 @@ def _broker(record: pb.BrokerRecord) -> Broker:
     )
 
 
-def _topic_record(topic: Topic, before: tuple[Partition, ...]) -> pb.TopicRecord:
-    record = pb.TopicRecord(id=topic.id, name=topic.name, overrides=topic.overrides)
+def _topic_record(topic: Topic, old: Topic | None) -> pb.TopicRecord:
+    record = pb.TopicRecord(id=topic.id)
+    if old is None or old.overrides != topic.overrides:
+        record = pb.TopicRecord(id=topic.id, name=topic.name, overrides=topic.overrides)
+    before = old.partitions if old else ()
     for p in topic.partitions:
         if p.index >= len(before) or p is not before[p.index]:
             record.partitions.add(
@@ -161,8 +164,8 @@ def _topic_record(topic: Topic, before: tuple[Partition, ...]) -> pb.TopicRecord
     return record
 
 
-def _topic(record: pb.TopicRecord, before: tuple[Partition, ...]) -> Topic:
-    partitions = dict(enumerate(before))
+def _topic(record: pb.TopicRecord, old: Topic | None) -> Topic:
+    partitions = dict(enumerate(old.partitions if old else ()))
     for p in record.partitions:
         partitions[p.index] = Partition(
             index=p.index,
@@ -176,4 +179,6 @@ def _topic(record: pb.TopicRecord, before: tuple[Partition, ...]) -> Topic:
             origin=tuple(p.origin),
             target=tuple(p.target),
         )
+    if old is not None and not record.name:
+        return Topic(old.name, old.id, old.overrides, tuple(partitions.values()))
     return Topic(record.name, record.id, dict(sorted(record.overrides.items())), tuple(partitions.values()))

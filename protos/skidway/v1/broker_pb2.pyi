@@ -215,6 +215,7 @@ class ProduceRequest(_message.Message):
     producer_id: _builtins.str
     """Makes retries safe. Any text that no other producer uses, such as a UUID made at start-up. Send one request at a
     time, and repeat it unchanged until its outcome is known: a repeat is not written again and gets the same offsets.
+    If partitions are added to the topic in between, that holds only for records that name their partition.
     """
     sequence: _builtins.int
     """With producer_id: the number of this request, higher than that of the one before."""

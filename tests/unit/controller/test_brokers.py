@@ -59,7 +59,7 @@ def test_a_second_process_with_a_live_node_id_is_found_out():
     before = office.image
     office.beat(2, "twin")
     assert not office.sessions.is_duplicate(2, "twin")
-    office.wait(1.5)
+    office.wait(4)
     assert office.sessions.is_duplicate(2, "twin")
     assert office.image is before
 

@@ -77,6 +77,24 @@ def test_a_move_whose_new_replica_is_needed_is_not_cancelled():
     assert (office.partition.leader, len(office.partition.replicas)) == (2, 3)
 
 
+def with_only_node_four_eligible(office):
+    office.image = office.image.map_partitions(lambda _, p: replace(p, isr=(1,), eligible=(4,)))
+
+
+def test_cancelling_never_drops_the_only_other_complete_replica(draining_three):
+    with_only_node_four_eligible(draining_three)
+    assert draining_three.ask(move=pb.Move(cancel=True)).number == 0
+    assert draining_three.partition.eligible == (4,)
+
+
+def test_fewer_replicas_keeps_the_eligible_before_those_that_are_behind():
+    office = Office(4)
+    office.create(replicas=4)
+    with_only_node_four_eligible(office)
+    office.ask(alter_topic=pb.AlterTopic(name="t", replicas=3))
+    assert (len(office.partition.replicas), office.partition.eligible) == (3, (4,))
+
+
 def test_writes_go_on_while_one_replica_becomes_three():
     office = Office()
     office.create(replicas=1)
@@ -106,6 +124,10 @@ def test_a_dead_broker_is_drained_and_then_forgotten():
     catch_up(office)
     assert list(office.image.brokers) == [1, 2, 3]
     assert all(sorted(p.isr) == [1, 2, 3] for p in office.topic.partitions)
+    # Its port opened before its first heartbeat, when nobody knew whose port that was.
+    office.running[4] = {"incarnation": "again"}
+    office.settle()
+    assert office.live == [1, 2, 3, 4]
 
 
 def test_a_drain_that_leaves_too_few_brokers_is_refused():

@@ -1,8 +1,14 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
+from skidway.coordinator.controller.brokers import fence
+from skidway.coordinator.controller.topics import MAX_PARTITIONS
 from skidway.coordinator.metadata.changes import NewerMetadata, apply_change, encode_change
+from skidway.coordinator.metadata.image import Partition, Topic
+from skidway.coordinator.metadata.topic_config import SETTINGS
+from skidway.coordinator.raft.api import MAX_PAYLOAD_BYTES
 from skidway.internal.v1 import metadata_pb2
 from skidway.internal.v1 import peer_pb2 as pb
 from tests.unit.controller.office import Office
@@ -64,3 +70,15 @@ def test_a_change_decided_on_another_version_does_nothing():
 def test_metadata_of_a_newer_format_is_refused():
     with pytest.raises(NewerMetadata):
         apply_change(Office().image, metadata_pb2.Change(format=2).SerializeToString())
+
+
+def test_the_largest_change_fits_in_one_raft_entry():
+    nodes = (1, 2, 3)
+    partitions = (Partition(0, nodes, nodes, 1, 10**6, 10**6),)
+    names = [f"{number:0249}" for number in range(MAX_PARTITIONS)]
+    settings = dict.fromkeys(SETTINGS, "1") | {"cleanup.policy": "delete"}
+    image = replace(Office().image, topics={name: Topic(name, name[-32:], settings, partitions) for name in names})
+    fenced = fence(image, image.brokers[1])
+    change = encode_change(image, fenced)
+    assert len(change) < MAX_PAYLOAD_BYTES / 2
+    assert apply_change(image, change) == fenced

@@ -95,3 +95,11 @@ def test_a_write_after_a_long_quiet_does_not_drop_the_followers():
 def test_below_min_insync_replicas_the_watermark_stands():
     leader = Leader(isr=(1,))
     assert [leader.append(3), leader.fetch(2, 3), leader.commit((1, 2))] == [0, 0, 3]
+
+
+def test_a_replica_of_a_move_that_was_retargeted_unseen_may_fetch():
+    leader = Leader()
+    moved = replace(leader.rules.partition, replicas=(1, 2, 3, 4, 5), origin=(1, 2, 3), target=(1, 2, 5))
+    leader.rules.on_metadata(moved, 2, LIVE)
+    leader.fetch(4, 0, epoch=14)
+    assert leader.rules.follower_ends() == {4: 0}

@@ -162,6 +162,7 @@ class TopicRecord(_message.Message):
     PARTITIONS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
+    """Empty if the settings have not changed, which keeps a change to every topic within one Raft entry."""
     @_builtins.property
     def overrides(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
