@@ -3,7 +3,7 @@
 from asyncio import sleep, timeout
 
 from skidway.broker.storage.producers import EXPIRY_MS
-from skidway.coordinator.groups import Partition
+from skidway.coordinator.groups import Offset, Partition
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
 from skidway.wire.errors import Code, Fault
 from tests.simulation.story import Actor, code_of, names, new_partition, story
@@ -151,3 +151,27 @@ async def test_a_commit_is_not_confirmed_until_the_followers_have_it(cluster):
         hold.drop()
     assert await client.ask_anyone(lambda node: commits.read(node, "g", node.env.now() + 2)) == {partition: value}
     assert code_of(unconfirmed) is Code.TIMED_OUT
+
+
+@story
+async def test_a_tombstone_that_is_purged_while_a_coordinator_loads_still_counts(cluster):
+    settings = {"cleanup.policy": "compact", "segment.ms": "100", "delete.retention.ms": "0"}
+    topic = await cluster.create_topic(COMMITS_TOPIC, 1, 3, settings)
+    state = Actor(cluster, cluster.checker.ledgers[topic.id, 0], -1)
+    a, b, c = state.replicas
+    await new_partition(cluster)
+    client = cluster.client
+    await client.ask_anyone(lambda node: node.groups.commit("g", "", 0, [Offset("t", 0, 7)], node.env.now() + 2))
+    hidden = state.hide_watermark(b)
+    assert await client.call(a.node_id, lambda node: node.groups.delete("g", node.env.now() + 2)) is None
+    await sleep(1.5)
+
+    fetches, stalled = cluster.network.hold("fetch", c.node_id, b.node_id), state.stall(c)
+    a.kill()
+    hidden.drop()
+    await state.led_by(b)
+    await sleep(0.1)  # B reads as far as its watermark: the commit, but not its tombstone.
+    fetches.release()
+    await cluster.until(lambda: state.log(b).purged_below)
+    stalled.release()
+    assert await client.ask_anyone(lambda node: node.groups.commits("g", node.env.now() + 2)) == []

@@ -62,10 +62,14 @@ class Coordinator:
 
     async def _load(self) -> Tenure:
         shard = Shard()
+        purged_below = self.log.replica().log.purged_below
         # Reading comes before the probe too, so that a log of a newer format is refused before anything is written.
         offset = await self._replay(shard, 0)
         await self._probe()
         offset = await self._replay(shard, offset)
+        # A record may have been read, and the tombstone that deleted it missed.
+        if purged_below != self.log.replica().log.purged_below:
+            raise Fault(Code.OFFSET_NOT_AVAILABLE, "its log was compacted while it was being read")
         if offset != self.log.replica().log.end_offset:
             raise Fault(Code.OFFSET_NOT_AVAILABLE, f"its log could be read only up to offset {offset}")
         shard.start(self._topics, offset, self._now())
