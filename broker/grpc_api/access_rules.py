@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, MutableSequence
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from skidway.broker.node.node import Node
 from skidway.broker.security.guard import Caller, Guard
+from skidway.coordinator.controller.topics import MAX_PARTITIONS
 from skidway.coordinator.metadata.access import Action, Resource
 from skidway.v1 import admin_pb2, broker_pb2, group_pb2
 from skidway.wire.errors import Code, Fault
@@ -56,7 +58,11 @@ class Rule:
     def _denials(self, action: Action, topics: Iterable[str]) -> dict[int, Fault]:
         """By index. Each name is judged once, however many partitions repeat it."""
         guard, caller = self._call.guard, self._call.caller
-        names = list(topics)
+        names = list(islice(topics, MAX_PARTITIONS + 1))
+        if len(names) > MAX_PARTITIONS:  # The handler would refuse it too, but only after all this work.
+            raise Fault(
+                Code.LIMIT_EXCEEDED, f"the request has too many parts: ask for at most {MAX_PARTITIONS} at once"
+            )
         denied = {n: guard.denial(caller, action, _TOPIC, n) for n in set(names) if not self._may(action, _TOPIC, n)}
         return {index: denied[name] for index, name in enumerate(names) if name in denied} if denied else {}
 
@@ -139,7 +145,7 @@ class _FetchStream(Rule):
         self._unanswered: deque[tuple[list[str], dict[int, Fault]]] = deque()
 
     async def admit(self, request: broker_pb2.FetchStreamRequest) -> None:
-        topics = [position.topic for position in request.positions]
+        topics = [position.topic for position in islice(request.positions, MAX_PARTITIONS)]
         self._unanswered.append((topics, self._blank(_READ, request.positions)))
 
     def screen(self, response: broker_pb2.FetchStreamResponse) -> None:
@@ -149,8 +155,8 @@ class _FetchStream(Rule):
 
 class _Metadata(Rule):
     async def admit(self, request: broker_pb2.MetadataRequest) -> None:
+        self._denied = self._denials(_DESCRIBE, request.topics)
         node, self._topics = self._call.node, list(request.topics)
-        self._denied = self._denials(_DESCRIBE, self._topics)
         if request.auto_create and node.config.auto_create_topics:
             for index, name in enumerate(self._topics):
                 if index not in self._denied and name not in node.image.topics and not self._may(_ADMIN, _TOPIC, name):
@@ -309,7 +315,7 @@ RULES = {
 }
 
 OPEN_SERVICES = ("grpc.health.v1.Health", "grpc.reflection.v1alpha.ServerReflection")
-"""Anyone may call these. Reflection gives out the published protos and nothing else."""
+"""Anyone may call these. Reflection gives out only the proto definitions, which are no secret."""
 
 
 def members_only(path: str) -> Fault:

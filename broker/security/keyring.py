@@ -7,6 +7,8 @@ import hmac
 from collections.abc import Callable
 from typing import Any
 
+import structlog
+
 from skidway.broker.config import NodeError
 from skidway.broker.security.config import SecurityConfig
 from skidway.broker.security.tls import Tls
@@ -19,6 +21,8 @@ MEMBER_PREFIX = "member."
 
 _MIN_CLUSTER_SECRET = 32
 _REFRESH_SECONDS = 1.0
+
+log = structlog.get_logger()
 
 
 class Keyring:
@@ -53,6 +57,8 @@ class Keyring:
     async def run(self) -> None:
         candidates: list[Watched[Any] | None] = [self.tls.files if self.tls else None, self._members, self._admin]
         watched = [files for files in candidates if files is not None]
+        if self._members and not self.auth:
+            log.warning("this node has the cluster secret but not --auth, so anyone can use the cluster through it")
         while watched:
             await asyncio.sleep(_REFRESH_SECONDS)
             if any(await asyncio.to_thread(lambda: [files.refresh() for files in watched])):
