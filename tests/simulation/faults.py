@@ -12,6 +12,7 @@ from functools import partial
 
 from skidway.broker.node.node import Node
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
+from skidway.wire.batch import iter_batches
 from skidway.wire.errors import Code, Fault
 from tests.simulation.cluster import Cluster
 from tests.simulation.ledger import Ledger
@@ -185,7 +186,15 @@ class Faults:
         if ledger is None or not (segments := machine.segments(ledger.key)):
             return False
         path = rng.choice(list(segments))
-        machine.flip_bit(ledger.key, path, rng.randrange(len(segments[path])))
+        # Only what is committed is sure to have another copy.
+        committed_bytes = 0
+        with suppress(Fault):  # The file may be torn or damaged already.
+            for position, header in iter_batches(segments[path]):
+                if header.next_offset <= ledger.watermark():
+                    committed_bytes = position + header.size
+        if not committed_bytes:
+            return False
+        machine.flip_bit(ledger.key, path, rng.randrange(committed_bytes))
 
     def full_disk(self):
         machine = self._victim()

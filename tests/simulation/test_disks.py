@@ -220,3 +220,28 @@ async def test_a_leader_alone_with_a_damaged_tail_gives_way_to_a_replica_that_is
     await t.in_sync(a, b)
     assert t.held_by(a)[0] == names(committed)[0]
     assert t.held_by(a)[-1] == names(after)[0]
+
+
+@story
+async def test_damage_in_a_tail_that_only_the_longest_crashed_replica_has_is_overcome_by_a_forced_election(cluster):
+    t = await new_partition(cluster)
+    a, b, c = t.replicas
+    committed = await t.write()
+    await t.stop(c)
+    b.kill()
+    await t.in_sync(a)
+    for _ in range(4):
+        await t.write_unreplicated(a)
+    a.kill()
+    flip_a_bit_mid_segment(t, a)
+    for machine in t.replicas:
+        machine.start()
+    await sleep(2 * MAX_LAG_SECONDS)
+    # Nothing shows that the tail was not committed, and then lost by the others, so it is not dropped unasked.
+    assert code_of(await t.send(t.plain_batch(), a)) is Code.NOT_ENOUGH_REPLICAS
+
+    await t.stop(a)
+    await cluster.client.ask_anyone(lambda node: node.admin.force_election("t", 0, node.env.now() + 2))
+    after = await t.write()
+    held = await t.read(t.leader)
+    assert [held[0], held[-1]] == names(committed, after)
