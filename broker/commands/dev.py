@@ -67,13 +67,6 @@ def dev(
 ) -> None:
     """Run a cluster on this machine until Ctrl-C. Topics are created on first use.
 
-    A broker that you kill is started again after five seconds, so that you can watch a failover.
-
-    ```
-    skidway dev
-    skidway dev --brokers 3 --data-dir ./data
-    ```
-
     Parameters
     ----------
     brokers

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 
+from cyclopts import App
+
 from skidway.client.cli.app import build_app, run
 
 _DUMP = """Inspect and check the data directory of a stopped broker.
@@ -27,16 +29,47 @@ skidway certs ./tls --users alice
 ```
 """
 
+_SERVE = """Run one broker.
+
+SIGTERM or Ctrl-C stops it, after it has handed its partitions over.
+Each flag is also a variable (`--data-dir` is `SKIDWAY_DATA_DIR`) and a key of the config file (`data-dir`).
+
+```
+skidway serve
+skidway serve --node-id 1 --listen 10.0.0.1:7400 --voters 1@10.0.0.1:7400,2@10.0.0.2:7400,3@10.0.0.3:7400 --insecure
+```
+"""
+
+_DEV = """Run a cluster on this machine, for development.
+
+Topics are created on first use. A broker that you kill is started again after five seconds, so that you can
+watch a failover.
+
+```
+skidway dev
+skidway dev --brokers 3 --data-dir ./data
+```
+"""
+
+_SET_VOTERS = """Turn a stopped cluster with one voter into one with three or five.
+
+Its records and commits are kept.
+Run it on every data directory that the cluster has. Then start all the voters, new ones on empty directories.
+
+```
+skidway set-voters --data-dir ./data --voters 1@a:7400,2@b:7400,3@c:7400
+```
+"""
+
+_COMMANDS = {"serve": _SERVE, "dev": _DEV, "dump": _DUMP, "certs": _CERTS, "set_voters": _SET_VOTERS}
+
+
+def build_command() -> App:
+    app = build_app()
+    for name, text in _COMMANDS.items():
+        app.command(f"skidway.broker.commands.{name}:{name}", name=name.replace("_", "-"), help=text)
+    return app
+
 
 def main() -> None:
-    app = build_app()
-    app.command("skidway.broker.commands.serve:serve", name="serve", help="Run one broker.")
-    app.command("skidway.broker.commands.dev:dev", name="dev", help="Run a cluster on this machine, for development.")
-    app.command("skidway.broker.commands.dump:dump", name="dump", help=_DUMP)
-    app.command(
-        "skidway.broker.commands.set_voters:set_voters",
-        name="set-voters",
-        help="Turn a stopped cluster with one voter into one with three or five.",
-    )
-    app.command("skidway.broker.commands.certs:certs", name="certs", help=_CERTS)
-    sys.exit(run(app))
+    sys.exit(run(build_command()))

@@ -35,13 +35,6 @@ def serve(
 ) -> None:
     """Run one broker until SIGTERM or Ctrl-C, which hand its partitions over first.
 
-    Each flag is also a variable (`--data-dir` is `SKIDWAY_DATA_DIR`) and a key of the config file (`data-dir`).
-
-    ```
-    skidway serve
-    skidway serve --node-id 1 --listen 10.0.0.1:7400 --voters 1@10.0.0.1:7400,2@10.0.0.2:7400,3@10.0.0.3:7400 --insecure
-    ```
-
     Parameters
     ----------
     data_dir

@@ -27,12 +27,6 @@ _OLD_RAFT = "raft.one-voter"
 def set_voters(*, voters: str, data_dir: Path = Path("skidway-data")) -> None:
     """Turn a stopped cluster with one voter into one with three or five, keeping its records and commits.
 
-    Run it on every data directory that the cluster has. Then start all the voters, new ones on empty directories.
-
-    ```
-    skidway set-voters --data-dir ./data --voters 1@a:7400,2@b:7400,3@c:7400
-    ```
-
     Parameters
     ----------
     voters

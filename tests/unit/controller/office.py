@@ -82,6 +82,7 @@ class Office:
     def beat(self, node, incarnation, **fields):
         broker = self.image.brokers.get(node)
         usual = {"version": self.image.version, "known_epoch": broker.epoch if broker else 0, "hears": [0]}
+        usual["echoes"] = {0: self.now}
         if self.sessions.admit(node, incarnation, self.now):
             self.sessions.record(node, pb.Status(sequence=next(self._numbers), **usual | fields), self.now)
 

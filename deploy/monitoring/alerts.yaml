@@ -1,0 +1,63 @@
+# Prometheus rules for one cluster, scraped as the job "skidway".
+groups:
+  - name: skidway
+    rules:
+      - alert: SkidwayLeaderlessPartitions
+        expr: max(skidway_leaderless_partitions) > 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} partitions can be neither written nor read. Start the brokers that are down."
+      - alert: SkidwayWritesRefused
+        expr: sum(skidway_under_min_isr_partitions) > 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} partitions have too few replicas in sync to take acks=all."
+      - alert: SkidwayNoController
+        expr: max(skidway_has_controller) == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: A majority of the voters is down, so no leader can be replaced.
+      - alert: SkidwayBrokerDown
+        expr: up{job="skidway"} == 0 or skidway_ready == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is not a live broker."
+      - alert: SkidwayUnderReplicatedPartitions
+        expr: sum(skidway_under_replicated_partitions) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} partitions have a replica out of sync."
+      - alert: SkidwayDamagedReplicas
+        expr: skidway_damaged_replicas > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has damage that no other replica has repaired. See its log."
+      - alert: SkidwayDiskFilling
+        expr: skidway_disk_free_bytes / skidway_disk_total_bytes < 0.15
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is short of disk. Add space, or lower a topic's retention."
+      - alert: SkidwayControllerUnstable
+        expr: max(changes(skidway_raft_term[15m])) > 4
+        labels: {severity: warning}
+        annotations:
+          summary: The controller keeps changing. Look for a starved CPU or a poor network.
+      - alert: SkidwayBrokerOverloaded
+        expr: histogram_quantile(0.99, rate(skidway_event_loop_delay_seconds_bucket[5m])) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is slow to answer. A broker uses about one core: add brokers."
+      - alert: SkidwayGroupFallingBehind
+        expr: max by (group, topic) (skidway_group_lag_seconds) > 600 and on (group) skidway_group_members > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Group {{ $labels.group }} is more than ten minutes behind on {{ $labels.topic }}."
