@@ -36,6 +36,7 @@ class Plan:
     seconds: float = 0
     faults: int = 0
     """The run goes on until it has had both this many faults and `seconds`."""
+    shortest_hold: float = 0
     longest_hold: float = 12
     rate: int = 2000
     brokers: int = 3
@@ -88,7 +89,7 @@ def _inflict(plan, servers, check):
         # Dealt from a shuffled deck, so that even a short run has every kind.
         deck = deck or rng.sample(plan.kinds, len(plan.kinds))
         fault, nodes = deck.pop(), rng.sample(sorted(servers.nodes), plan.brokers)
-        length = plan.longest_hold * rng.random() ** 1.5
+        length = plan.shortest_hold + (plan.longest_hold - plan.shortest_hold) * rng.random() ** 1.5
         done[fault.__name__] += 1
         print(f"{datetime.now(UTC):%T.%f} fault {done.total()}: {fault.__name__} {nodes} {length:.1f} s", flush=True)
         fault(servers, nodes, lambda share=1, length=length: time.sleep(length * share))

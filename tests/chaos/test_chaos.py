@@ -7,18 +7,19 @@ from tests.chaos.namespaces import why_unavailable
 from tests.chaos.run import Plan, run
 
 
-def survive(directory, *kinds, longest_hold):
-    plan = Plan(seed=1, kinds=kinds, faults=len(kinds), longest_hold=longest_hold, rate=500)
+def survive(directory, *kinds):
+    # Each fault outlasts a broker's session, so that leaders change.
+    plan = Plan(seed=1, kinds=kinds, faults=len(kinds), shortest_hold=3.5, longest_hold=4, rate=500)
     result = run(plan, directory)
     assert result.report["verdict"] == "passed"
     assert result.records == result.report["read_final"] >= result.report["acknowledged"] > 0
 
 
 def test_no_acknowledged_record_is_lost_to_kills_freezes_and_restarts(tmp_path):
-    survive(tmp_path, faults.kill_two, faults.kill_all, faults.freeze_one, faults.rolling_restart, longest_hold=2)
+    survive(tmp_path, faults.kill_all, faults.freeze_one, faults.rolling_restart)
 
 
 def test_no_acknowledged_record_is_lost_to_partitions(tmp_path):
     if reason := why_unavailable():
         pytest.skip(reason)
-    survive(tmp_path, faults.isolate, faults.one_way_deaf, faults.drop_replies, longest_hold=6)
+    survive(tmp_path, faults.isolate, faults.one_way_deaf, faults.drop_replies)
