@@ -84,7 +84,8 @@ class AccessCore:
     ) -> None:
         """Allows each action ("read", "write", "admin") on each topic and group, and on the cluster if asked.
 
-        A name that ends in `*` is a prefix. This returns once every live broker has the change.
+        A name that ends in `*` is a prefix, and write applies to the topics alone.
+        This returns once every live broker has the change.
         """
         request = pb.GrantRequest(
             user=check.text("A user's name", user),
@@ -121,7 +122,11 @@ def _messages(actions: Names, topic: Names, group: Names, cluster: bool) -> list
         raise InvalidArgumentError(f"The actions are read, write and admin, not {', '.join(names)!r}.")
     if not targets:
         raise InvalidArgumentError("Name what the permission is for: a topic, a group or the cluster.")
-    return [pb.Permission(action=_ACTIONS[name], resource=kind, pattern=p) for name in names for kind, p in targets]
+    pairs = [(name, kind, pattern) for name in names for kind, pattern in targets]
+    # "read,write" on a topic and a group is plain enough. The broker refuses a write that can mean nothing.
+    if len(names) > 1 and targets[0][0] == pb.RESOURCE_TOPIC:
+        pairs = [(name, kind, pattern) for name, kind, pattern in pairs if name != "write" or kind == pb.RESOURCE_TOPIC]
+    return [pb.Permission(action=_ACTIONS[name], resource=kind, pattern=pattern) for name, kind, pattern in pairs]
 
 
 def _permission(message: pb.Permission) -> Permission:

@@ -145,10 +145,10 @@ def test_the_commands_manage_users_and_log_in(cluster, name):
         return done.stderr if code else done.stdout
 
     user = {"SKIDWAY_USER": name, "SKIDWAY_SECRET": skidway("user", "create", name)}
-    skidway("permission", "grant", name, "read,write,admin", "--topic", f"{name}*")
+    skidway("permission", "grant", name, "read,write,admin", "--topic", f"{name}*", "--group", name)
     assert skidway("permission", "list", name).split()[4:8] == [name, "read", "topic", f"{name}*"]
     skidway("produce", name, input="hello\n", **user)
-    assert skidway("consume", name, "--to-end", **user) == "hello\n"
+    assert skidway("consume", name, "--group", name, "--to-end", **user) == "hello\n"
     skidway("verify", "--topic", f"{name}-verify", "--duration", "300ms", "--rate", "100", **user)
     (line,) = skidway("topic", "list", code=1, SKIDWAY_CA_FILE="").splitlines()
     assert "SKIDWAY_CA_FILE" in line
