@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTOS := $(shell find protos -name '*.proto' | sort)
 OUT ?= protos
 
-.PHONY: run test simulate chaos test-interop lint generate check-generated clean
+.PHONY: run test test-compiled bench bench-report simulate chaos test-interop lint generate check-generated clean
 
 run: .venv/run.stamp
 	@$(BIN)/skidway dev --brokers 3
@@ -34,6 +34,28 @@ test-interop: .venv/dev.stamp
 	cd examples/node && npm install --silent --no-audit --no-fund
 	cd examples/go && go build tool && buf generate && go build
 	SKIDWAY_INTEROP=1 $(BIN)/pytest tests/interop
+
+# The checkout itself is never compiled, so these two use a wheel of it in an environment of their own.
+COMPILED := build/compiled
+PACKAGED := $(shell find broker client coordinator protos -name '*.py') hatch_build.py pyproject.toml
+
+test-compiled: $(COMPILED)/install.stamp
+	$(COMPILED)/bin/pytest tests/unit/wire tests/unit/storage tests/unit/client tests/integration/client tests/bench
+
+# See docs/performance.md. The page is rewritten even if some measurement failed.
+bench: $(COMPILED)/install.stamp
+	$(COMPILED)/bin/python -m tests.bench $(ARGS); status=$$?; \
+		$(if $(filter --quick --help --results%,$(ARGS)),,$(PYTHON) -m tests.bench.report;) exit $$status
+
+bench-report:
+	$(PYTHON) -m tests.bench.report
+
+$(COMPILED)/install.stamp: $(PACKAGED)
+	test -d $(COMPILED) || $(PYTHON) -m venv $(COMPILED)
+	SKIDWAY_COMPILE=1 $(COMPILED)/bin/pip install --quiet --disable-pip-version-check '.[kafka,bench]' \
+		hypothesis pytest pytest-timeout python-snappy
+	$(COMPILED)/bin/python -c 'import skidway.wire.records as r; assert not r.__file__.endswith(".py"), r.__file__'
+	@touch $@
 
 lint: .venv/dev.stamp check-generated
 	$(BIN)/ruff check .

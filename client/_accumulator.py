@@ -2,6 +2,8 @@
 
 One lock guards it, and nothing waits while holding it. The buffer holds at most `buffer_bytes`, or one record if that
 is larger. The sender is woken at most once for a batch, never for a record.
+
+A wheel holds this module compiled: see hatch_build.py.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Final, Generic, TypeVar
 
 from skidway.client import _checks as check
 from skidway.client._batch import Batch
@@ -35,8 +37,10 @@ from skidway.wire.records import Headers, encode_record, encode_records
 Handle = TypeVar("Handle", bound=OneRecord)
 
 # A broker may refuse a timestamp far ahead of its clock, and the whole batch with it. Such records travel alone.
-_SUSPECT_FUTURE_MS = 30 * 60 * 1000
+_SUSPECT_FUTURE_MS: Final = 30 * 60 * 1000
 _RECORD_OVERHEAD = 10  # Typical, for a first guess at how many records fit.
+_allocate: Final[Any] = object.__new__
+_time_ns: Final = time.time_ns
 
 
 class NoRoom(Exception):
@@ -104,7 +108,7 @@ class Accumulator(Generic[Handle]):
             partition = partition_for_key(key, table.count)
         else:
             partition = self.choose(table, key, value)
-        now_ms = time.time_ns() // 1_000_000
+        now_ms = _time_ns() // 1_000_000
         if timestamp is None:
             timestamp = now_ms
         elif timestamp > now_ms + _SUSPECT_FUTURE_MS:
@@ -123,7 +127,9 @@ class Accumulator(Generic[Handle]):
                     self.used += size
                     if timestamp > batch.max_timestamp:
                         batch.max_timestamp = timestamp
-                    return self._handle(batch, index)
+                    handle: Handle = _allocate(self._handle)  # Running __init__ would cost as much as the encoding.
+                    handle._batch, handle._index = batch, index
+                    return handle
         return self._append_to_new(table, partition, encode_record(0, 0, key, value, headers), timestamp, False)
 
     def choose(self, table: Table, key: bytes | None, value: bytes | None) -> int:

@@ -9,12 +9,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from skidway.client import _runtime
 from skidway.client._accumulator import Accumulator, Handle, NoRoom, Table, keyless, require_partition
 from skidway.client._batch import Batch
+from skidway.client._columns import Column, group, partitions_by_key, total_bytes
 from skidway.client._delivery import ManyRecords, OneRecord, Run, Slice
 from skidway.client._errors import (
     BufferFullError,
@@ -30,11 +31,9 @@ from skidway.client._facade import RunOnIoThread
 from skidway.client._sender import Sender
 from skidway.client._settings import Settings
 from skidway.client._tasks import spawn
-from skidway.wire.partitioner import partition_for_key
 from skidway.wire.records import Headers
 
 T = TypeVar("T")
-Column = list[bytes | None]
 
 _SLICE_RECORDS = 16_384
 _SECOND_LOOK_TIMEOUT = 1.0
@@ -56,10 +55,6 @@ class Many(NamedTuple):
     keys: Column | None
     values: Column
     partition: int | None
-
-
-def total_bytes(column: Sequence[bytes | None] | None) -> int:
-    return sum(map(len, filter(None, column or ())))
 
 
 async def _already_there(work: Coroutine[Any, Any, T]) -> T:
@@ -141,7 +136,7 @@ class Intake(Generic[Handle]):
                 partitions = [-1 if key is None else choice for choice, key in pairs]
             typical = (total_bytes(some_keys) + total_bytes(some_values)) // len(some_values)
             slices.append(Slice(partitions, {}))
-            for target, (its_keys, its_values) in _group(partitions, some_keys, some_values).items():
+            for target, (its_keys, its_values) in group(partitions, some_keys, some_values).items():
                 runs = slices[-1].runs[target] = []
                 if target < 0:
                     runs.append(self._refuse(Batch.refused(keyless(table)), len(its_values)))
@@ -162,7 +157,7 @@ class Intake(Generic[Handle]):
         if keys is None:
             return [choose(table, None, value) for value in values]
         if partitioner is None:
-            return [next(table.turn) % count if key is None else partition_for_key(key, count) for key in keys]
+            return partitions_by_key(keys, count, table.turn)
         return [choose(table, key, value) for key, value in zip(keys, values, strict=True)]
 
     async def _put_column(
@@ -322,16 +317,3 @@ def _point(handle: OneRecord | ManyRecords, batch: Batch, records: int) -> None:
         handle._batch = batch
     else:
         handle._fill([Slice([0] * records, {0: [Run(batch, 0, records)]})])
-
-
-def _group(partitions: list[int], keys: Column | None, values: Column) -> dict[int, tuple[Column | None, Column]]:
-    targets = set(partitions)
-    if len(targets) == 1:
-        return {partitions[0]: (keys, values)}
-    places: dict[int, list[int]] = {target: [] for target in sorted(targets)}
-    for index, partition in enumerate(partitions):
-        places[partition].append(index)
-    return {
-        target: (None if keys is None else [keys[i] for i in indexes], [values[i] for i in indexes])
-        for target, indexes in places.items()
-    }

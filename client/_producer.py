@@ -11,11 +11,12 @@ from skidway.client import _checks as check
 from skidway.client import _runtime
 from skidway.client._accumulator import Handle, NoRoom
 from skidway.client._batch import Batch
+from skidway.client._columns import total_bytes
 from skidway.client._credentials import Security
 from skidway.client._delivery import AsyncBulkDelivery, AsyncDelivery, BulkDelivery, Delivery
 from skidway.client._errors import DeliveryError, InvalidRecordError, UnknownTopicError
 from skidway.client._facade import RunOnIoThread, by_awaiting, by_blocking, finish
-from skidway.client._intake import Intake, Many, One, total_bytes
+from skidway.client._intake import Intake, Many, One
 from skidway.client._settings import (
     Acks,
     Compression,

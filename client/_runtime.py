@@ -29,6 +29,7 @@ from skidway.client._tasks import spawn
 T = TypeVar("T")
 
 _QUIET_TIMEOUT = 2.0
+_LARGEST_USUAL_BUFFER = 16 * 1024 * 1024
 
 
 class Client(Protocol):
@@ -119,6 +120,8 @@ def _loop() -> asyncio.AbstractEventLoop:
         )
     with _state.lock:
         if _state.loop is None:
+            # Once glibc has freed a block this large, it reuses smaller ones instead of faulting in new pages for each.
+            bytes(_LARGEST_USUAL_BUFFER)
             loop = asyncio.new_event_loop()
             _state.thread = threading.Thread(target=loop.run_forever, name="skidway-io", daemon=True)
             _state.thread.start()

@@ -1,16 +1,15 @@
 """The records inside a batch. Null and empty stay distinct, and headers keep their order and repeats.
 
 These loops run once per record, so they trade tidiness for speed: varints come from a table, a batch is built by
-one join, and decoding is inlined.
+one join, and decoding is inlined. A wheel holds this module compiled, where the build found a compiler.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import repeat
-from typing import NamedTuple
+from typing import Any, Final, NamedTuple, cast
 
-from skidway.wire.batch import LOG_APPEND_TIME, BatchHeader, iter_batches, read_body, verify_checksum
+from skidway.wire.batch import LOG_APPEND_TIME, BatchHeader, iter_batches, let_threads_run, read_body, verify_checksum
 from skidway.wire.errors import Code, Fault
 from skidway.wire.varint import encode_varint, read_varint, read_zigzag
 
@@ -29,18 +28,20 @@ class Record(NamedTuple):
     headers: Headers
 
 
-# Filled on demand, so that importing costs nothing. A dict subclass with __missing__ is slower to look up.
-_VARINTS: dict[int, bytes] = {}
-_known = _VARINTS.get
-_NULL = b"\x01"
-_ZERO = b"\x00"
+_TABLED: Final = 8192
+# The varints of one and two bytes, by value.
+_VARINTS: Final = [bytes((n << 1,) if n < 64 else (n << 1 & 0x7F | 0x80, n >> 6)) for n in range(_TABLED)]
+_NULL: Final = b"\x01"
+_ZERO: Final = b"\x00"
+_new_tuple: Final[Any] = tuple.__new__
 
 
 def _varint(value: int) -> bytes:
-    encoded = _known(value) or encode_varint(value)
-    if -1024 <= value < 32768:
-        _VARINTS[value] = encoded
-    return encoded
+    if 0 <= value < _TABLED:
+        return _VARINTS[value]
+    if 0 < value < 1 << 20:
+        return bytes((value << 1 & 0x7F | 0x80, value >> 6 & 0x7F | 0x80, value >> 13))
+    return encode_varint(value)
 
 
 def encode_record(
@@ -50,19 +51,25 @@ def encode_record(
     value: bytes | None,
     headers: Sequence[tuple[str, bytes | None]] = (),
 ) -> bytes:
-    rest = b"".join(
-        (
-            _ZERO,
-            _known(timestamp_delta) or _varint(timestamp_delta),
-            _known(offset_delta) or _varint(offset_delta),
-            _NULL if key is None else _known(len(key)) or _varint(len(key)),
-            key or b"",
-            _NULL if value is None else _known(len(value)) or _varint(len(value)),
-            value or b"",
-            _encode_headers(headers) if headers else _ZERO,
-        )
-    )
-    return (_known(len(rest)) or _varint(len(rest))) + rest
+    stamp = _VARINTS[timestamp_delta] if 0 <= timestamp_delta < _TABLED else _varint(timestamp_delta)
+    delta = _VARINTS[offset_delta] if 0 <= offset_delta < _TABLED else _varint(offset_delta)
+    tail = _encode_headers(headers) if headers else _ZERO
+    size = 1 + len(stamp) + len(delta) + len(tail)
+    if key is None:
+        key, key_length = b"", _NULL
+    else:
+        n = len(key)
+        key_length = _VARINTS[n] if n < _TABLED else _varint(n)
+        size += n
+    if value is None:
+        value, value_length = b"", _NULL
+    else:
+        n = len(value)
+        value_length = _VARINTS[n] if n < _TABLED else _varint(n)
+        size += n
+    size += len(key_length) + len(value_length)
+    length = _VARINTS[size] if size < _TABLED else _varint(size)
+    return b"".join([length, _ZERO, stamp, delta, key_length, key, value_length, value, tail])
 
 
 def _encode_headers(headers: Sequence[tuple[str, bytes | None]]) -> bytes:
@@ -80,24 +87,35 @@ def encode_records(
     values: Sequence[bytes | None],
 ) -> bytes:
     """Consecutive records that share a timestamp and have no headers."""
+    all_values = list(values)
+    all_keys: list[bytes | None] = [None] * len(values) if keys is None else list(keys)
+    if len(all_keys) != len(all_values) or first_offset_delta < 0:
+        raise ValueError(f"cannot encode {len(all_keys)} keys and {len(values)} values from {first_offset_delta}")
     lead = _ZERO + _varint(timestamp_delta)
     fixed = len(lead) + 1
-    parts: list[bytes] = []
-    pairs = zip(repeat(None, len(values)) if keys is None else keys, values, strict=True)
-    for offset_delta, (key, value) in enumerate(pairs, first_offset_delta):
-        delta = _known(offset_delta) or _varint(offset_delta)
-        if value is None:
-            value, value_length, size = b"", _NULL, 0
-        else:
-            size = len(value)
-            value_length = _known(size) or _varint(size)
-        size += fixed + len(delta) + len(value_length)
+    # Eight parts to a record, of which those that never vary are in place from the start.
+    parts = [_ZERO, lead, _ZERO, _NULL, b"", _NULL, b"", _ZERO] * len(all_values)
+    at, n = 0, first_offset_delta
+    for key, value in zip(all_keys, all_values):  # noqa: B905  # `strict` would keep it from compiling to a plain loop.
+        parts[at + 2] = delta = _VARINTS[n] if n < _TABLED else _varint(n)
+        size = fixed + len(delta)
         if key is None:
-            parts += (_known(size + 1) or _varint(size + 1), lead, delta, _NULL, value_length, value, _ZERO)
+            size += 1
         else:
-            key_length = _known(len(key)) or _varint(len(key))
-            size += len(key_length) + len(key)
-            parts += (_known(size) or _varint(size), lead, delta, key_length, key, value_length, value, _ZERO)
+            length = len(key)
+            parts[at + 3] = prefix = _VARINTS[length] if length < _TABLED else _varint(length)
+            parts[at + 4] = key
+            size += len(prefix) + length
+        if value is None:
+            size += 1
+        else:
+            length = len(value)
+            parts[at + 5] = prefix = _VARINTS[length] if length < _TABLED else _varint(length)
+            parts[at + 6] = value
+            size += len(prefix) + length
+        parts[at] = _VARINTS[size] if size < _TABLED else _varint(size)
+        at += 8
+        n += 1
     return b"".join(parts)
 
 
@@ -118,20 +136,25 @@ def decode_records(batches: bytes, topic: str = "", partition: int = 0, from_off
             decoded = [record._replace(timestamp_ms=header.max_timestamp) for record in decoded]
         if header.base_offset < from_offset:
             decoded = [record for record in decoded if record.offset >= from_offset]
-        records += decoded
+        records.extend(decoded)
     return records
 
 
 def _decode_body(body: bytes, header: BatchHeader, topic: str, partition: int) -> list[Record]:
     records: list[Record] = []
-    append, new = records.append, tuple.__new__
-    base_offset, base_timestamp = header.base_offset, header.base_timestamp
+    base_offset: int = header.base_offset
+    base_timestamp: int = header.base_timestamp
+    count: int = header.count
+    # Typed loosely, so that compiled code keeps one object for each and does not make another for every record.
+    new, kind, number = _new_tuple, cast(Any, Record), cast(object, partition)
+    timestamp: object = base_timestamp
+    previous = 0
     key: bytes | None
     value: bytes | None
     headers: Headers
     at = 0
     # Each `n` is a number in zigzag form: twice a length, or 1 for null.
-    for _ in range(header.count):
+    for _ in range(count):
         n = body[at]
         if n < 128:
             at += 1
@@ -143,15 +166,12 @@ def _decode_body(body: bytes, header: BatchHeader, topic: str, partition: int) -
         end = at + (n >> 1)
 
         n = body[at + 1]
-        if n == 0:
-            timestamp = base_timestamp
+        if n < 128:
             at += 2
         else:
-            if n < 128:
-                at += 2
-            else:
-                n, at = read_zigzag(body, at + 1, 10)
-            timestamp = base_timestamp + ((n >> 1) ^ -(n & 1))
+            n, at = read_zigzag(body, at + 1, 10)
+        if n != previous:
+            timestamp, previous = base_timestamp + ((n >> 1) ^ -(n & 1)), n
 
         n = body[at]
         if n < 128:
@@ -193,7 +213,7 @@ def _decode_body(body: bytes, header: BatchHeader, topic: str, partition: int) -
             at += 1
         if at != end:
             raise ValueError("a record's length is wrong")
-        append(new(Record, (topic, partition, offset, timestamp, key, value, headers)))
+        records.append(new(kind, (topic, number, offset, timestamp, key, value, headers)))
     if at != len(body):
         raise ValueError("the record count is wrong")
     return records
@@ -204,6 +224,7 @@ def decode_headers(body: bytes, at: int) -> tuple[Headers, int]:
     count, at = read_varint(body, at)
     if count < 0:
         raise ValueError("a header count is negative")
+    let_threads_run()
     headers: list[tuple[str, bytes | None]] = []
     for _ in range(count):
         length, start = read_varint(body, at)

@@ -120,3 +120,12 @@ def test_keys_hash_as_they_do_in_java(key, signed, partition):
 @given(st.binary(max_size=40))
 def test_both_hashes_match_an_independent_one(key):
     assert murmur2(key) == pure_murmur2(key) == their_murmur2(key)
+
+
+@pytest.mark.parametrize("edge", [64, 8192, 2**20, 2**27])
+def test_deltas_on_both_sides_of_a_varint_step_are_encoded_alike_singly_and_in_bulk(edge):
+    deltas = range(edge - 2, edge + 2)
+    singly = [encode_record(delta, edge, b"k", b"v") for delta in deltas]
+    assert encode_records(deltas[0], edge, [b"k"] * 4, [b"v"] * 4) == b"".join(singly)
+    batch = seal_batch(b"".join(singly), 4, 0, edge)
+    assert [(r.offset, r.timestamp_ms) for r in decode_records(batch)] == [(delta, edge) for delta in deltas]
