@@ -13,11 +13,20 @@ def apply_retention(log: Log, config: TopicConfig, now_ms: int) -> None:
     active = state.segments[-1]
     if active.size and now_ms - active.first_write_ms >= _segment_ms(config):
         log.roll()
+    elif len(state.segments) == 1 and _keeps_only_segment(active, state.start_offset, config, now_ms):
+        return  # The usual case, which an idle broker meets for every log every second.
     if config.deletes:
         log.advance_start(_first_offset_to_keep(log, config, now_ms))
     if state.start_offset == state.end_offset:
         log.roll()
     state.drop_segments_before_start()
+
+
+def _keeps_only_segment(segment: Segment, start_offset: int, config: TopicConfig, now_ms: int) -> bool:
+    if segment.next_offset == segment.base_offset:
+        return True
+    too_old = 0 <= config.retention_ms < now_ms - _newest_ms(segment)
+    return start_offset < segment.next_offset and config.retention_bytes != 0 and not too_old
 
 
 def _segment_ms(config: TopicConfig) -> int:
