@@ -78,7 +78,8 @@ def main():
     results["versions"] |= {name: version(name) for name in ("skidway", "grpcio", "confluent-kafka", "nats-py")}
     results["versions"]["python"] = platform.python_version()
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the brokers are stopped.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)  # So that the brokers are stopped.
     with tempfile.TemporaryDirectory(prefix="skidway-bench-", dir=options.directory) as directory:
         session = Session(path, results, scale, options.systems, Path(directory).absolute(), options.resume)
         try:

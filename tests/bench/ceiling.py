@@ -17,6 +17,7 @@ import grpc
 
 from skidway.broker.testing._ports import reserve_port
 from tests.bench.processes import Server
+from tests.bench.session import run_job
 
 REQUEST_BYTES = 256 * 1024
 _PULL_BYTES = 1024 * 1024
@@ -84,7 +85,7 @@ async def _other(copy, port, name):
         copy.add(await call.read())
 
 
-async def _load(port, seconds):
+async def load(port, seconds):
     channel, call = _call(port, "write")
     data = os.urandom(REQUEST_BYTES)
     async with channel, asyncio.timeout(seconds + 60):
@@ -110,7 +111,7 @@ def measure(directory, replicas, seconds):
             stack.callback(server.kill)
             server.launch()
             server.await_port()
-        return asyncio.run(_load(port, seconds))
+        return run_job("load_ceiling", port=port, seconds=seconds)
 
 
 if __name__ == "__main__":

@@ -238,21 +238,32 @@ def fan_out(address, topic, consumers, count, broker_pids):
         for value in sent:
             await asyncio.gather(producer.send(topic, value).result(), asyncio.sleep(0.2))
 
+    async def cost(*work):
+        before = sum(map(cpu_seconds, broker_pids))
+        await asyncio.gather(*work)
+        return sum(map(cpu_seconds, broker_pids)) - before
+
     async def run():
         readers = [AsyncConsumer(address, [topic], group=f"{topic}-{number}") for number in range(consumers)]
         async with asyncio.timeout(2 * _PATIENCE), AsyncProducer(address) as producer:
             await producer.send_many(topic, [b"hello"] * 6)
-            await asyncio.gather(*(receive(reader, [b"hello"] * 6) for reader in readers))
-            cpu = sum(map(cpu_seconds, broker_pids))
-            await asyncio.gather(send(producer), *(receive(reader, sent) for reader in readers))
-            cpu = sum(map(cpu_seconds, broker_pids)) - cpu
+            unread = await cost(send(producer))  # Left in, this fixed cost would flatter the larger number.
+            await asyncio.gather(*(receive(reader, [b"hello"] * 6 + sent) for reader in readers))
+            cpu = await cost(send(producer), *(receive(reader, sent) for reader in readers)) - unread
             await asyncio.gather(*(reader.close() for reader in readers))
         return {"broker_cpu_s": cpu, "cpu_ms_per_delivery": cpu * 1000 / (consumers * count)}
 
     return asyncio.run(run())
 
 
-JOBS = {job.__name__: job for job in (write, read, pace, listen, stall, acknowledge, catch_up, seek, fan_out)}
+def load_ceiling(port, seconds):
+    from tests.bench import ceiling
+
+    return asyncio.run(ceiling.load(port, seconds))
+
+
+_ALL = (write, read, pace, listen, stall, acknowledge, catch_up, seek, fan_out, load_ceiling)
+JOBS = {job.__name__: job for job in _ALL}
 
 if __name__ == "__main__":
     print(json.dumps(JOBS[sys.argv[1]](**json.loads(sys.argv[2]))), flush=True)

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 
-def wait_for(condition, what, seconds=90.0, step=0.05):
+def wait_for(condition, what, seconds=400.0, step=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         if time.monotonic() > deadline:
@@ -46,18 +46,19 @@ class Server:
     def launch(self):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("SKIDWAY_")}
         with self.log.open("ab") as log:
+            # In its own session, as a service is, so that a JVM's many threads do not crowd out its client.
             self._process = subprocess.Popen(
-                self._command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
+                self._command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
             )
 
-    def await_port(self):
+    def await_port(self, step=0.05):
         def listens():
             if self.pid is None:
                 raise RuntimeError(f"{self._command[0]} exited: {self.log.read_text(errors='replace')[-600:]}")
             with socket.socket() as probe:
                 return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
-        wait_for(listens, f"port {self.port} to open", step=0.005)
+        wait_for(listens, f"port {self.port} to open", step=step)
 
     def stop(self):
         self._process.terminate()

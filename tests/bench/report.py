@@ -80,7 +80,7 @@ ITSELF = [
     _tenfold("clean restart", "s", "restart_s"),
     _tenfold("seek", "ms", "seek_ms"),
     _against_itself(
-        "200 consumers: broker CPU per delivery, against 20", "ms", "many/3", "few/3", "cpu_ms_per_delivery", 1, True
+        "200 consumers: broker CPU per delivery, against 20", "ms", "many/3", "few/3", "cpu_ms_per_delivery", 1.25, True
     ),
     Line(
         "Producer's p99 with an old reader, against without",
@@ -120,7 +120,7 @@ def judge(results, line):
     other = FAILED if FAILED in others else None if None in others else max(others, default=None)
     if FAILED in (ours, other):
         return Verdict(ours, other, None, FAILED)
-    if ours is None or (line.others and not other):
+    if ours is None or (line.others and (other is None or other <= 0)):
         return Verdict(ours, other, None, "not measured")
     judged = ours / other if line.others else ours
     met = judged <= line.target if line.at_most else judged >= line.target

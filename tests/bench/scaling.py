@@ -74,7 +74,7 @@ def consumers(session):
         system = _alone(session)
         with system.topic() as topic:
             session.settle()
-            records = max(3, round(session.scale.seconds * 6))
+            records = max(3, round(session.scale.seconds * 5))
             where = {"address": system.address(), "topic": topic, "broker_pids": system.pids()}
             return run_job("fan_out", **where, consumers=count, count=records)
 

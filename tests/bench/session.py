@@ -41,7 +41,9 @@ class Job:
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115  # Closed on leaving the block.
         command = [sys.executable, "-m", "tests.bench.jobs", name, json.dumps(arguments)]
         pipe = subprocess.PIPE
-        self._process = subprocess.Popen(command, cwd=ROOT, stdin=pipe, stdout=pipe, stderr=self._errors, text=True)
+        self._process = subprocess.Popen(
+            command, cwd=ROOT, stdin=pipe, stdout=pipe, stderr=self._errors, text=True, start_new_session=True
+        )
 
     def __enter__(self):
         return self

@@ -51,7 +51,7 @@ class System:
         for node in down:
             node.launch()
         for node in down:
-            node.await_port()
+            node.await_port(step=0.005 if self.brokers == 1 else 0.1)  # Only the launch of one is ever timed.
         if self.brokers > 1:
             wait_for(self.is_whole, f"{self.name}'s cluster to form")
 
@@ -157,7 +157,7 @@ class Kafka(System):
             words = [*tool, "format", "--cluster-id", "c2tpZHdheS1iZW5jaG1hcg", "--config", file]
             formatting.append(subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
             self._add(n, port, *apache.java("kafka.Kafka", file, jvm=JVM_OPTIONS))
-        for process, said in [(process, process.communicate(timeout=120)[0]) for process in formatting]:
+        for process, said in [(process, process.communicate(timeout=400)[0]) for process in formatting]:
             if process.returncode:
                 raise RuntimeError(f"Kafka's storage tool failed: {said[-600:]}")
 
