@@ -95,7 +95,9 @@ def verify(
 
     with stop_on_signals(patient=True) as stop:
         with connection.admin() as admin:
-            created = admin.create_topic(
+            # Looking first lets a user who may only read and write an existing topic verify it.
+            exists = topic is not None and any(listed.name == name for listed in admin.list_topics())
+            created = not exists and admin.create_topic(
                 name, partitions or _DEFAULT_PARTITIONS, replicas, settings, if_missing=topic is not None
             )
             description = admin.describe_topic(name)
