@@ -122,6 +122,11 @@ class LeaderReplica:
         self.tick()
 
     def tick(self) -> None:
+        log = self.log
+        end = log.end_offset
+        at_rest = log.high_watermark == end and self.leadership.all_hold(end) and not log.needs_flush
+        if at_rest and not self.topic.config.compacts:
+            return  # Time alone changes nothing here, and an idle broker may lead thousands of these.
         self.log.keep_tombstones_from = self.leadership.slowest_follower(self._env.now())
         self._advance()
         self._review()

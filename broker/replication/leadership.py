@@ -117,6 +117,11 @@ class Leadership:
         self.proposal = Proposal(self.partition.partition_epoch, members, joiners)
         return True
 
+    def all_hold(self, leader_end: int) -> bool:
+        """Whether every follower is in the in-sync set and has the whole log, so that none can lag or join."""
+        isr = self.partition.isr
+        return all(p.end_offset == leader_end and node in isr for node, p in self._followers.items())
+
     def follower_ends(self) -> dict[int, int]:
         return {node: progress.end_offset for node, progress in self._followers.items() if progress.end_offset >= 0}
 

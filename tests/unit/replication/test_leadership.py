@@ -103,3 +103,16 @@ def test_a_replica_of_a_move_that_was_retargeted_unseen_may_fetch():
     leader.rules.on_metadata(moved, 2, LIVE)
     leader.fetch(4, 0, epoch=14)
     assert leader.rules.follower_ends() == {4: 0}
+
+
+def test_a_partition_is_at_rest_only_while_no_follower_can_lag_or_join():
+    leader = Leader(isr=(1, 2))
+    leader.append(5)
+    leader.fetch(2, 5)
+    leader.fetch(3, 5)
+    assert not leader.rules.all_hold(leader.end)
+    leader.commit((1, 2, 3))
+    assert leader.rules.all_hold(leader.end)
+    leader.append()
+    leader.fetch(2, 6)
+    assert not leader.rules.all_hold(leader.end)
