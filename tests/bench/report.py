@@ -178,7 +178,7 @@ def tables(results):
     return "\n\n".join(
         [
             f"Hardware: {results['hardware']}, shared by the brokers and the clients. Versions: {versions}. "
-            f"Skidway's {build} build; medians of {results['scale']['runs']} runs.",
+            f"Skidway's {build} build. Numbered rows are medians of {results['scale']['runs']} runs.",
             *(f"### {title}\n\n{table}" for title, table in sections.items()),
         ]
     )

@@ -110,7 +110,7 @@ def latency(session):
         settings = session.best(
             f"latency/3/{name}",
             _PROMPTLY[system.client],
-            lambda settings: -once(system, settings, 2 * scale.trial_seconds)["p99_ms"],
+            lambda settings: -once(system, settings, scale.trial_seconds)["p99_ms"],
         )
         return once(system, settings, scale.latency_seconds)
 

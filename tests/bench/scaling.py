@@ -17,6 +17,10 @@ def _alone(session):
     return session.system("skidway", 3)
 
 
+def _check(session, measurements):
+    session.alternate(measurements, session.scale.check_runs)
+
+
 def _fill(system, topic, size=1024, **until):
     return run_job("write", client="skidway", address=system.address(), topic=topic, size=size, settings=_BULK, **until)
 
@@ -39,12 +43,13 @@ def partitions(session):
             busiest = max(cpu_seconds(pid) - cpu for pid, cpu in zip(system.pids(), before, strict=True))
             return {"core_percent": 100 * busiest / (time.monotonic() - began)}
 
-    session.alternate(
+    _check(
+        session,
         {
             "wide/3/skidway": write,
             "wide-idle/3/skidway": idle,
             "wide-kill/3/skidway": partial(rows.stall, session, "skidway", True, count),
-        }
+        },
     )
 
 
@@ -64,8 +69,9 @@ def data(session):
             return run | {"peak_mib": peak_mib(node.pid)}
 
     records = session.scale.stored_records
-    session.alternate(
-        {"stored/1/skidway": partial(measure, records), "stored-tenfold/1/skidway": partial(measure, records * 10)}
+    _check(
+        session,
+        {"stored/1/skidway": partial(measure, records), "stored-tenfold/1/skidway": partial(measure, records * 10)},
     )
 
 
@@ -79,7 +85,7 @@ def consumers(session):
             return run_job("fan_out", **where, consumers=count, count=records)
 
     many = session.scale.consumers
-    session.alternate({"few/3/skidway": partial(measure, many // 10), "many/3/skidway": partial(measure, many)})
+    _check(session, {"few/3/skidway": partial(measure, many // 10), "many/3/skidway": partial(measure, many)})
 
 
 def old_reader(session):
@@ -99,7 +105,7 @@ def old_reader(session):
                 run |= run_job("acknowledge", **steady)
                 return run | reader.result()
 
-    session.alternate({"old-reader/3/skidway": measure})
+    _check(session, {"old-reader/3/skidway": measure})
 
 
 def saturation(session):

@@ -31,6 +31,7 @@ class Scale:
     consumers: int = 200
     stored_records: int = 200_000  # Of 1 KiB; the larger log has ten times as many.
     saturation_seconds: float = 300.0
+    check_runs: int = 1  # Of the scaling checks, which are long.
 
 
 QUICK = Scale(1, 0.3, 0.0, 0.0, 0.5, 30, 10, 4000, 2.0)
