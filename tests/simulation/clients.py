@@ -267,7 +267,8 @@ class Member(Client):
             answer = await self.call(coordinator, self._read)
             while not isinstance(answer, Exception):
                 answer = await self._take_turn(coordinator)
-            self.expect(answer, Code.FENCED_MEMBER, Code.UNKNOWN_PARTITION)
+            damaged = self.cluster.checker.commits.ledger_of(self.group).exposure.may_report_damage
+            self.expect(answer, Code.FENCED_MEMBER, Code.UNKNOWN_PARTITION, *([Code.LOG_DAMAGED] if damaged else []))
             await self.back_off()
 
     async def _take_turn(self, coordinator: int):
