@@ -56,7 +56,10 @@ async def metadata(session: Session, request: Request) -> Struct:
             )
         )
     return Struct(
-        brokers=[Struct(node_id=n, host=host, port=port, rack=None) for n, (host, port) in addresses.items()],
+        brokers=[
+            Struct(node_id=n, host=host, port=port, rack=image.brokers[n].rack or None)
+            for n, (host, port) in addresses.items()
+        ],
         cluster_id=image.cluster_id,
         # Clients send admin requests to this one. Any broker serves them, and the client has just reached us.
         controller_id=node.node_id if node.node_id in addresses else next(iter(addresses)),
