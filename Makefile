@@ -2,14 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOS := $(shell find protos -name '*.proto' | sort)
 OUT ?= protos
+# Many tests spend their time waiting for real brokers.
+PARALLEL ?= --numprocesses 3 --dist loadfile
 
-.PHONY: run test test-compiled bench bench-report simulate chaos test-interop lint generate check-generated clean
+.PHONY: run test test-compiled bench bench-report simulate chaos test-interop interop-tools system-packages
+.PHONY: lint generate check-generated record-api clean
 
 run: .venv/run.stamp
 	@$(BIN)/skidway dev --brokers 3
 
 test: .venv/dev.stamp
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 # One seed, or FIRST:END. To see a seed unfold: make simulate SEEDS=17 ARGS=--trace
 SEEDS ?= 0:5000
@@ -20,20 +23,27 @@ simulate: .venv/dev.stamp
 chaos: .venv/dev.stamp
 	$(BIN)/python -m tests.chaos.run $(ARGS)
 
-# Needs Go, Node, Java, Maven and kcat, which root installs with apt. Kafka's jars go to ~/.cache/skidway-tests.
-# grpcurl comes from the PATH, or else from conda-forge through micromamba, or else is built.
+# Needs Go, Node, Java and Maven. As root it installs kcat, Chromium and nftables with apt, and with micromamba it takes
+# grpcurl and Kubernetes from conda-forge. Kafka's jars go to ~/.cache/skidway-tests.
 # Go compiles without optimising, which a first build would spend most of its time on.
-test-interop: export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin
-test-interop: export GOFLAGS := $(GOFLAGS) -buildvcs=false '-gcflags=all=-N -l -dwarf=false' -tags=grpcnotrace
-test-interop: export CGO_ENABLED := 0
-test-interop: .venv/dev.stamp
-	command -v grpcurl || if command -v micromamba; \
-		then micromamba create --quiet --yes --prefix $(CURDIR)/build/tools --channel conda-forge grpcurl; \
-		else GOBIN=$(CURDIR)/build/tools/bin go install github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.3; fi
-	command -v kcat || if [ "$$(id -u)" = 0 ]; then apt-get update -qq && apt-get install -qq --yes kcat; fi
+INTEROP := test-interop interop-tools
+$(INTEROP): export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin
+$(INTEROP): export GOFLAGS := $(GOFLAGS) -buildvcs=false '-gcflags=all=-N -l -dwarf=false' -tags=grpcnotrace
+$(INTEROP): export CGO_ENABLED := 0
+
+test-interop: interop-tools
+	SKIDWAY_INTEROP=1 $(BIN)/pytest $(PARALLEL) tests/interop
+
+interop-tools: .venv/dev.stamp system-packages
+	test -x build/tools/bin/kubectl || ! command -v micromamba || micromamba create --quiet --yes \
+		--prefix $(CURDIR)/build/tools --channel conda-forge grpcurl kubernetes-server kubernetes-client etcd docker-compose
+	command -v grpcurl || GOBIN=$(CURDIR)/build/tools/bin go install github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.3
 	cd examples/node && npm install --silent --no-audit --no-fund
 	cd examples/go && go build tool && buf generate && go build
-	SKIDWAY_INTEROP=1 $(BIN)/pytest tests/interop
+
+system-packages:
+	command -v kcat && command -v chromium && command -v nft && command -v ip || [ "$$(id -u)" != 0 ] || \
+		{ apt-get update -qq && apt-get install -qq --yes --no-install-recommends kcat chromium nftables iproute2 >/dev/null; }
 
 # The checkout itself is never compiled, so these two use a wheel of it in an environment of their own.
 COMPILED := build/compiled
@@ -63,6 +73,11 @@ lint: .venv/dev.stamp check-generated
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint protos
+	$(BIN)/buf breaking protos --against tests/released_api.binpb
+
+# After adding to the protos, so that the additions are guarded too.
+record-api: lint
+	$(BIN)/buf build protos --exclude-source-info --output tests/released_api.binpb
 
 generate: .venv/dev.stamp
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iprotos \
