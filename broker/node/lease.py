@@ -13,6 +13,7 @@ from skidway.broker.config import NodeConfig
 from skidway.coordinator.controller.sessions import SESSION_TIMEOUT, Sessions
 
 _CATCH_UP_SECONDS = 0.5
+_DISOWN_SECONDS = 2 * SESSION_TIMEOUT
 
 
 class Lease:
@@ -27,7 +28,7 @@ class Lease:
     def renew(self, version: int, now: float) -> None:
         """Call after any news of a peer or of the metadata, whose `version` is in force here."""
         config = self._config
-        if self._behind[0] <= version:
+        if self._behind[0] <= version or self._is_disowned(now):
             self._behind = (0, math.inf)
         for node in config.voters:
             session = self._sessions.get(node)
@@ -43,3 +44,9 @@ class Lease:
         else:
             vouched = sorted(self._vouched.values())[-config.majority]
             self.expires_at = min(vouched + SESSION_TIMEOUT, self._behind[1] + _CATCH_UP_SECONDS)
+
+    def _is_disowned(self, now: float) -> bool:
+        """A version that never arrives, and that no voter claims any more, must not stop reads for good."""
+        awaited, since = self._behind
+        sessions = map(self._sessions.get, self._config.voters)
+        return now - since > _DISOWN_SECONDS and all(s is None or s.status.version < awaited for s in sessions)
