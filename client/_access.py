@@ -49,7 +49,7 @@ class AccessCore:
         """Adds a user without permissions, who logs in with the secret, by certificate, or either way."""
         request = pb.CreateUserRequest(
             name=check.text("A user's name", name),
-            secret=self._secret(secret),
+            secret=self._secret(secret) or "",
             certificate=bool(certificate),
             request_id=uuid.uuid4().hex,
         )
