@@ -106,7 +106,7 @@ async def _serve(settings: Settings, keyring: Keyring, on_start: Callable[[Node]
     guard = Guard(node, keyring)
     node.tasks.spawn(keyring.run())
     server = GrpcServer(node, network, guard)
-    kafka = KafkaServer(node)
+    kafka = KafkaServer(node, guard)
     console = None
     try:
         # The port opens first, so that a node that takes long to recover is seen to be alive.
@@ -119,9 +119,7 @@ async def _serve(settings: Settings, keyring: Keyring, on_start: Callable[[Node]
         log.info("starting", listen=str(settings.listen), advertise=config.advertise, data_dir=str(settings.data_dir))
         await offload(partial(check_formats, settings.data_dir))
         await node.start()
-        if settings.kafka_listen is not None and guard.tls is not None:
-            log.warning("the Kafka port stays closed, because it cannot be secured yet")
-        elif settings.kafka_listen is not None:
+        if settings.kafka_listen is not None:
             await kafka.start(settings.kafka_listen)
         if on_start is not None:
             on_start(node)

@@ -15,6 +15,7 @@ from skidway.broker.kafka_api import (
     coordinators,
     fetch,
     groups,
+    login,
     members,
     metadata,
     offsets,
@@ -29,8 +30,12 @@ from skidway.broker.kafka_api.session import Later, Session
 PRODUCE = 0
 MAX_PRODUCE_BYTES = 100 * 1024 * 1024
 MAX_REQUEST_BYTES = 16 * 1024 * 1024
+MAX_LOGIN_BYTES = 16 * 1024
 
-_SASL_HANDSHAKE = 17
+_SASL_HANDSHAKE, _SASL_AUTHENTICATE = 17, 36
+_SASL = (_SASL_HANDSHAKE, _SASL_AUTHENTICATE)
+BEFORE_LOGIN = (API_VERSIONS, *_SASL)
+"""The rest need a login under --auth, and each handler checks the permissions that it takes."""
 
 
 class Api(NamedTuple):
@@ -47,7 +52,7 @@ async def _api_versions(session: Session, request: Request) -> Struct:
     session.software = request.body.client_software_name
     # Other clients fail at once, or fall back, when the newer group protocol is missing. librdkafka must be refused.
     keys = [key for key in sorted(APIS) if key != CONSUMER_GROUP_HEARTBEAT or session.is_librdkafka]
-    return Struct(api_keys=[_range(key) for key in keys])
+    return Struct(api_keys=[_range(key) for key in keys if key not in _SASL or session.guard.required])
 
 
 def _range(key: int) -> Struct:
@@ -68,6 +73,7 @@ APIS = {
     14: Api("SyncGroup", 0, 3, members.sync_group),
     15: Api("DescribeGroups", 0, 4, groups.describe_groups),
     16: Api("ListGroups", 0, 4, groups.list_groups),
+    _SASL_HANDSHAKE: Api("SaslHandshake", 0, 1, login.sasl_handshake),
     API_VERSIONS: Api("ApiVersions", 0, 3, _api_versions),
     19: Api("CreateTopics", 2, 4, topics.create_topics),
     20: Api("DeleteTopics", 1, 3, topics.delete_topics),
@@ -76,6 +82,7 @@ APIS = {
     23: Api("OffsetForLeaderEpoch", 2, 3, offsets.offset_for_leader_epoch),
     32: Api("DescribeConfigs", 1, 3, configs.describe_configs),
     33: Api("AlterConfigs", 0, 1, configs.alter_configs),
+    _SASL_AUTHENTICATE: Api("SaslAuthenticate", 0, 2, login.sasl_authenticate),
     37: Api("CreatePartitions", 0, 1, topics.create_partitions),
     42: Api("DeleteGroups", 0, 1, groups.delete_groups),
     44: Api("IncrementalAlterConfigs", 0, 0, configs.incremental_alter_configs),
@@ -84,15 +91,17 @@ APIS = {
 }
 
 
-def max_request_bytes(key: int, version: int) -> int:
+def max_request_bytes(key: int, version: int, *, auth: bool = False, stranger: bool = False) -> int:
     """Raises `Hangup` for a request that is not served: its reply has a layout of its own, so none can be sent."""
     api = APIS.get(key)
-    if key == _SASL_HANDSHAKE:
-        raise Hangup("it speaks SASL, and this port has no authentication: set security.protocol=PLAINTEXT")
+    if key in _SASL and not auth:
+        raise Hangup("it speaks SASL, and this port has no authentication: set security.protocol=PLAINTEXT or SSL")
     if api is None:
         raise Hangup(f"it sent a request with API key {key}, which Skidway does not serve")
     if version < api.oldest or (version > api.newest and key != API_VERSIONS):
         raise Hangup(f"it sent version {version} of {api.name}, and Skidway serves {api.oldest} to {api.newest}")
+    if stranger:
+        return MAX_LOGIN_BYTES
     return MAX_PRODUCE_BYTES if key == PRODUCE else MAX_REQUEST_BYTES
 
 

@@ -39,11 +39,11 @@ class Request:
 class Codec:
     def __init__(self) -> None:
         """Takes about a quarter of a second, as the library imports its whole client."""
-        from kafka.protocol import admin, consumer, metadata, producer
+        from kafka.protocol import admin, consumer, metadata, producer, sasl
 
         messages = [
             (name, getattr(module, name))
-            for module in (admin, consumer, metadata, producer)
+            for module in (admin, consumer, metadata, producer, sasl)
             for name in dir(module)
             if hasattr(getattr(module, name), "API_KEY")
         ]

@@ -10,6 +10,7 @@ from skidway.broker.kafka_api.errors import Error, Refusal, message_of
 from skidway.broker.kafka_api.session import Session
 from skidway.broker.kafka_api.settings import FIXED, adjustable, broker_settings
 from skidway.broker.kafka_api.topics import admin_error, change_each
+from skidway.coordinator.metadata.access import Action, Resource
 from skidway.coordinator.metadata.topic_config import SETTINGS, check_setting_name
 from skidway.wire.errors import Code, Fault
 
@@ -55,9 +56,11 @@ async def _settings_of(
 ) -> tuple[Mapping[str, str], Collection[str]]:
     node = session.node
     if kind == _TOPIC:
+        session.require(Action.DESCRIBE, Resource.TOPIC, name)
         topic = await node.admin.find_topic(name, deadline)
         return {**topic.config.as_text(), **FIXED}, topic.overrides
     if kind == _BROKER and name in ("", str(node.node_id)):
+        session.require(Action.READ, Resource.CLUSTER)
         await node.admin.joined(deadline)
         return broker_settings(node) if name else {}, ()
     raise Refusal(Error.INVALID_REQUEST, f"broker {node.node_id} describes the settings of topics and of itself only")
@@ -82,7 +85,7 @@ async def alter_configs(session: Session, request: Request) -> Struct:
             resource.resource_name, settings, reset, None, deadline, dry_run=request.body.validate_only
         )
 
-    return await _alter_each(request, replace)
+    return await _alter_each(session, request, replace)
 
 
 async def incremental_alter_configs(session: Session, request: Request) -> Struct:
@@ -107,7 +110,7 @@ async def incremental_alter_configs(session: Session, request: Request) -> Struc
             topic.name, adjustable(settings), reset, None, deadline, dry_run=request.body.validate_only
         )
 
-    return await _alter_each(request, alter)
+    return await _alter_each(session, request, alter)
 
 
 def _edit_policy(policy: str, setting: Any) -> str:
@@ -118,10 +121,11 @@ def _edit_policy(policy: str, setting: Any) -> str:
     return ",".join(sorted(present | given if setting.config_operation == _APPEND else present - given))
 
 
-async def _alter_each(request: Request, alter: Callable[[Any], Awaitable[None]]) -> Struct:
+async def _alter_each(session: Session, request: Request, alter: Callable[[Any], Awaitable[None]]) -> Struct:
     async def check_and_alter(resource: Any) -> None:
         if resource.resource_type != _TOPIC:
             raise Refusal(Error.INVALID_REQUEST, "only topics can be altered: a broker takes its settings at its start")
+        session.require(Action.ADMIN, Resource.TOPIC, resource.resource_name)
         if len({setting.name for setting in resource.configs}) < len(resource.configs):
             raise Refusal(Error.INVALID_REQUEST, "the request names a setting twice: name each once")
         await alter(resource)

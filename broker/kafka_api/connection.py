@@ -14,17 +14,20 @@ from typing import Protocol, cast
 
 import structlog
 
-from skidway.broker.kafka_api.apis import APIS, PRODUCE, is_too_new, max_request_bytes
+from skidway.broker.kafka_api.apis import APIS, BEFORE_LOGIN, PRODUCE, is_too_new, max_request_bytes
 from skidway.broker.kafka_api.codec import Codec, Request, Struct
 from skidway.broker.kafka_api.framing import Hangup, Inbox
+from skidway.broker.kafka_api.login import admit
 from skidway.broker.kafka_api.session import Later, Session
 from skidway.broker.node.writes import settle
+from skidway.broker.security.tls import common_name
 
 MAX_WAITING_REPLIES = 64
 READ_AHEAD_BYTES = 512 * 1024
 REQUEST_SECONDS = 60.0
 """From a request's first byte to its last."""
 IDLE_SECONDS = 600.0
+LOGIN_SECONDS = 30.0
 
 _REQUESTS_PER_TURN = 8
 _OWN_WRITE_BYTES = 32 * 1024  # From here on, a system call costs less than copying.
@@ -48,7 +51,7 @@ class Connection(asyncio.Protocol):
     session: Session
 
     def __init__(self, port: Port) -> None:
-        self.inbox = Inbox(max_request_bytes)
+        self.inbox = Inbox(self._max_request_bytes)
         self.partial_since: float | None = None
         """When the request that is still arriving was first waited for."""
         self._port = port
@@ -56,11 +59,14 @@ class Connection(asyncio.Protocol):
         self._progress = asyncio.Event()
         self._replies_due = asyncio.Event()
         self._writable = True
+        self._lost = False
+        self._opened_at = port.now()
         self._idle_since: float | None = port.now()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self.session = self._port.opened(self, (transport.get_extra_info("peername") or ("",))[0])
+        self.session.certificate_name = common_name(transport.get_extra_info("ssl_object"))
 
     def data_received(self, data: bytes) -> None:
         inbox = self.inbox
@@ -77,10 +83,10 @@ class Connection(asyncio.Protocol):
         """What has come is still carried out: a producer with acks=0 may close as soon as it has sent."""
         self.session.leave()
         self._progress.set()
-        return True
+        return self.session.guard.tls is None  # With TLS, asyncio cannot keep half a connection open.
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._writable = True
+        self._writable = self._lost = True
         self.eof_received()
 
     def pause_writing(self) -> None:
@@ -93,6 +99,8 @@ class Connection(asyncio.Protocol):
     def review(self, now: float) -> None:
         if self.partial_since is not None and now > self.partial_since + REQUEST_SECONDS:
             self.abort(f"it did not finish a request within {REQUEST_SECONDS:.0f} s")
+        elif self.session.is_stranger and now > self._opened_at + LOGIN_SECONDS:
+            self.abort(f"it did not log in within {LOGIN_SECONDS:.0f} s")
         elif self._idle_since is not None and now > self._idle_since + IDLE_SECONDS and not self._waiting:
             self.abort()
 
@@ -120,14 +128,25 @@ class Connection(asyncio.Protocol):
                     self._port.hung_up(self.session.host, str(hangup))
                 self.finish()
                 self._idle_since, self.partial_since = self._port.now(), None
-                self._transport.set_write_buffer_limits(0)
-                while self._waiting or not self._writable:
-                    await self._wait()
+                await self._drain()
                 replies.cancel()
         except Exception:  # One client's request is no reason to stop the node.
             log.exception("a Kafka request failed", client=self.session.host)
         finally:
             self.abort()
+
+    def _max_request_bytes(self, key: int, version: int) -> int:
+        return max_request_bytes(key, version, auth=self.session.guard.required, stranger=self.session.is_stranger)
+
+    async def _drain(self) -> None:
+        while self._waiting:
+            await self._wait()
+        if self.session.guard.tls is None:
+            self._transport.set_write_buffer_limits(0)
+        elif not self._lost:  # The limits do not cover what is already encrypted; closing sends that too.
+            self._transport.close()
+        while not self._writable or not (self._lost or self.session.guard.tls is None):
+            await self._wait()
 
     async def _serve(self) -> None:
         served = 0
@@ -138,12 +157,16 @@ class Connection(asyncio.Protocol):
             del frame
             while self._waiting and request.key != PRODUCE:
                 await self._wait()
+            if self.session.guard.required and request.key not in BEFORE_LOGIN:
+                await admit(self.session)
             reply = await APIS[request.key].handle(self.session, request)
             if isinstance(reply, Later):
                 self._send_in_turn(request, reply)
             elif reply is not None:
                 self._send(request, reply)
             del request, reply
+            if self.session.farewell:
+                raise Hangup(self.session.farewell)
             served += 1
             if not served % _REQUESTS_PER_TURN and not self.inbox.is_starved:
                 await asyncio.sleep(0)

@@ -15,6 +15,7 @@ from skidway.broker.kafka_api.produce import NO_TRANSACTIONS, transactions_error
 from skidway.broker.kafka_api.session import Session
 from skidway.coordinator.groups import check_group_name
 from skidway.coordinator.groups.classic_model import Rejected, Why
+from skidway.coordinator.metadata.access import Action, Resource
 from skidway.wire.errors import Code, Fault
 
 _GROUP, _TRANSACTION = 0, 1
@@ -49,11 +50,14 @@ def group_error(fault: Fault | None) -> Error:
     return error_of(fault)
 
 
-async def coordinate(session: Session, group: str | None, call: Callable[[float], Awaitable[_T]]) -> _T:
+async def coordinate(
+    session: Session, group: str | None, call: Callable[[float], Awaitable[_T]], needs: Action = Action.READ
+) -> _T:
     """Calls with a deadline. A load mostly takes milliseconds, and waiting for it saves the client its back-off."""
     session.advertised.was_reached = True
     if group is not None:
         _check_name(group)
+        session.require(needs, Resource.GROUP, group)
     give_up_at = session.deadline(_LOAD_SECONDS)
     while True:
         try:
@@ -75,6 +79,7 @@ async def find_coordinator(session: Session, request: Request) -> Struct:
                 Error.INVALID_REQUEST, f"Skidway coordinates consumer groups, not keys of type {body.key_type}"
             )
         _check_name(body.key)
+        session.require(Action.DESCRIBE, Resource.GROUP, body.key)
         found = await node.groups.find_coordinator(body.key, session.deadline())
         address = kafka_addresses(node.image).get(found)
         if address is None:

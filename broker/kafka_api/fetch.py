@@ -7,6 +7,7 @@ from skidway.broker.kafka_api.errors import Error, error_of
 from skidway.broker.kafka_api.offsets import check_epoch
 from skidway.broker.kafka_api.session import Session
 from skidway.broker.node.partitions import Fetched, Patience, Position
+from skidway.coordinator.metadata.access import Action, Resource
 from skidway.wire.errors import Code, Fault
 
 _FIRST_WITH_STORAGE_ERROR = 6
@@ -27,6 +28,7 @@ async def fetch(session: Session, request: Request) -> Struct:
             result = Struct(partition_index=asked.partition)
             topics[-1].partitions.append(result)
             try:
+                session.require(Action.READ, Resource.TOPIC, topic.topic)
                 topic_id = check_epoch(session, topic.topic, asked.partition, asked.current_leader_epoch).id
             except Fault as fault:
                 _fill(result, Fetched(fault=fault), request.version)
@@ -41,8 +43,9 @@ async def fetch(session: Session, request: Request) -> Struct:
         found = await session.node.partitions.fetch(positions, body.min_bytes, max(body.max_bytes, 0), session.patience)
     finally:
         session.patience = None
-    for result, fetched in zip(pending, found, strict=True):
-        _fill(result, fetched, request.version)
+    for result, position, fetched in zip(pending, positions, found, strict=True):
+        denial = session.denial(Action.READ, Resource.TOPIC, position.topic) if fetched.batches else None
+        _fill(result, Fetched(fault=denial) if denial else fetched, request.version)  # Revoked during the wait.
     return Struct(error_code=Error.NONE, responses=topics)
 
 

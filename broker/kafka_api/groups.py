@@ -9,6 +9,7 @@ from skidway.broker.kafka_api.coordinators import coordinate, group_error
 from skidway.broker.kafka_api.errors import Error
 from skidway.broker.kafka_api.session import Session, attempt_each
 from skidway.coordinator.groups.classic_model import ClassicView
+from skidway.coordinator.metadata.access import Action, Resource
 from skidway.wire.errors import Code, Fault
 
 
@@ -29,13 +30,14 @@ async def list_groups(session: Session, request: Request) -> Struct:
             Struct(group_id=view.name, protocol_type=view.protocol_type, group_state=view.phase.value)
             for view in views
             if not states or view.phase.value.lower() in states
+            if session.may(Action.DESCRIBE, Resource.GROUP, view.name)
         ]
     )
 
 
 async def describe_groups(session: Session, request: Request) -> Struct:
     names, describe = list(dict.fromkeys(request.body.groups)), session.node.groups.classic.describe
-    views = await attempt_each(names, lambda name: coordinate(session, name, partial(describe, name)))
+    views = await attempt_each(names, lambda name: coordinate(session, name, partial(describe, name), Action.DESCRIBE))
     return Struct(groups=[_description(name, view) for name, view in zip(names, views, strict=True)])
 
 
@@ -75,5 +77,5 @@ def _description(name: str, view: ClassicView | Fault) -> Struct:
 
 async def delete_groups(session: Session, request: Request) -> Struct:
     names, delete = list(dict.fromkeys(request.body.groups_names)), session.node.groups.delete
-    faults = await attempt_each(names, lambda name: coordinate(session, name, partial(delete, name)))
+    faults = await attempt_each(names, lambda name: coordinate(session, name, partial(delete, name), Action.ADMIN))
     return Struct(results=[Struct(group_id=n, error_code=group_error(f)) for n, f in zip(names, faults, strict=True)])

@@ -7,6 +7,7 @@ from skidway.broker.kafka_api.codec import Request, Struct
 from skidway.broker.kafka_api.errors import Error, error_of
 from skidway.broker.kafka_api.framing import Hangup
 from skidway.broker.kafka_api.session import Session, attempt_each
+from skidway.coordinator.metadata.access import Action, Resource
 from skidway.coordinator.metadata.image import BrokerState, Image, Partition
 from skidway.coordinator.metadata.topic_config import is_internal
 from skidway.wire.errors import Code, Fault
@@ -29,10 +30,19 @@ async def metadata(session: Session, request: Request) -> Struct:
         raise Hangup(f"it must ask another broker, as {fault}") from None
     everything = body.topics is None or (request.version == 0 and not body.topics)
     names = [] if everything else list(dict.fromkeys(topic.name for topic in body.topics))
-    absent = [name for name in names if name not in node.image.topics]
-    found = await attempt_each(
-        absent, lambda name: node.admin.find_topic(name, deadline, auto_create=body.allow_auto_topic_creation)
-    )
+
+    def is_shown(name: str) -> bool:
+        return name in node.image.topics and session.may(Action.DESCRIBE, Resource.TOPIC, name)
+
+    async def find(name: str) -> None:
+        session.require(Action.DESCRIBE, Resource.TOPIC, name)
+        create = body.allow_auto_topic_creation and node.config.auto_create_topics
+        if create:
+            session.require(Action.ADMIN, Resource.TOPIC, name)
+        await node.admin.find_topic(name, deadline, auto_create=create)
+
+    absent = [name for name in names if not is_shown(name)]
+    found = await attempt_each(absent, find)
     errors = {name: _topic_error(fault) for name, fault in zip(absent, found, strict=True) if isinstance(fault, Fault)}
 
     image = node.image
@@ -40,11 +50,11 @@ async def metadata(session: Session, request: Request) -> Struct:
     if not addresses:
         raise Hangup("it must ask again, as no broker is live yet")
     session.advertised.given_to(session.host)
-    if any(p.leader == node.node_id for name in names if name in image.topics for p in image.topics[name].partitions):
+    if any(p.leader == node.node_id for name in names if is_shown(name) for p in image.topics[name].partitions):
         session.advertised.expect(session.host, node.env.now())
     topics = []
-    for name in sorted(image.topics) if everything else names:
-        topic = image.topics.get(name)
+    for name in sorted(filter(is_shown, image.topics)) if everything else names:
+        topic = image.topics[name] if is_shown(name) else None
         partitions = () if topic is None else topic.partitions
         topics.append(
             Struct(

@@ -10,6 +10,7 @@ from skidway.broker.kafka_api.codec import Request, Struct
 from skidway.broker.kafka_api.errors import Error, Refusal, error_of
 from skidway.broker.kafka_api.session import Session
 from skidway.broker.node.log_bounds import delete_records_before, epoch_at
+from skidway.coordinator.metadata.access import Action, Resource
 from skidway.coordinator.metadata.image import Topic
 from skidway.wire.errors import Code, Fault
 
@@ -19,6 +20,7 @@ _FIRST_WITH_OFFSET_NOT_AVAILABLE = 5
 
 def check_epoch(session: Session, name: str, index: int, leader_epoch: int) -> Topic:
     """Refuses a client whose idea of the leader is older or newer than ours. An epoch of -1 claims none."""
+    session.require(Action.DESCRIBE, Resource.TOPIC, name)
     topic, partition = session.node.partitions.locate(name, index)
     if leader_epoch not in (-1, partition.leader_epoch):
         error = Error.FENCED_LEADER_EPOCH if leader_epoch < partition.leader_epoch else Error.UNKNOWN_LEADER_EPOCH
@@ -95,6 +97,7 @@ async def delete_records(session: Session, request: Request) -> Struct:
     async def delete(name: str, asked: Any) -> Struct:
         error, start = Error.NONE, -1
         try:
+            session.require(Action.ADMIN, Resource.TOPIC, name)
             before = None if asked.offset == _LATEST else asked.offset
             start = await delete_records_before(session.node, name, asked.partition_index, before)
         except Fault as fault:

@@ -7,6 +7,7 @@ from skidway.broker.kafka_api.errors import Error, Refusal, error_of, message_of
 from skidway.broker.kafka_api.framing import Hangup
 from skidway.broker.kafka_api.session import Later, Session
 from skidway.broker.node.writes import Acks, Write
+from skidway.coordinator.metadata.access import Action, Resource
 from skidway.wire.batch import CHECKED_FROM, CODEC_MASK, HEADER_BYTES, LENGTH_PREFIX_BYTES
 from skidway.wire.compression import Codec
 from skidway.wire.errors import Fault
@@ -28,9 +29,10 @@ async def produce(session: Session, request: Request) -> Later | None:
     results: list[Struct] = []
     for topic in body.topic_data:
         topics.append(Struct(name=topic.name, partition_responses=[]))
+        denial = session.denial(Action.WRITE, Resource.TOPIC, topic.name)
         for sent in topic.partition_data:
             result = Struct(index=sent.index, log_append_time_ms=-1, log_start_offset=-1, record_errors=[])
-            if (refusal := _refusal(request, sent.records or b"")) is not None:
+            if (refusal := denial or _refusal(request, sent.records or b"")) is not None:
                 write = Write.refused(refusal)
             else:
                 write = await partitions.produce(topic.name, sent.index, sent.records, _ACKS[body.acks])
@@ -71,6 +73,8 @@ def _refusal(request: Request, batch: bytes) -> Refusal | None:
 async def init_producer_id(session: Session, request: Request) -> Struct:
     if request.body.transactional_id is not None:
         return Struct(error_code=transactions_error(session), producer_id=-1, producer_epoch=-1)
+    if session.denial(Action.WRITE, Resource.TOPIC, None):  # Kafka's code, though any topic would do there too.
+        return Struct(error_code=Error.CLUSTER_AUTHORIZATION_FAILED, producer_id=-1, producer_epoch=-1)
     try:
         return Struct(producer_id=await session.node.admin.new_producer_id(session.deadline()), producer_epoch=0)
     except Fault:

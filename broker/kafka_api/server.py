@@ -14,7 +14,9 @@ from skidway.broker.kafka_api.advertised import Advertised
 from skidway.broker.kafka_api.codec import Codec
 from skidway.broker.kafka_api.connection import Connection
 from skidway.broker.kafka_api.session import Session
+from skidway.broker.kafka_api.tls import Handshakes
 from skidway.broker.node.node import Node
+from skidway.broker.security.guard import Guard
 
 MAX_CONNECTIONS = 10_000
 MAX_BUFFERED_BYTES = 512 * 1024 * 1024
@@ -30,9 +32,13 @@ log = structlog.get_logger()
 class KafkaServer:
     _advertised: Advertised
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, guard: Guard) -> None:
         self.now = node.env.now
         self._node = node
+        self._guard = guard
+        self._handshakes = guard.tls and Handshakes(
+            guard.tls, lambda: Connection(self), self.hung_up, client_certificates=guard.required
+        )
         self._connections: dict[Connection, asyncio.Task[None]] = {}
         self._listener: asyncio.Server | None = None
         self._reviewer: asyncio.Task[None] | None = None
@@ -45,9 +51,10 @@ class KafkaServer:
 
     async def start(self, address: Address) -> None:
         self._advertised = Advertised(self._node.config.kafka_advertise)
+        protocol = self._handshakes.protocol if self._handshakes else lambda: Connection(self)
         try:
             self._listener = await asyncio.get_running_loop().create_server(
-                lambda: Connection(self), address.host, address.port, backlog=1024
+                protocol, address.host, address.port, backlog=1024
             )
         except OSError as error:
             raise NodeError(f"cannot listen on {address}: {error.strerror}. Choose another --kafka-listen") from None
@@ -59,6 +66,8 @@ class KafkaServer:
         if self._listener is None or self._reviewer is None:
             return
         self._listener.close()
+        if self._handshakes:
+            self._handshakes.cancel()
         for connection in self._connections:
             connection.finish()
         if self._connections:
@@ -83,7 +92,7 @@ class KafkaServer:
         else:
             self._connections[connection] = task = asyncio.create_task(connection.run())
             task.add_done_callback(lambda _: self._connections.pop(connection))
-        return Session(self._node, self._advertised, host)
+        return Session(self._node, self._advertised, host, self._guard)
 
     def received(self, connection: Connection, size: int) -> None:
         """Counts only what comes in, and adds up what is really held when that estimate passes the limit."""

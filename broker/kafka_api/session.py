@@ -9,9 +9,13 @@ from typing import NamedTuple, TypeVar
 
 from skidway.broker.kafka_api.advertised import Advertised
 from skidway.broker.kafka_api.codec import Struct
+from skidway.broker.kafka_api.errors import Error, Refusal
 from skidway.broker.node.node import Node
 from skidway.broker.node.partitions import Patience
 from skidway.broker.node.writes import Write
+from skidway.broker.security.guard import ANONYMOUS, Caller, Guard
+from skidway.broker.security.sasl import Exchange
+from skidway.coordinator.metadata.access import Action, Resource
 from skidway.wire.errors import Fault
 
 DEFAULT_TIMEOUT = 10.0
@@ -19,6 +23,11 @@ DEFAULT_TIMEOUT = 10.0
 MAX_TIMEOUT = 300.0
 
 _AT_ONCE = 16
+_DENIED = {
+    Resource.TOPIC: Error.TOPIC_AUTHORIZATION_FAILED,
+    Resource.GROUP: Error.GROUP_AUTHORIZATION_FAILED,
+    Resource.CLUSTER: Error.CLUSTER_AUTHORIZATION_FAILED,
+}
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -30,6 +39,13 @@ class Session:
     node: Node
     advertised: Advertised
     host: str
+    guard: Guard
+    certificate_name: str | None = None
+    """The common name of the certificate that the client showed, if any."""
+    exchange: Exchange | None = None
+    caller: Caller = ANONYMOUS
+    farewell: str = ""
+    """Why the connection ends once the reply in hand is sent."""
     software: str = ""
     """The client library's name, if it gave one."""
     gone: bool = False
@@ -41,6 +57,23 @@ class Session:
     def is_librdkafka(self) -> bool:
         """It retries in silence what other clients report, so it is refused in other ways."""
         return self.software.startswith(("librdkafka", "confluent-kafka"))
+
+    @property
+    def is_stranger(self) -> bool:
+        """It must log in, and has shown nothing yet."""
+        return self.guard.required and self.caller is ANONYMOUS and self.certificate_name is None
+
+    def may(self, action: Action, resource: Resource, name: str | None = "") -> bool:
+        return self.guard.allows(self.caller, action, resource, name)
+
+    def denial(self, action: Action, resource: Resource, name: str | None = "") -> Refusal | None:
+        if self.guard.allows(self.caller, action, resource, name):
+            return None
+        return Refusal(_DENIED[resource], self.guard.denial(self.caller, action, resource, name).message)
+
+    def require(self, action: Action, resource: Resource, name: str | None = "") -> None:
+        if (denial := self.denial(action, resource, name)) is not None:
+            raise denial
 
     def deadline(self, seconds: float = DEFAULT_TIMEOUT) -> float:
         return self.node.env.now() + min(seconds, MAX_TIMEOUT)

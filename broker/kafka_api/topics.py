@@ -10,6 +10,7 @@ from skidway.broker.kafka_api.codec import Request, Struct
 from skidway.broker.kafka_api.errors import Error, Refusal, error_of, message_of
 from skidway.broker.kafka_api.session import DEFAULT_TIMEOUT, Session, attempt_each
 from skidway.broker.kafka_api.settings import adjustable
+from skidway.coordinator.metadata.access import Action, Resource
 from skidway.wire.errors import Code, Fault
 
 _DEFAULT = -1
@@ -41,6 +42,7 @@ async def create_topics(session: Session, request: Request) -> Struct:
     deadline = _deadline(session, request)
 
     async def create(topic: Any) -> None:
+        session.require(Action.ADMIN, Resource.TOPIC, topic.name)
         _refuse_placement(topic.assignments)
         await session.node.admin.create_topic(
             topic.name,
@@ -57,7 +59,12 @@ async def create_topics(session: Session, request: Request) -> Struct:
 
 async def delete_topics(session: Session, request: Request) -> Struct:
     deadline = _deadline(session, request)
-    results = await change_each(request.body.topic_names, str, lambda n: session.node.admin.delete_topic(n, deadline))
+
+    async def delete(name: str) -> None:
+        session.require(Action.ADMIN, Resource.TOPIC, name)
+        await session.node.admin.delete_topic(name, deadline)
+
+    results = await change_each(request.body.topic_names, str, delete)
     return Struct(responses=[Struct(name=name, **vars(outcome)) for name, outcome in results])
 
 
@@ -65,6 +72,7 @@ async def create_partitions(session: Session, request: Request) -> Struct:
     admin, deadline = session.node.admin, _deadline(session, request)
 
     async def grow(topic: Any) -> None:
+        session.require(Action.ADMIN, Resource.TOPIC, topic.name)
         _refuse_placement(topic.assignments)
         await admin.joined(deadline)
         present = session.node.image.topics.get(topic.name)

@@ -4,13 +4,15 @@ import itertools
 import socket
 import struct
 
-from kafka.protocol import admin, consumer, metadata, producer
+from kafka.protocol import admin, consumer, metadata, producer, sasl
 
 from skidway.wire.batch import seal_batch
 from skidway.wire.records import encode_record
 
 PATIENCE = 30
-MESSAGES = {name: getattr(module, name) for module in (admin, consumer, metadata, producer) for name in dir(module)}
+MESSAGES = {
+    name: getattr(module, name) for module in (admin, consumer, metadata, producer, sasl) for name in dir(module)
+}
 
 
 def batch(*values, key=None, timestamp=1000, **header):

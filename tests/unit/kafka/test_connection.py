@@ -19,6 +19,9 @@ from skidway.broker.kafka_api.connection import (
     Connection,
 )
 from skidway.broker.node.writes import Write
+from skidway.broker.security.config import SecurityConfig
+from skidway.broker.security.guard import Guard
+from skidway.broker.security.keyring import Keyring
 from tests.integration.kafka.wire import batch, frame
 
 
@@ -27,7 +30,7 @@ class Transport:
         self.reading, self.closed, self.written = True, False, b""
 
     def get_extra_info(self, name):
-        return ("127.0.0.1", 1)
+        return ("127.0.0.1", 1) if name == "peername" else None
 
     def pause_reading(self):
         self.reading = False
@@ -73,8 +76,10 @@ class Port:
             env=SimpleNamespace(now=loop.time, offload=offload),
             config=SimpleNamespace(kafka_advertise="127.0.0.1:1"),
             partitions=self,
+            image=SimpleNamespace(users={}),
+            on_image=lambda watcher: None,
         )
-        self.server = server.KafkaServer(node)
+        self.server = server.KafkaServer(node, Guard(node, Keyring(SecurityConfig())))
         await self.server.start(Address("127.0.0.1", 0))
         return self
 
