@@ -107,7 +107,13 @@ def change_leader_within_an_epoch(patch):
 
 
 def never_let_a_follower_back_in(patch):
-    patch.setattr(Leadership, "_is_candidate", lambda *arguments: False)
+    def review(original, self, *arguments, **options):
+        opened = original(self, *arguments, **options)
+        if opened and self.proposal.joiner_epochs:
+            self.proposal, opened = None, False
+        return opened
+
+    wrap(patch, Leadership, "review", review)
 
 
 def report_a_new_leaders_old_watermark(patch):
