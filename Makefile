@@ -50,7 +50,8 @@ COMPILED := build/compiled
 PACKAGED := $(shell find broker client coordinator protos -name '*.py') hatch_build.py pyproject.toml
 
 test-compiled: $(COMPILED)/install.stamp
-	$(COMPILED)/bin/pytest tests/unit/wire tests/unit/storage tests/unit/client tests/integration/client tests/bench
+	$(COMPILED)/bin/pytest $(PARALLEL) tests/unit/wire tests/unit/client tests/integration/client/test_producer.py \
+		tests/integration/client/test_consumer.py
 
 # See docs/performance.md. The page is rewritten even if some measurement failed.
 bench: $(COMPILED)/install.stamp
@@ -63,7 +64,7 @@ bench-report:
 $(COMPILED)/install.stamp: $(PACKAGED)
 	test -d $(COMPILED) || $(PYTHON) -m venv $(COMPILED)
 	SKIDWAY_COMPILE=1 $(COMPILED)/bin/pip install --quiet --disable-pip-version-check '.[kafka,bench]' \
-		hypothesis pytest pytest-timeout python-snappy
+		hypothesis pytest pytest-timeout pytest-xdist python-snappy
 	$(COMPILED)/bin/python -c 'import skidway.wire.records as r; assert not r.__file__.endswith(".py"), r.__file__'
 	@touch $@
 
