@@ -1,4 +1,4 @@
-"""From three brokers to five and back, then a rolling restart: secured, and with `skidway verify` running throughout."""
+"""From three brokers to five and back, then a rolling restart: secured, with `skidway verify` running throughout."""
 
 import json
 import signal
