@@ -47,7 +47,7 @@ class Admin:
             check_topic_name(name)
             if auto_create and self._config.auto_create_topics:
                 await self.create_topic(name, 1, None, {}, deadline, if_missing=True)
-        return self._membership.image.topic(name)
+        return self._membership.topic(name)
 
     async def ensure_commits_topic(self, deadline: float) -> Topic:
         await self.joined(deadline)

@@ -19,8 +19,9 @@ from skidway.broker.node.peers import Peers
 from skidway.broker.node.voter import Voter
 from skidway.broker.node.waiting import Signal
 from skidway.coordinator.metadata.changes import decode_snapshot, encode_snapshot
-from skidway.coordinator.metadata.image import BrokerState, Image, Outcome
+from skidway.coordinator.metadata.image import BrokerState, Image, Outcome, Topic
 from skidway.internal.v1 import peer_pb2 as pb
+from skidway.wire.errors import Code, Fault
 
 HEARTBEAT_SECONDS = 0.25
 _HANDOVER_SECONDS = 8.0
@@ -70,6 +71,19 @@ class Membership:
     @property
     def state(self) -> BrokerState:
         return self.image.brokers[self._config.node_id].state if self.epoch else BrokerState.FENCED
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the image can be trusted to have every topic: creating one waits for the live brokers alone."""
+        return self.state is BrokerState.LIVE and self._env.now() <= self.lease.expires_at
+
+    def topic(self, name: str) -> Topic:
+        if name not in self.image.topics and not self.is_current:
+            raise Fault(
+                Code.UNAVAILABLE,
+                f"node {self._config.node_id} is not in touch with its cluster, and knows of no topic {name[:300]!r}",
+            )
+        return self.image.topic(name)
 
     @property
     def controller(self) -> int | None:

@@ -82,7 +82,7 @@ class Partitions:
         membership = self._membership
         if not membership.epoch:
             raise Fault(Code.UNAVAILABLE, f"node {self._node_id} has not joined its cluster: {membership.obstacle()}")
-        found = membership.image.topic(topic)
+        found = membership.topic(topic)
         if topic_id and topic_id != found.id:
             raise Fault(Code.UNKNOWN_TOPIC, f"topic {topic!r} was deleted, and the one of that name is a new one")
         return found, found.partition(partition)

@@ -81,3 +81,16 @@ async def test_a_leader_that_forgot_how_far_it_had_compacted_empties_no_follower
     await cluster.until(lambda: t.leader is a)
     await sleep(2)
     assert [t.log(machine).purged_below for machine in (b, c)] == [0, 0]
+
+
+@story
+async def test_a_broker_that_missed_the_making_of_a_topic_does_not_deny_that_it_exists(cluster):
+    t = await new_partition(cluster)
+    other, _, away = t.replicas
+    cluster.network.partition([away.node_id], [node for node in cluster.machines if node != away.node_id])
+    await sleep(5)
+    await cluster.client.ask_anyone(
+        lambda node: node.admin.create_topic("new", 1, 2, {}, node.env.now() + 2, if_missing=True)
+    )
+    assert away.node.partitions.offsets("new", 0).fault.code is Code.UNAVAILABLE
+    assert other.node.partitions.offsets("absent", 0).fault.code is Code.UNKNOWN_TOPIC
