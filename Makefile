@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTOS := $(shell find protos -name '*.proto' | sort)
 OUT ?= protos
 # Many tests spend their time waiting for real brokers.
-PARALLEL ?= --numprocesses 3 --dist loadfile
+PARALLEL ?= --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 .PHONY: run test test-compiled bench bench-report simulate chaos test-interop interop-tools system-packages
 .PHONY: lint generate check-generated record-api clean
@@ -32,7 +32,7 @@ $(INTEROP): export GOFLAGS := $(GOFLAGS) -buildvcs=false '-gcflags=all=-N -l -dw
 $(INTEROP): export CGO_ENABLED := 0
 
 test-interop: interop-tools
-	SKIDWAY_INTEROP=1 $(BIN)/pytest $(PARALLEL) tests/interop
+	$(BIN)/pytest $(PARALLEL) tests/interop
 
 interop-tools: .venv/dev.stamp system-packages
 	test -x build/tools/bin/kubectl || ! command -v micromamba || micromamba create --quiet --yes \

@@ -13,10 +13,13 @@ import os
 import signal
 import sys
 
-from skidway.broker.commands.process import run_broker
-from skidway.broker.commands.settings import resolve
-from skidway.broker.config import NodeError
-from skidway.broker.node.node import Node
+from skidway.broker.commands.imports import quick_imports
+
+with quick_imports():
+    from skidway.broker.commands.process import run_broker
+    from skidway.broker.commands.settings import resolve
+    from skidway.broker.config import NodeError
+    from skidway.broker.node.node import Node
 
 
 def _attach(node: Node) -> None:

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from skidway.broker.commands import settings
+from skidway.broker.commands.imports import quick_imports
 from skidway.broker.config import NodeError
 from skidway.client.cli.errors import CommandFailed, UsageError
 from skidway.client.cli.text import read_text
@@ -108,7 +109,8 @@ def serve(
     except NodeError as error:
         raise UsageError(str(error)) from None
 
-    from skidway.broker.commands.process import run_broker  # Slow to import, and not needed for help or errors.
+    with quick_imports():  # Only now, as help and errors do without it.
+        from skidway.broker.commands.process import run_broker
 
     try:
         run_broker(resolved)

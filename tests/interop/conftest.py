@@ -1,12 +1,8 @@
 """These tests need Go, Node and grpcurl, so only `make test-interop`, which prepares those, collects them."""
 
-import os
-
 import pytest
 
 from skidway.broker.testing import Cluster
-
-collect_ignore_glob = [] if os.environ.get("SKIDWAY_INTEROP") else ["test_*.py"]
 
 
 @pytest.fixture(scope="module")

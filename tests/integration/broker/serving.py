@@ -15,7 +15,7 @@ SKIDWAY = str(Path(sys.executable).with_name("skidway"))
 
 
 def clean_environment(**added):
-    return {name: value for name, value in os.environ.items() if not name.startswith("SKIDWAY_")} | added
+    return {name: value for name, value in os.environ.items() if not name.startswith(("SKIDWAY_", "PYTEST_"))} | added
 
 
 @contextmanager

@@ -1,14 +1,11 @@
 """These tests need Java, Maven, Go, Node and kcat, so only `make test-interop` collects them."""
 
-import os
 import uuid
 
 import pytest
 
 from skidway.broker.testing import Cluster
 from skidway.client import Admin
-
-collect_ignore_glob = [] if os.environ.get("SKIDWAY_INTEROP") else ["test_*.py"]
 
 
 @pytest.fixture(scope="module")

@@ -28,7 +28,7 @@ class Node:
         self.skew = 0.0
         self.env = SimpleNamespace(now=lambda: asyncio.get_running_loop().time() + self.skew, wall_ms=lambda: 1000)
         self.batches, self.writes, self.watchers = [], [], []
-        self.start_offset = self.end_offset = self.high_watermark = self.epoch = 0
+        self.start_offset = self.end_offset = self.high_watermark = self.purged_below = self.epoch = 0
         self.replicating, self.refusal = True, None
         self.groups = Groups(self)
         self.elect(1)
