@@ -39,6 +39,7 @@ class Durability:
         self._names_synced_at: Segment | None = None  # The newest segment when the directory was last synced.
         self._parents_synced = False
         self._trash: list[str] = []
+        self._start_mark: str | None = None
         self.flushed_offset = state.end_offset
         self.saved_offset: int | None = None  # The end offset in the state file, if there is one.
         self.unsettled = False  # The files may hold batches that the state has dropped.
@@ -105,12 +106,30 @@ class Durability:
             await self._empty_trash()
 
     async def remove_expired_files(self) -> None:
-        """For a disk too full to save the state. A crash before it is saved makes the next start report them lost."""
+        """For a disk too full to save the state."""
         state = self._state
         async with self._turn:
-            self._discard([segment for segment in state.obsolete if segment.next_offset <= state.start_offset])
+            expired = [segment for segment in state.obsolete if segment.next_offset <= state.start_offset]
+            self._mark_start(expired)
+            self._discard(expired)
             state.obsolete = [segment for segment in state.obsolete if segment.next_offset > state.start_offset]
             await self._empty_trash()
+
+    def _mark_start(self, expired: list[Segment]) -> None:
+        """Records the start in the name of an expired file, which takes no space.
+
+        Without it the next start would take the files for lost, and a replica would drop its log to repair that.
+        """
+        mark = f"{self._directory}/{self._state.start_offset:020}.{self._state.cuts}.start"
+        for segment in expired:
+            with suppress(FileNotFoundError):
+                self._disk.rename(segment.path, mark)
+                self._disk.sync_dir(self._directory)
+                self._disk.truncate(mark, 0)
+                if self._start_mark and self._start_mark != mark:
+                    self._trash.append(self._start_mark)
+                self._start_mark = mark
+                return
 
     async def _empty_trash(self) -> None:
         if trash := self._trash[:]:

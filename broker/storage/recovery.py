@@ -16,7 +16,7 @@ from skidway.broker.storage.disk import Disk
 from skidway.broker.storage.durability import Durability
 from skidway.broker.storage.epochs import Epochs
 from skidway.broker.storage.files import DamagedFile, list_if_present, read_checked, remove_if_present, size_if_present
-from skidway.broker.storage.layout import AUXILIARY_NAME, SEGMENT_NAME, STATE, LogName
+from skidway.broker.storage.layout import AUXILIARY_NAME, SEGMENT_NAME, START_MARK_NAME, STATE, LogName
 from skidway.broker.storage.reader import rebuild_index, replay
 from skidway.broker.storage.scan import Batch, Hole, Scanner, walk_segment
 from skidway.broker.storage.segment import Mark, Segment
@@ -81,6 +81,7 @@ class _Examination:
             found.needs_settling = True
             if progress.flushed_offset > 0 and progress.start_offset < state.start_offset:
                 found.losses.append(f"offsets {progress.start_offset} to {state.start_offset - 1} are missing")
+        self._follow_start_marks()
         if progress.start_offset > state.start_offset:
             state.raise_start(progress.start_offset)
         state.drop_segments_before_start()
@@ -103,6 +104,16 @@ class _Examination:
         if found.needs_settling:
             state.cuts += 1
         return found
+
+    def _follow_start_marks(self) -> None:
+        """A mark counts until a state is saved that has caught up with it, or has been cut since."""
+        state, saved_start = self._state, self._state.start_offset
+        for mark in filter(None, map(START_MARK_NAME.fullmatch, self._names)):
+            if int(mark[1]) > saved_start and int(mark[2]) >= state.cuts:
+                state.raise_start(max(state.start_offset, int(mark[1])))
+                state.reshaped = True
+            else:
+                self._found.leftovers.append(f"{state.name.directory}/{mark[0]}")
 
     def _check_saved_segments(self) -> bool:
         """Reads only segments that are too short or were damaged. Returns whether the log may go on past them."""

@@ -66,10 +66,6 @@ class Checker:
         for ledger in self.held_by([machine.node_id]):
             self._strike(ledger, machine, -math.inf)
 
-    def disk_filled(self, machine: Machine) -> None:
-        for ledger in self.held_by([machine.node_id]):
-            ledger.exposure.expired_on_full_disk |= ledger.expires
-
     def log_damaged(self, machine: Machine, key: PartitionKey) -> None:
         # Damage can lie unnoticed in a replica that is in sync, so nothing shows when it is over.
         self._strike(self.ledgers[key], machine, -math.inf, heals=False)
@@ -95,7 +91,7 @@ class Checker:
             except Fault as fault:
                 if fault.code is not Code.LOG_DAMAGED:
                     raise
-                if not ledger.exposure.may_report_damage:
+                if not ledger.exposure.has_damage:
                     raise Violation("damage", f"{ledger} on node {machine.node_id}: {fault}") from None
                 return None
             if not batches:

@@ -240,7 +240,7 @@ class Reader(Client):
                 if not isinstance(answer, Exception):
                     offset = None if self.rng.random() < 0.02 else answer[1]
             # A deposed leader may end before the reader's position, and a lone one may have to report damage.
-            damage = [Code.LOG_DAMAGED] if ledger.exposure.may_report_damage else []
+            damage = [Code.LOG_DAMAGED] if ledger.exposure.has_damage else []
             self.expect(answer, Code.OFFSET_OUT_OF_RANGE, Code.UNKNOWN_PARTITION, *damage)
             if isinstance(answer, Fault) and answer.code is Code.OFFSET_OUT_OF_RANGE:
                 offset = None
@@ -267,7 +267,7 @@ class Member(Client):
             answer = await self.call(coordinator, self._read)
             while not isinstance(answer, Exception):
                 answer = await self._take_turn(coordinator)
-            damaged = self.cluster.checker.commits.ledger_of(self.group).exposure.may_report_damage
+            damaged = self.cluster.checker.commits.ledger_of(self.group).exposure.has_damage
             self.expect(answer, Code.FENCED_MEMBER, Code.UNKNOWN_PARTITION, *([Code.LOG_DAMAGED] if damaged else []))
             await self.back_off()
 

@@ -28,8 +28,6 @@ class Exposure:
     def __init__(self, topic: Topic, partition: Partition) -> None:
         self.struck: dict[int, Blow] = {}
         self.tolerated = topic.min_isr(partition) - 1
-        self.expired_on_full_disk = False
-        """Retention may have removed files with no room to record it, which a restart reports as damage for a while."""
         self.in_breach = False
         self.breaches: list[int] = []
         """For each that is over, the leader epoch in which it ended."""
@@ -41,10 +39,6 @@ class Exposure:
     @property
     def has_damage(self) -> bool:
         return any(not blow.heals for blow in self.struck.values())
-
-    @property
-    def may_report_damage(self) -> bool:
-        return self.has_damage or self.expired_on_full_disk
 
     def would_breach(self, nodes) -> bool:
         return len({*self.struck, *nodes}) > self.tolerated

@@ -137,7 +137,6 @@ class Machine:
     def fill_disk(self, spare_bytes: int = 0, *, raft_too: bool = False) -> None:
         self.disk.capacity = self.disk.used_bytes + spare_bytes
         self.raft_store.full = raft_too
-        self.cluster.checker.disk_filled(self)
         self._changed("has a full disk")
 
     def free_disk(self) -> None:

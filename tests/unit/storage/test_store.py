@@ -137,6 +137,24 @@ def test_a_full_disk_stops_only_writes_and_they_resume(new_rig, reserve_is_gone_
     assert rig.store.intact and rig.offsets() == [end]
 
 
+def test_what_retention_removed_with_no_room_to_save_is_not_taken_for_damage(new_rig):
+    rig = new_rig(segment_bytes=1024, retention_ms=10_000)
+    rig.fill(3, size=900)
+    rig.maintain(9000)
+    rig.fill(1, size=900)
+    rig.flush()
+    rig.maintain()
+    rig.disk.capacity = 0
+    rig.maintain(2000)
+    assert (rig.log.start_offset, len(rig.paths())) == (3, 1)
+    rig.power_cut()
+    assert (rig.store.intact, rig.log.damage, rig.offsets()) == (True, None, [3])
+    rig.disk.capacity = 1 << 30
+    rig.maintain()
+    rig.restart()
+    assert (rig.store.intact, rig.offsets(), rig.paths(".start")) == (True, [3], [])
+
+
 def test_a_write_that_runs_out_of_space_midway_changes_nothing(rig):
     rig.append(b"v", producer=(7, 0, 0))
     before = rig.disk.files()
