@@ -38,6 +38,7 @@ from skidway.coordinator.raft.thread import start_raft
 from skidway.wire.errors import Fault
 
 _WORKER_THREADS = 16
+_LAST_TASKS_SECONDS = 2.0
 _WANTED_FILES = (65_536, 10_240)  # Enough for every limit on connections; or else the most that macOS grants.
 _T = TypeVar("_T")
 
@@ -134,6 +135,9 @@ async def _serve(settings: Settings, keyring: Keyring, on_start: Callable[[Node]
         await server.stop()
         await node.close()
         await network.close()
+        # gRPC's tasks for the calls that it has just ended outlive `stop`, and print a traceback if they are cancelled.
+        if unfinished := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(unfinished, timeout=_LAST_TASKS_SECONDS)
     if node.failure.done():
         raise node.failure.result()
     log.info("stopped")

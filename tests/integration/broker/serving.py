@@ -40,7 +40,7 @@ def refusal(*arguments):
         [SKIDWAY, *map(str, arguments)], capture_output=True, text=True, timeout=60, env=clean_environment()
     )
     assert done.returncode in (1, 2), done.stderr
-    assert "Traceback" not in done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
     return done.stderr.splitlines()[-1]
 
 
