@@ -20,6 +20,8 @@ class ReplicaLog(Protocol):
     def end_offset(self) -> int: ...
     @property
     def purged_below(self) -> int: ...
+    @property
+    def compacted_below(self) -> int: ...
     def end_of_epoch(self, epoch: int) -> tuple[int, int]: ...
     def append_as_follower(self, batches: bytes, max_epoch: int, now_ms: int) -> object: ...
     def truncate(self, offset: int) -> None: ...
@@ -55,7 +57,10 @@ def follow(log: ReplicaLog, update: pb.ReplicaUpdate, now_ms: int) -> bool:
 
 
 def cut(log: ReplicaLog, offset: int) -> None:
-    if offset > log.start_offset:
+    if log.start_offset < offset < log.compacted_below:
+        # Committed records were lost, and the older values that they had replaced are gone from this copy.
+        log.reset(log.start_offset)
+    elif offset > log.start_offset:
         log.truncate(offset)
     else:
         log.reset(offset)

@@ -110,6 +110,11 @@ class Log:
         """Compaction may have dropped tombstones below this offset."""
         return self.state.purged_below
 
+    @property
+    def compacted_below(self) -> int:
+        """Records below this offset may have made compaction drop earlier ones."""
+        return self.state.compacted_below
+
     def begin_epoch(self, epoch: int) -> int:
         """Starts leading. Returns the epoch's first offset."""
         return max(self.state.epochs.begin(epoch, self.end_offset), self.state.start_offset)
