@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ipaddress
 import json
 from importlib import resources
 
 import grpc
 from google.protobuf import json_format
 
-from skidway.broker.config import Address
+from skidway.broker.config import Address, is_loopback
 from skidway.broker.console.http import HttpServer, Request, Response
 from skidway.broker.console.own_api import READ_ONLY_CALLS, OwnApi
 from skidway.broker.console.watch import Watch
@@ -43,7 +42,7 @@ class ConsoleServer:
         self._local_only = False
 
     async def start(self, listen: Address) -> None:
-        self._local_only = not self._guard.required and _is_loopback(listen.host)
+        self._local_only = not self._guard.required and is_loopback(listen.host)
         await self._http.start(listen, self._guard.tls.server_context() if self._guard.tls else None)
         self._node.tasks.spawn(self._watch.run())
 
@@ -57,7 +56,7 @@ class ConsoleServer:
         if request.path == "/readyz":
             return Response(200, b"ready\n") if self._node.is_in_sync else Response(503, self._why_unready().encode())
         # A web page can point its own name at 127.0.0.1, and would then be allowed to read an open console.
-        if self._local_only and not _is_loopback(request.host.removesuffix(":" + request.host.rpartition(":")[2])):
+        if self._local_only and not is_loopback(request.host.removesuffix(":" + request.host.rpartition(":")[2])):
             return _error(403, "this console listens on loopback: open it as localhost or 127.0.0.1")
         try:
             caller = await self._guard.authenticate(request.authorization)
@@ -108,10 +107,3 @@ class ConsoleServer:
 
 def _error(status: int, message: str) -> Response:
     return Response(status, json.dumps({"error": message}).encode(), _JSON)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"

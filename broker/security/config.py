@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ipaddress
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from skidway.broker.config import Address, NodeError, parse_address
+from skidway.broker.config import NodeError, is_loopback, parse_address
 
 _TLS = ("tls-cert", "tls-key", "tls-ca")
 NAMES = (*_TLS, "auth", "cluster-secret-file", "admin-secret-file", "insecure")
@@ -52,7 +51,7 @@ def resolve_security(values: Mapping[str, str], peer_address: str | None, auth: 
     # Going by the name means that a listener added later is covered too.
     for name in sorted(name for name in values if name.endswith("listen")):
         address = parse_address(values[name], f"--{name}")
-        if not (auth or insecure or _is_loopback(address)):
+        if not (auth or insecure or is_loopback(address.host)):
             needed = "--auth" if tls else "--tls-cert, --tls-key, --tls-ca and --auth"
             raise NodeError(
                 f"--{name} is {address}, where anyone on the network could read, write and delete everything: "
@@ -60,10 +59,3 @@ def resolve_security(values: Mapping[str, str], peer_address: str | None, auth: 
             )
     peer_host = parse_address(peer_address).host if peer_address else None
     return SecurityConfig(tls, auth, path("cluster-secret-file"), path("admin-secret-file"), peer_host)
-
-
-def _is_loopback(address: Address) -> bool:
-    try:
-        return ipaddress.ip_address(address.host).is_loopback
-    except ValueError:
-        return address.host.lower() == "localhost"
