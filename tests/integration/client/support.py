@@ -23,7 +23,8 @@ def take(consumer, count):
     records = []
 
     def enough():
-        records.extend(consumer.poll(0.2, count - len(records)))
+        if len(records) < count:
+            records.extend(consumer.poll(0.2, count - len(records)))
         return len(records) == count
 
     wait_for(enough, f"{count} records")
