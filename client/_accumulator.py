@@ -13,12 +13,13 @@ import math
 import random
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Final, Generic, TypeVar
 
 from skidway.client import _checks as check
-from skidway.client._batch import Batch
-from skidway.client._delivery import OneRecord, Run
+from skidway.client._batch import Batch, Placement
+from skidway.client._columns import Column
+from skidway.client._delivery import OneRecord
 from skidway.client._errors import (
     ClosedError,
     DeliveryError,
@@ -32,13 +33,14 @@ from skidway.v1 import broker_pb2 as pb
 from skidway.wire.batch import HEADER_BYTES, MAX_DECOMPRESSED_BYTES
 from skidway.wire.compression import compress
 from skidway.wire.partitioner import partition_for_key
-from skidway.wire.records import Headers, encode_record, encode_records
+from skidway.wire.records import Headers, encode_record, record_parts
 
 Handle = TypeVar("Handle", bound=OneRecord)
 
 # A broker may refuse a timestamp far ahead of its clock, and the whole batch with it. Such records travel alone.
 _SUSPECT_FUTURE_MS: Final = 30 * 60 * 1000
-_RECORD_OVERHEAD = 10  # Typical, for a first guess at how many records fit.
+_RECORD_OVERHEAD: Final = 10  # Typical.
+_PACK_RECORDS: Final = 256
 _allocate: Final[Any] = object.__new__
 _time_ns: Final = time.time_ns
 
@@ -58,7 +60,7 @@ class Table:
 
     def __init__(self, metadata: pb.TopicMetadata) -> None:
         self.topic = metadata.name
-        self.open: dict[int, Batch] = {}
+        self.open: list[Batch | None] = []  # By partition.
         # A random start keeps programs that send one record each from all using the first partition.
         self.sticky = random.SystemRandom().randrange(len(metadata.partitions))
         self.sticky_bytes = 0
@@ -66,6 +68,7 @@ class Table:
         self.update(metadata)
 
     def update(self, metadata: pb.TopicMetadata) -> None:
+        self.open += [None] * (len(metadata.partitions) - len(self.open))
         self.count = len(metadata.partitions)
         self.limit = metadata.max_message_bytes
         self.compacted = metadata.compacted
@@ -84,6 +87,7 @@ class Accumulator(Generic[Handle]):
         self._capacity = settings.buffer_bytes
         self._handle = handle
         self._lock = threading.Lock()
+        self._visits = 0
         self._sender_due = math.inf
         self._first_error: SkidwayError | None = None
         self._not_written = self._unknown = 0
@@ -101,36 +105,76 @@ class Accumulator(Generic[Handle]):
     ) -> Handle:
         """Takes one record. Raises NoRoom, or a SkidwayError if the topic, as far as we know it, cannot take it."""
         if key is None and table.compacted:
-            raise keyless(table)
+            raise _keyless(table)
         if partition is not None:
             require_partition(table, partition)
         elif key is not None and self._partitioner is None:
             partition = partition_for_key(key, table.count)
         else:
             partition = self.choose(table, key, value)
-        now_ms = _time_ns() // 1_000_000
-        if timestamp is None:
-            timestamp = now_ms
-        elif timestamp > now_ms + _SUSPECT_FUTURE_MS:
-            return self._append_to_new(table, partition, encode_record(0, 0, key, value, headers), timestamp, True)
-        with self._lock:
-            batch = table.open.get(partition)
-            if batch is not None:
-                index = batch.count
-                record = encode_record(index, timestamp - batch.base_timestamp, key, value, headers)
-                size = len(record)
-                if size <= batch.room and self.used + size <= self._capacity:
-                    # No call between these lines, so Ctrl-C cannot leave a batch half changed.
-                    batch.body += record
-                    batch.count = index + 1
-                    batch.room -= size
-                    self.used += size
-                    if timestamp > batch.max_timestamp:
-                        batch.max_timestamp = timestamp
+        now_ms: int = _time_ns() // 1_000_000
+        alone = timestamp is not None and timestamp > now_ms + _SUSPECT_FUTURE_MS
+        stamp = now_ms if timestamp is None else timestamp
+        if not alone:
+            with self._lock:
+                batch = table.open[partition]
+                if batch is not None and self._add(batch, stamp, key, value, headers):
                     handle: Handle = _allocate(self._handle)  # Running __init__ would cost as much as the encoding.
-                    handle._batch, handle._index = batch, index
+                    handle._batch, handle._index = batch, batch.count - 1
                     return handle
-        return self._append_to_new(table, partition, encode_record(0, 0, key, value, headers), timestamp, False)
+        return self._handle(
+            self._begin_batch(table, partition, encode_record(0, 0, key, value, headers), stamp, alone), 0
+        )
+
+    def append_many(
+        self,
+        table: Table,
+        partitions: list[int],
+        keys: Column | None,
+        values: Column,
+        start: int,
+        into: list[Placement],
+    ) -> int:
+        """Takes records from `start` on, at least one, and returns where it stopped. Raises as `append` does."""
+        timestamp: int = _time_ns() // 1_000_000
+        placement, at = Placement(), start
+        with self._lock:
+            self._visits = visit = self._visits + 1
+            while at < len(values):
+                batch, key = table.open[partitions[at]], None if keys is None else keys[at]
+                if batch is None or (key is None and table.compacted):
+                    break
+                if not self._add(batch, timestamp, key, values[at], ()):
+                    break
+                if batch.visit != visit:
+                    batch.visit, placement.firsts[batch] = visit, batch.count - 1
+                placement.batches.append(batch)
+                at += 1
+        if at == start:
+            key = None if keys is None else keys[at]
+            if key is None and table.compacted:
+                raise _keyless(table)
+            begun = self._begin_batch(table, partitions[at], encode_record(0, 0, key, values[at]), timestamp, False)
+            placement, at = Placement.within(begun, 1), at + 1
+        into.append(placement)
+        return at
+
+    def _add(self, batch: Batch, timestamp: int, key: bytes | None, value: bytes | None, headers: Headers) -> bool:
+        """Under the lock. Returns whether there was room."""
+        if not batch.count % _PACK_RECORDS and batch.parts:
+            batch.pack()
+        size, parts = record_parts(batch.count, timestamp - batch.base_timestamp, key, value, headers)
+        if size > batch.room or self.used + size > self._capacity:
+            return False
+        # No call between these lines, so Ctrl-C cannot leave a batch half changed.
+        batch.parts += parts
+        batch.count += 1
+        batch.size += size
+        batch.room -= size
+        self.used += size
+        if timestamp > batch.max_timestamp:
+            batch.max_timestamp = timestamp
+        return True
 
     def choose(self, table: Table, key: bytes | None, value: bytes | None) -> int:
         partitioner = self._partitioner
@@ -146,44 +190,12 @@ class Accumulator(Generic[Handle]):
         table.sticky_bytes += len(value or b"") + _RECORD_OVERHEAD
         return table.sticky % table.count
 
-    def append_run(
-        self,
-        table: Table,
-        partition: int,
-        keys: Sequence[bytes | None] | None,
-        values: Sequence[bytes | None],
-        start: int,
-        typical_bytes: int,
-    ) -> Run:
-        """Takes as many records from `start` on as fit one batch, at least one. Raises as `append` does."""
-        timestamp = time.time_ns() // 1_000_000
-        with self._lock:
-            if (batch := table.open.get(partition)) is not None:
-                room = min(batch.room, self._capacity - self.used)
-                length = min(len(values) - start, max(1, room // (typical_bytes + _RECORD_OVERHEAD)))
-                while length > 0:
-                    end, first = start + length, batch.count
-                    some_keys = None if keys is None else keys[start:end]
-                    encoded = encode_records(first, timestamp - batch.base_timestamp, some_keys, values[start:end])
-                    size, latest = len(encoded), max(batch.max_timestamp, timestamp)
-                    if size <= room:
-                        batch.body += encoded
-                        batch.count += length
-                        batch.room -= size
-                        batch.max_timestamp = latest
-                        self.used += size
-                        return Run(batch, first, length)
-                    length = length * room // size
-        record = encode_record(0, 0, None if keys is None else keys[start], values[start])
-        return Run(self._append_to_new(table, partition, record, timestamp, False)._batch, 0, 1)
-
-    def _append_to_new(self, table: Table, partition: int, record: bytes, timestamp: int, alone: bool) -> Handle:
+    def _begin_batch(self, table: Table, partition: int, record: bytes, timestamp: int, alone: bool) -> Batch:
         size = len(record)
         if size + HEADER_BYTES > table.limit:
             self._require_fit_when_compressed(table, record)
         batch = Batch(table.topic, partition, timestamp, time.monotonic())
-        batch.body += record
-        batch.count = 1
+        batch.parts, batch.size, batch.count = [record], size, 1
         batch.limit = table.limit
         batch.room = 0 if alone else min(self._settings.batch_bytes, table.limit) - HEADER_BYTES - size
         batch.full = batch.room <= 0
@@ -191,7 +203,7 @@ class Accumulator(Generic[Handle]):
             self.require_open()
             if not self.has_room(size):
                 raise NoRoom(partition, size)
-            previous = table.open.get(partition)
+            previous = table.open[partition]
             if previous is not None:
                 previous.full = True
             self.new += (batch,)
@@ -202,7 +214,7 @@ class Accumulator(Generic[Handle]):
             if due < self._sender_due:
                 self.wake()
                 self._sender_due = 0.0
-        return self._handle(batch, 0)
+        return batch
 
     def _require_fit_when_compressed(self, table: Table, record: bytes) -> None:
         codec = self._settings.codec
@@ -239,20 +251,20 @@ class Accumulator(Generic[Handle]):
             self._sender_due = min(self._sender_due, due)
 
     def close_batch(self, batch: Batch) -> None:
-        if batch.charged:
+        if batch.closed:
             return
         with self._lock:
-            batch.full, batch.room, batch.charged = True, 0, len(batch.body)
+            batch.closed, batch.full, batch.room = True, True, 0
             table = self.tables.get(batch.topic)
-            if table is not None and table.open.get(batch.partition) is batch:
-                del table.open[batch.partition]
+            if table is not None and table.open[batch.partition] is batch:
+                table.open[batch.partition] = None
                 if table.sticky % table.count == batch.partition and table.sticky_bytes:
                     table.sticky, table.sticky_bytes = table.sticky + 1, 0
 
     def release(self, batch: Batch) -> None:
         self.close_batch(batch)
         with self._lock:
-            self.used -= batch.charged
+            self.used -= batch.size
         batch.drop_records()
 
     def close(self) -> None:
@@ -260,7 +272,7 @@ class Accumulator(Generic[Handle]):
         with self._lock:
             self.closed = True
             for table in list(self.tables.values()):
-                table.open.clear()
+                table.open[:] = [None] * len(table.open)
 
     # Failures, kept until a flush reports them
 
@@ -289,7 +301,7 @@ class Accumulator(Generic[Handle]):
         return error
 
 
-def keyless(table: Table) -> SkidwayError:
+def _keyless(table: Table) -> SkidwayError:
     message = f"Not written: topic {table.topic!r} is compacted, so every record needs a key."
     return InvalidRecordError(message, code="INVALID_RECORD")
 

@@ -23,13 +23,16 @@ class Batch:
         self.partition = partition
         self.created = now
         self.serial = 0
-        self.body = bytearray()
+        self.parts: list[bytes] = []  # Of the records after those that are packed.
+        self.size = 0
         self.count = 0
         self.room = 0
         self.limit = 0  # The topic's max.message.bytes.
         self.base_timestamp = self.max_timestamp = timestamp
         self.full = False
-        self.charged = 0  # Its share of the buffer, fixed when it is closed.
+        self.closed = False
+        self.visit = 0  # The last `Placement` that put a record here.
+        self._packed: list[bytes] = []
 
         self.identity: Identity | None = None
         self.maybe_written = False
@@ -50,21 +53,28 @@ class Batch:
         batch.resolve(None, error)
         return batch
 
+    def pack(self) -> None:
+        """Joins the parts, which take several times the memory of small records."""
+        piece = b"".join(self.parts)
+        self._packed += (piece,)
+        self.parts = []
+
     def seal(self, codec: Codec) -> bytes:
         """The bytes to send, which are the same every time unless the identity has changed."""
         identity = self.identity or NO_IDENTITY
         if self._sealed is None:
-            data = self._seal(codec, identity)
-            if len(data) > self.limit >= len(self.body) + HEADER_BYTES:  # Compression can make data larger.
-                data = self._seal(Codec.NONE, identity)
-            self._sealed, self.body = (identity, data), bytearray()
+            body = b"".join(self._packed + self.parts)
+            data = self._seal(body, codec, identity)
+            if len(data) > self.limit >= self.size + HEADER_BYTES:  # Compression can make data larger.
+                data = self._seal(body, Codec.NONE, identity)
+            self._sealed, self._packed, self.parts = (identity, data), [], []
         elif self._sealed[0] != identity:
             self._sealed = identity, set_producer(self._sealed[1], *identity)
         return self._sealed[1]
 
-    def _seal(self, codec: Codec, identity: Identity) -> bytes:
+    def _seal(self, body: bytes, codec: Codec, identity: Identity) -> bytes:
         return seal_batch(
-            bytes(self.body),
+            body,
             self.count,
             self.base_timestamp,
             self.max_timestamp,
@@ -82,7 +92,7 @@ class Batch:
 
     def drop_records(self) -> None:
         """Handles outlive their batch, and must not keep its bytes."""
-        self._sealed, self.body = None, bytearray()
+        self._sealed, self._packed, self.parts = None, [], []
 
     async def wait(self) -> None:
         """Waits on the caller's loop, with one hop between threads however many tasks wait."""
@@ -90,3 +100,18 @@ class Batch:
         if mirror is None or mirror.get_loop() is not asyncio.get_running_loop():
             mirror = self._mirror = asyncio.wrap_future(self.future)
         await asyncio.shield(mirror)
+
+
+class Placement:
+    """Where some consecutive records of a `send_many` went. Those that share a batch follow each other in it."""
+
+    def __init__(self) -> None:
+        self.batches: list[Batch] = []  # Of each record.
+        self.firsts: dict[Batch, int] = {}  # The place in each batch of the first of them.
+
+    @classmethod
+    def within(cls, batch: Batch, records: int) -> Placement:
+        """For records that all share the outcome of a batch that is never sent."""
+        placement = cls()
+        placement.batches, placement.firsts = [batch] * records, {batch: 0}
+        return placement

@@ -4,31 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import math
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
 from skidway.client import _checks as check
 from skidway.client import _runtime
-from skidway.client._batch import Batch
+from skidway.client._batch import Batch, Placement
 from skidway.client._errors import SkidwayError, UnavailableError, fresh
 from skidway.client._types import Receipt
-
-
-class Run(NamedTuple):
-    """Records that follow each other in a batch."""
-
-    batch: Batch
-    first: int
-    length: int
-
-
-class Slice(NamedTuple):
-    """Consecutive records of a `send_many`: the partition of each, and each partition's runs in order."""
-
-    partitions: Sequence[int]
-    runs: dict[int, list[Run]]
 
 
 def _still_on_its_way(timeout: float) -> UnavailableError:
@@ -105,16 +91,16 @@ class AsyncDelivery(OneRecord):
 
 
 class ManyRecords:
-    __slots__ = ("_pending", "_slices")
+    __slots__ = ("_pending", "_placements")
 
-    def __init__(self, slices: list[Slice]) -> None:
-        self._slices: list[Slice] = []
+    def __init__(self, placements: list[Placement]) -> None:
+        self._placements: list[Placement] = []
         self._pending: list[Batch] = []
-        self._fill(slices)
+        self._fill(placements)
 
-    def _fill(self, slices: list[Slice]) -> None:
-        self._slices = slices
-        self._pending = [run.batch for piece in slices for runs in piece.runs.values() for run in runs]
+    def _fill(self, placements: list[Placement]) -> None:
+        self._placements = placements
+        self._pending = [batch for placement in placements for batch in placement.firsts]
 
     def done(self) -> bool:
         """Whether every outcome is known, so that `result` does not wait."""
@@ -125,9 +111,9 @@ class ManyRecords:
 
     def _outcomes(self) -> list[Any]:
         outcomes: list[Receipt | SkidwayError] = []
-        for piece in self._slices:
-            streams = {partition: _each_outcome(runs) for partition, runs in piece.runs.items()}
-            outcomes += map(next, map(streams.__getitem__, piece.partitions))
+        for placement in self._placements:
+            streams = {batch: _outcomes_from(batch, first) for batch, first in placement.firsts.items()}
+            outcomes += map(next, map(streams.__getitem__, placement.batches))
         return outcomes
 
     def _receipts(self) -> list[Receipt]:
@@ -136,19 +122,11 @@ class ManyRecords:
         return self._outcomes()
 
 
-def _each_outcome(runs: list[Run]) -> Iterator[Receipt | SkidwayError]:
-    outcomes: list[Receipt | SkidwayError] = []
-    new = tuple.__new__
-    for batch, first, length in runs:
-        partition = batch.partition
-        if batch.error is not None:
-            outcomes += [batch.error] * length
-        elif batch.base_offset is None:
-            outcomes += [Receipt(partition, None)] * length
-        else:
-            start = batch.base_offset + first
-            outcomes += [new(Receipt, (partition, offset)) for offset in range(start, start + length)]
-    return iter(outcomes)
+def _outcomes_from(batch: Batch, first: int) -> Iterator[Receipt | SkidwayError]:
+    if batch.error is not None or batch.base_offset is None:
+        return itertools.repeat(batch.error or Receipt(batch.partition, None))
+    places = zip(itertools.repeat(batch.partition), itertools.count(batch.base_offset + first))
+    return map(tuple.__new__, itertools.repeat(Receipt), places)
 
 
 class BulkDelivery(ManyRecords):

@@ -13,10 +13,10 @@ from collections.abc import Coroutine
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from skidway.client import _runtime
-from skidway.client._accumulator import Accumulator, Handle, NoRoom, Table, keyless, require_partition
-from skidway.client._batch import Batch
-from skidway.client._columns import Column, group, partitions_by_key, total_bytes
-from skidway.client._delivery import ManyRecords, OneRecord, Run, Slice
+from skidway.client._accumulator import Accumulator, Handle, NoRoom, Table, require_partition
+from skidway.client._batch import Batch, Placement
+from skidway.client._columns import Column, partitions_by_key
+from skidway.client._delivery import ManyRecords, OneRecord
 from skidway.client._errors import (
     BufferFullError,
     ClosedError,
@@ -35,7 +35,7 @@ from skidway.wire.records import Headers
 
 T = TypeVar("T")
 
-_SLICE_RECORDS = 16_384
+_SLICE_RECORDS = 8192
 _SECOND_LOOK_TIMEOUT = 1.0
 _EXIT_TIMEOUT = 10.0
 _CALL_OVERHEAD = 200  # What a call in the backlog costs beyond its records.
@@ -113,40 +113,41 @@ class Intake(Generic[Handle]):
                 looked = True
                 await self._second_look(table, run)
 
-    async def put_many(self, call: Many, run: RunOnIoThread) -> list[Slice]:
+    async def put_many(self, call: Many, run: RunOnIoThread) -> list[Placement]:
         """Raises only if no record was taken. After that, failures go to the handle and to the next flush."""
         topic, keys, values, partition = call
         table = await self._table(topic, run)
-        lacks_keys = table.compacted and (keys is None or None in keys)
-        if lacks_keys or (partition or 0) >= table.count:
+        if (partition or 0) >= table.count:
             await self._second_look(table, run)
         if partition is not None:
             require_partition(table, partition)
-        starts = range(0, len(values), _SLICE_RECORDS)
         # The application's function may raise, so it has its say on every record before any is taken.
         chosen = self._choose(table, keys, values, partition) if callable(self._settings.partitioner) else None
-        slices: list[Slice] = []
-        abandoned: Batch | None = None
-        for start in starts:
-            cut = slice(start, start + _SLICE_RECORDS)
-            some_keys, some_values = None if keys is None else keys[cut], values[cut]
-            partitions = chosen[cut] if chosen else self._choose(table, some_keys, some_values, partition)
-            if table.compacted and lacks_keys:
-                pairs = zip(partitions, some_keys or [None] * len(partitions), strict=True)
-                partitions = [-1 if key is None else choice for choice, key in pairs]
-            typical = (total_bytes(some_keys) + total_bytes(some_values)) // len(some_values)
-            slices.append(Slice(partitions, {}))
-            for target, (its_keys, its_values) in group(partitions, some_keys, some_values).items():
-                runs = slices[-1].runs[target] = []
-                if target < 0:
-                    runs.append(self._refuse(Batch.refused(keyless(table)), len(its_values)))
-                    continue
-                abandoned = abandoned or await self._put_column(table, target, its_keys, its_values, typical, runs, run)
-                if abandoned is not None and (rest := len(its_values) - sum(taken.length for taken in runs)):
-                    runs.append(self._refuse(abandoned, rest))
-            if run is _already_there:
-                await asyncio.sleep(0)  # Heartbeats share this thread.
-        return slices
+        placements: list[Placement] = []
+        looked = False
+        try:
+            for start in range(0, len(values), _SLICE_RECORDS):
+                cut = slice(start, start + _SLICE_RECORDS)
+                some_keys, some_values, at = None if keys is None else keys[cut], values[cut], 0
+                partitions = chosen[cut] if chosen else self._choose(table, some_keys, some_values, partition)
+                while at < len(some_values):
+                    try:
+                        at = self.accumulator.append_many(table, partitions, some_keys, some_values, at, placements)
+                    except NoRoom as full:
+                        await run(self.sender.wait_for_room(max(full.size, self._settings.buffer_bytes // 8)))
+                    except InvalidRecordError as error:
+                        if looked:
+                            placements.append(self._refuse(Batch.refused(error), 1))
+                            at += 1
+                        else:
+                            looked = True
+                            await self._second_look(table, run)
+                if run is _already_there:
+                    await asyncio.sleep(0)  # Heartbeats share this thread.
+        except (BufferFullError, ClosedError) as error:
+            rest = len(values) - sum(len(placement.batches) for placement in placements)
+            placements.append(self._refuse(Batch.refused(error), rest))
+        return placements
 
     def _choose(self, table: Table, keys: Column | None, values: Column, partition: int | None) -> list[int]:
         count, partitioner, choose = table.count, self._settings.partitioner, self.accumulator.choose
@@ -160,40 +161,10 @@ class Intake(Generic[Handle]):
             return partitions_by_key(keys, count, table.turn)
         return [choose(table, key, value) for key, value in zip(keys, values, strict=True)]
 
-    async def _put_column(
-        self,
-        table: Table,
-        partition: int,
-        keys: Column | None,
-        values: Column,
-        typical: int,
-        runs: list[Run],
-        run: RunOnIoThread,
-    ) -> Batch | None:
-        """Adds to `runs`. Returns a refusal if these records and all after them have to be given up."""
-        at, looked = 0, False
-        try:
-            while at < len(values):
-                try:
-                    runs.append(self.accumulator.append_run(table, partition, keys, values, at, typical))
-                except InvalidRecordError as error:
-                    if not looked:
-                        looked = True
-                        await self._second_look(table, run)
-                        continue
-                    runs.append(self._refuse(Batch.refused(error), 1))
-                except NoRoom as full:
-                    await run(self.sender.wait_for_room(max(full.size, self._settings.buffer_bytes // 8)))
-                    continue
-                at += runs[-1].length
-        except (BufferFullError, ClosedError) as error:
-            return Batch.refused(error)
-        return None
-
-    def _refuse(self, refusal: Batch, records: int) -> Run:
+    def _refuse(self, refusal: Batch, records: int) -> Placement:
         if refusal.error is not None:
             self.accumulator.note_failure(refusal.error, records)
-        return Run(refusal, 0, records)
+        return Placement.within(refusal, records)
 
     # The backlog
 
@@ -226,7 +197,8 @@ class Intake(Generic[Handle]):
                 refusal = hopeless.get(call.topic) or await self._put_deferred(call, handle, hopeless)
                 if refusal is not None:
                     records = len(call.values) if isinstance(call, Many) else 1
-                    _point(handle, self._refuse(refusal, records).batch, records)
+                    self._refuse(refusal, records)
+                    _point(handle, refusal, records)
                 if number % 4096 == 0:
                     await asyncio.sleep(0)
             with self._lock:
@@ -316,4 +288,4 @@ def _point(handle: OneRecord | ManyRecords, batch: Batch, records: int) -> None:
     if isinstance(handle, OneRecord):
         handle._batch = batch
     else:
-        handle._fill([Slice([0] * records, {0: [Run(batch, 0, records)]})])
+        handle._fill([Placement.within(batch, records)])

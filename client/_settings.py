@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from skidway.client import _checks as check
+from skidway.client._columns import is_plain
 from skidway.client._credentials import Credentials, Security, credentials_for
 from skidway.client._errors import InvalidArgumentError, InvalidRecordError
 from skidway.v1 import broker_pb2 as pb
@@ -20,7 +21,6 @@ Compression = Literal["gzip", "snappy", "lz4", "zstd"] | None
 Partitioner = Literal["round_robin", "sticky"] | Callable[[str, bytes | None, bytes | None, int], int] | None
 
 _ACKS = {"all": pb.ACKS_ALL, "-1": pb.ACKS_ALL, "1": pb.ACKS_LEADER, "0": pb.ACKS_NONE}
-_PLAIN = {bytes, type(None)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +94,7 @@ def all_as_bytes(name: str, items: Any) -> list[bytes | None]:
     if isinstance(items, str | bytes | bytearray | Mapping) or not isinstance(items, Iterable):
         raise InvalidRecordError(f"{name} must be a list or another iterable of records, not {type(items).__name__}.")
     listed = list(items)
-    if set(map(type, listed)) <= _PLAIN:
+    if is_plain(listed):
         return listed
     label = f"Each of the {name}"
     return [as_bytes(label, item) for item in listed]

@@ -6,7 +6,7 @@ one join, and decoding is inlined. A wheel holds this module compiled, where the
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, Final, NamedTuple, cast
 
 from skidway.wire.batch import LOG_APPEND_TIME, BatchHeader, iter_batches, let_threads_run, read_body, verify_checksum
@@ -49,8 +49,15 @@ def encode_record(
     timestamp_delta: int,
     key: bytes | None,
     value: bytes | None,
-    headers: Sequence[tuple[str, bytes | None]] = (),
+    headers: Iterable[tuple[str, bytes | None]] = (),
 ) -> bytes:
+    return b"".join(record_parts(offset_delta, timestamp_delta, key, value, tuple(headers))[1])
+
+
+def record_parts(
+    offset_delta: int, timestamp_delta: int, key: bytes | None, value: bytes | None, headers: Headers
+) -> tuple[int, tuple[bytes, ...]]:
+    """The size of an encoded record, and its bytes in parts, among which are the key and the value uncopied."""
     stamp = _VARINTS[timestamp_delta] if 0 <= timestamp_delta < _TABLED else _varint(timestamp_delta)
     delta = _VARINTS[offset_delta] if 0 <= offset_delta < _TABLED else _varint(offset_delta)
     tail = _encode_headers(headers) if headers else _ZERO
@@ -69,53 +76,14 @@ def encode_record(
         size += n
     size += len(key_length) + len(value_length)
     length = _VARINTS[size] if size < _TABLED else _varint(size)
-    return b"".join([length, _ZERO, stamp, delta, key_length, key, value_length, value, tail])
+    return size + len(length), (length, _ZERO, stamp, delta, key_length, key, value_length, value, tail)
 
 
-def _encode_headers(headers: Sequence[tuple[str, bytes | None]]) -> bytes:
+def _encode_headers(headers: Headers) -> bytes:
     parts = [_varint(len(headers))]
     for name, value in headers:
         encoded = name.encode()
         parts += (_varint(len(encoded)), encoded, _NULL if value is None else _varint(len(value)), value or b"")
-    return b"".join(parts)
-
-
-def encode_records(
-    first_offset_delta: int,
-    timestamp_delta: int,
-    keys: Sequence[bytes | None] | None,
-    values: Sequence[bytes | None],
-) -> bytes:
-    """Consecutive records that share a timestamp and have no headers."""
-    all_values = list(values)
-    all_keys: list[bytes | None] = [None] * len(values) if keys is None else list(keys)
-    if len(all_keys) != len(all_values) or first_offset_delta < 0:
-        raise ValueError(f"cannot encode {len(all_keys)} keys and {len(values)} values from {first_offset_delta}")
-    lead = _ZERO + _varint(timestamp_delta)
-    fixed = len(lead) + 1
-    # Eight parts to a record, of which those that never vary are in place from the start.
-    parts = [_ZERO, lead, _ZERO, _NULL, b"", _NULL, b"", _ZERO] * len(all_values)
-    at, n = 0, first_offset_delta
-    for key, value in zip(all_keys, all_values):  # noqa: B905  # `strict` would keep it from compiling to a plain loop.
-        parts[at + 2] = delta = _VARINTS[n] if n < _TABLED else _varint(n)
-        size = fixed + len(delta)
-        if key is None:
-            size += 1
-        else:
-            length = len(key)
-            parts[at + 3] = prefix = _VARINTS[length] if length < _TABLED else _varint(length)
-            parts[at + 4] = key
-            size += len(prefix) + length
-        if value is None:
-            size += 1
-        else:
-            length = len(value)
-            parts[at + 5] = prefix = _VARINTS[length] if length < _TABLED else _varint(length)
-            parts[at + 6] = value
-            size += len(prefix) + length
-        parts[at] = _VARINTS[size] if size < _TABLED else _varint(size)
-        at += 8
-        n += 1
     return b"".join(parts)
 
 

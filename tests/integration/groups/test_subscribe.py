@@ -5,8 +5,8 @@ import pytest
 from skidway.v1 import admin_pb2, broker_pb2, group_pb2
 from skidway.wire.batch import seal_batch
 from skidway.wire.compression import Codec
-from skidway.wire.records import encode_records
 from tests.integration.groups.stubs import Member, Subscriber, eventually, refused
+from tests.records import encode_values
 
 
 def numbers(listed):
@@ -108,7 +108,7 @@ def test_a_batch_that_expands_past_the_message_limit_arrives_in_parts(brokers, n
     brokers[0].create(name)
     values = [b"small", *[bytes(500_000)] * 20, bytes(3_900_000), b"small"]
     now_ms = int(time.time() * 1000)
-    batch = seal_batch(encode_records(0, 0, None, values), len(values), now_ms, now_ms, codec=Codec.ZSTD)
+    batch = seal_batch(encode_values(values), len(values), now_ms, now_ms, codec=Codec.ZSTD)
     request = broker_pb2.ProduceStreamRequest(batches=[broker_pb2.PartitionBatch(topic=name, batch=batch)])
     assert not next(brokers[0].broker.ProduceStream(iter([request]))).results[0].HasField("error")
     for max_bytes in (1024, 3 * 1024 * 1024):

@@ -12,10 +12,11 @@ from skidway.v1 import broker_pb2_grpc
 from skidway.wire.batch import assemble, read_header, seal_batch
 from skidway.wire.compression import Codec, compress
 from skidway.wire.errors import Code
-from skidway.wire.records import decode_records, encode_records
+from skidway.wire.records import decode_records
 from skidway.wire.varint import encode_varint
 from tests.integration.broker.serving import Stubs, reason
 from tests.integration.limits.lowered import MIB, batch_of, needs_proc, peak_memory
+from tests.records import encode_values
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +85,7 @@ def test_a_plain_produce_holds_up_to_100_000_records(api):
 
 def test_a_batch_holds_up_to_a_million_records(broker, api):
     create(broker, "million", max_message_bytes=32 * MIB)
-    body = encode_records(0, 0, None, [None] * 1_000_000)
+    body = encode_values([None] * 1_000_000)
     error = send(api, "million", seal_batch(body, 1_000_001, 0, 0)).error
     assert error.code == Code.RECORD_TOO_LARGE and "limit is 1000000" in error.message
     assert not send(api, "million", seal_batch(body, 1_000_000, 0, 0)).HasField("error")

@@ -6,11 +6,11 @@ from skidway.client._fetcher import split
 from skidway.client._slots import Chunk, Slot, Slots
 from skidway.wire.batch import seal_batch, stamp
 from skidway.wire.compression import Codec
-from skidway.wire.records import encode_records
+from tests.records import encode_values
 
 
 def batch(offset, size, codec=Codec.NONE):
-    return stamp(seal_batch(encode_records(0, 0, None, [b"x" * size]), 1, 0, 0, codec=codec), offset, 0)
+    return stamp(seal_batch(encode_values([b"x" * size]), 1, 0, 0, codec=codec), offset, 0)
 
 
 def test_small_batches_share_a_chunk_but_large_or_compressed_ones_end_it():

@@ -10,8 +10,9 @@ from skidway.wire.batch import crc32c, iter_batches, read_header, seal_batch, se
 from skidway.wire.compression import Codec
 from skidway.wire.errors import Code, Fault
 from skidway.wire.partitioner import murmur2, partition_for_key, pure_murmur2
-from skidway.wire.records import decode_records, encode_record, encode_records
+from skidway.wire.records import decode_records, encode_record, record_parts
 from skidway.wire.validation import validate_batch
+from tests.records import encode_values
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
@@ -60,20 +61,9 @@ def test_each_side_reads_what_the_other_wrote(rows, codec):
     assert decode_records(data, "t", 3) == [("t", 3, n, *row) for n, row in enumerate(rows)]
 
 
-@seeded
-@given(
-    st.lists(st.tuples(blobs, blobs), max_size=5), st.sampled_from([0, 62, 8190, 99_999]), st.integers(-(2**40), 999)
-)
-def test_the_bulk_encoder_matches_the_single_one(pairs, first, time):
-    keys, values = [key for key, _ in pairs], [value for _, value in pairs]
-    for given_keys, used in ((keys, keys), (None, [None] * len(keys))):
-        expected = b"".join(encode_record(first + n, time, used[n], values[n]) for n in range(len(pairs)))
-        assert encode_records(first, time, given_keys, values) == expected
-
-
 def test_many_batches_are_decoded_from_an_offset():
     values = [b"%d" % n for n in range(10_000)]
-    batch = seal_batch(encode_records(0, 0, None, values), len(values), 5, 5)
+    batch = seal_batch(encode_values(values), len(values), 5, 5)
     validate_batch(batch, max_bytes=1 << 20, needs_key=False, now_ms=5)
     data = stamp(batch, 100, 1) + stamp(batch, 10_100, 2)
     assert [(at, header.next_offset) for at, header in iter_batches(data)] == [(0, 10_100), (len(batch), 20_100)]
@@ -123,9 +113,9 @@ def test_both_hashes_match_an_independent_one(key):
 
 
 @pytest.mark.parametrize("edge", [64, 8192, 2**20, 2**27])
-def test_deltas_on_both_sides_of_a_varint_step_are_encoded_alike_singly_and_in_bulk(edge):
+def test_deltas_on_both_sides_of_a_varint_step_are_measured_and_encoded_rightly(edge):
     deltas = range(edge - 2, edge + 2)
     singly = [encode_record(delta, edge, b"k", b"v") for delta in deltas]
-    assert encode_records(deltas[0], edge, [b"k"] * 4, [b"v"] * 4) == b"".join(singly)
+    assert [record_parts(delta, edge, b"k", b"v", ())[0] for delta in deltas] == [len(record) for record in singly]
     batch = seal_batch(b"".join(singly), 4, 0, edge)
     assert [(r.offset, r.timestamp_ms) for r in decode_records(batch)] == [(delta, edge) for delta in deltas]

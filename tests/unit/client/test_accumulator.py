@@ -1,0 +1,77 @@
+import random
+
+import pytest
+
+from skidway.client import Delivery, InvalidRecordError
+from skidway.client._accumulator import Accumulator, NoRoom, Table
+from skidway.client._delivery import BulkDelivery
+from skidway.client._settings import checked_settings
+from skidway.v1 import broker_pb2 as pb
+from skidway.wire.compression import Codec
+from skidway.wire.records import decode_records
+from skidway.wire.validation import validate_batch
+
+
+def buffer(batch_bytes=100_000, buffer_bytes=1 << 30, partitions=3, compacted=False):
+    settings = checked_settings("127.0.0.1:1", "all", 0, batch_bytes, None, None, 30, buffer_bytes, None)
+    metadata = pb.TopicMetadata(name="t", max_message_bytes=1 << 20, partitions=[{}] * partitions, compacted=compacted)
+    return Accumulator(settings, Delivery), Table(metadata)
+
+
+def append_all(accumulator, table, partitions, keys, values):
+    placements, at = [], 0
+    while at < len(values):
+        at = accumulator.append_many(table, partitions, keys, values, at, placements)
+    return BulkDelivery(placements)
+
+
+@pytest.mark.parametrize("batch_bytes", [1, 300, 20_000, 1 << 20])
+def test_each_receipt_names_its_own_record_however_sends_are_mixed(batch_bytes):
+    rng, (accumulator, table) = random.Random(batch_bytes), buffer(batch_bytes)
+    sent, deliveries = [], []
+    for _ in range(30):
+        count = rng.choice([1, 1, 5, 700])
+        keys, values = ([rng.choice([None, rng.randbytes(rng.randrange(70))]) for _ in range(count)] for _ in "kv")
+        partitions = [rng.randrange(3) for _ in values]
+        sent += zip(partitions, keys, values, strict=True)
+        if count == 1:
+            deliveries.append(accumulator.append(table, keys[0], values[0], (), partitions[0], None))
+        else:
+            deliveries.append(append_all(accumulator, table, partitions, keys, values))
+
+    logs = {partition: [] for partition in range(3)}
+    for batch in accumulator.take_new():
+        accumulator.close_batch(batch)
+        data = batch.seal(Codec.NONE)
+        assert len(data) <= batch_bytes or batch.count == 1
+        validate_batch(data, max_bytes=1 << 20, needs_key=False, now_ms=1 << 50)
+        batch.resolve(len(logs[batch.partition]), None)
+        logs[batch.partition] += [(batch.partition, record.key, record.value) for record in decode_records(data)]
+        accumulator.release(batch)
+
+    receipts = [r for d in deliveries for r in (d.result() if isinstance(d, BulkDelivery) else [d.result()])]
+    assert [logs[partition][offset] for partition, offset in receipts] == sent
+    assert logs == {partition: [record for record in sent if record[0] == partition] for partition in logs}
+    assert accumulator.used == 0
+
+
+def test_small_records_are_not_kept_as_an_object_each():
+    accumulator, table = buffer()
+    append_all(accumulator, table, [0] * 10_000, None, [b"v"] * 10_000)
+    assert sum(len(batch.parts) for batch in accumulator.take_new()) < 5000
+
+
+def test_many_records_stop_at_a_full_buffer():
+    (accumulator, table), placements = buffer(buffer_bytes=1000), []
+    with pytest.raises(NoRoom):
+        at = 0
+        while True:
+            at = accumulator.append_many(table, [0] * 100, None, [bytes(93)] * 100, at, placements)
+    assert (sum(len(placement.batches) for placement in placements), accumulator.used) == (9, 9 * 102)
+
+
+def test_many_records_stop_at_one_without_a_key_for_a_compacted_topic():
+    (accumulator, table), keys, values = buffer(compacted=True), [b"a", b"b", None, b"c"], [b"v"] * 4
+    assert [accumulator.append_many(table, [0] * 4, keys, values, at, []) for at in (0, 1)] == [1, 2]
+    with pytest.raises(InvalidRecordError, match="needs a key"):
+        accumulator.append_many(table, [0] * 4, keys, values, 2, [])
