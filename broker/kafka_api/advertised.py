@@ -6,11 +6,9 @@ wrong the client just times out, so the broker's log must name the address and t
 
 from __future__ import annotations
 
-import ipaddress
-
 import structlog
 
-from skidway.broker.config import parse_address
+from skidway.broker.config import is_loopback, parse_address
 
 PATIENCE_SECONDS = 10.0
 
@@ -24,11 +22,11 @@ class Advertised:
         self.was_reached = False
         """Set by each request that a client sends only to a leader or a coordinator."""
         self._address = address
-        self._check_peers = _is_loopback(parse_address(address).host)
+        self._check_peers = is_loopback(parse_address(address).host)
         self._first_sent: tuple[float, str] | None = None
 
     def given_to(self, host: str) -> None:
-        if self._check_peers and not _is_loopback(host):
+        if self._check_peers and not is_loopback(host):
             self._check_peers = False
             log.warning(
                 f"a Kafka client on another host was sent to a loopback address: unless a port is mapped, {_REMEDY}",
@@ -48,11 +46,3 @@ class Advertised:
                 advertised=self._address,
                 client=self._first_sent[1],
             )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback

@@ -37,7 +37,7 @@ async def delete_records_before(node: Node, topic: str, partition: int, offset: 
     log.advance_start(offset)
     node.replicas.appended(leader.key)  # Ends the followers' waits, and each reply carries the start.
     try:
-        await log.durability.save()
+        await log.save()
     except OSError as error:
         raise Fault(
             Code.STORAGE_FAILED, f"cannot store the new start of {leader.name}: {error.strerror}; check the disk"

@@ -333,6 +333,10 @@ class Log:
         except OSError as error:
             raise self._storage_failed("flush", error) from error
 
+    async def save(self) -> None:
+        """Flushes, and makes the start durable too. Raises `OSError`."""
+        await self.durability.save()
+
     def _raise_if_retired(self) -> None:
         if self.durability.retired:
             raise Fault(Code.NOT_LEADER, f"this broker no longer serves {self.state.name}; look up its leader again")
