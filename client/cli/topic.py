@@ -203,6 +203,7 @@ def delete(
 def force_election(
     name: str,
     partition: int,
+    /,
     *,
     accept_data_loss: Flag = False,
     json: Json = False,

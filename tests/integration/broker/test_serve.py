@@ -47,6 +47,14 @@ def test_flags_beat_variables_beat_the_file_and_the_log_is_json(tmp_path, free_a
     assert [json.loads(line)["event"] for line in log.read_text().splitlines()][-1] == "stopped"
 
 
+def test_a_variable_can_name_the_config_file(tmp_path, free_address):
+    address, config = free_address(), tmp_path / "skidway.toml"
+    config.write_text("node-id = 5\n")
+    arguments = ("serve", "--listen", address, "--data-dir", tmp_path / "data")
+    with running(*arguments, log=tmp_path / "log", SKIDWAY_CONFIG=str(config)):
+        assert wait_for(lambda: live(address), "the broker") == [5]
+
+
 def test_voters_start_in_any_order_and_say_whom_they_wait_for(tmp_path, free_address):
     addresses = {node: free_address() for node in (3, 1, 4, 2)}
     voters = ",".join(f"{node}@{addresses[node]}" for node in (1, 2, 3))

@@ -1,16 +1,13 @@
 import json
 import os
 import subprocess
-import sys
 import uuid
-from pathlib import Path
 
 import pytest
 
 from skidway.broker.testing import Cluster
 from skidway.client import Admin
-
-SKIDWAY = str(Path(sys.executable).with_name("skidway"))
+from tests.integration.broker.serving import SKIDWAY
 
 
 class Shell:

@@ -83,5 +83,6 @@ def test_a_forced_election_revives_a_partition(skidway, skidway_cluster):
         nodes[leader].kill()
         nodes[follower].start()
         wait_for(lambda: partition().leader is None, "the partition to lose its leader")
-        assert skidway.json("topic", "force-election", "t", 0, "--accept-data-loss")["leader"] == follower
+        elected = skidway.json("topic", "force-election", "t", 0, "--accept-data-loss")
+        assert elected == {"topic": "t", "partition": 0, "leader": follower}
         wait_for(lambda: partition().leader == follower, "the follower to lead")

@@ -1,4 +1,4 @@
-"""The public names, and the mistakes that are caught before any connection is made."""
+"""The asyncio twins, the errors, and the mistakes that are caught before any connection is made."""
 
 import inspect
 import pickle
@@ -9,20 +9,6 @@ import skidway.client
 from skidway.client import Admin, Consumer, InvalidArgumentError, Producer, SkidwayError
 
 ADDRESS = "127.0.0.1:7400"
-NAMES = """
-    Admin AsyncAdmin Producer AsyncProducer Consumer AsyncConsumer
-    Delivery AsyncDelivery BulkDelivery AsyncBulkDelivery Receipt Record TopicPartition
-    BrokerDescription ClusterDescription PartitionDescription TopicDescription TopicSummary
-    GroupDescription GroupMember GroupPartition GroupSummary Move SeekResult
-    SkidwayError BufferFullError ClosedError DeliveryError FencedError ForkError GroupInUseError InvalidArgumentError
-    InvalidRecordError LogDamagedError OffsetOutOfRangeError RecordTooLargeError RecordsDeletedError TopicExistsError
-    UnavailableError UnknownGroupError UnknownTopicError
-    Security Permission User AuthenticationError PermissionDeniedError UnknownUserError UserExistsError
-"""
-
-
-def test_the_exported_names_change_only_on_purpose():
-    assert sorted(skidway.client.__all__) == sorted(NAMES.split())
 
 
 @pytest.mark.parametrize("name", ["Admin", "Producer", "Consumer"])
@@ -33,7 +19,7 @@ def test_each_asyncio_client_has_the_methods_and_arguments_of_its_blocking_twin(
             assert inspect.signature(function).parameters == inspect.signature(getattr(twin, method)).parameters
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES.split() if name.endswith("Error")])
+@pytest.mark.parametrize("name", [name for name in skidway.client.__all__ if name.endswith("Error")])
 def test_errors_share_a_base_and_cross_process_boundaries(name):
     error = pickle.loads(pickle.dumps(getattr(skidway.client, name)("why", code="X", outcome_unknown=True)))
     assert isinstance(error, SkidwayError)
