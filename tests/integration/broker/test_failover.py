@@ -55,8 +55,9 @@ def test_a_frozen_leader_is_fenced_and_gets_its_partition_back_when_it_thaws(ski
     write(skidway_cluster, numbers(5, 10))
     wait_for_isr(skidway_cluster.nodes[second], [second, third])
     skidway_cluster.nodes[first].resume()
-    wait_for(lambda: admin.describe_topic("t").partitions[0].leader == first, "the preferred leader to return")
-    wait_until_in_sync(admin, "t")
+    with Admin(skidway_cluster.nodes[second].address) as witness:  # The thawed broker may still take itself for leader.
+        wait_for(lambda: witness.describe_topic("t").partitions[0].leader == first, "the preferred leader to return")
+        wait_until_in_sync(witness, "t")
     assert values_on(skidway_cluster.nodes[first]) == numbers(0, 10)
     assert len({stored(broker) for broker in skidway_cluster.nodes.values()}) == 1
 

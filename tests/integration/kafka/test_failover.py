@@ -65,20 +65,22 @@ def test_pipelined_writes_epochs_and_deletions_across_a_change_of_leader(skidway
             wait_until_in_sync(admin, "t")
             deletion = [{"name": "t", "partitions": [{"partition_index": 0, "offset": 2}]}]
             assert wire.call("DeleteRecords", 1, topics=deletion).topics[0].partitions[0].low_watermark == 2
+            # A deletion does not wait for the followers. They have the new start once they have a later record.
+            assert wire.produce("t", batch(b"b", timestamp=NOW_MS)).base_offset == 4
         first.kill()
 
         leader = wait_for(lambda: {admin.describe_topic("t").partitions[0].leader} - {None, first.node_id}, "a leader")
         with Wire(cluster.nodes[leader.pop()].kafka_address) as wire:
             wait_for(lambda: wire.list_offset("t", -1).error_code == 0, "the new leader to know its end")
-            assert wire.produce("t", batch(b"c", timestamp=NOW_MS + 5)).base_offset == 4
+            assert wire.produce("t", batch(b"c", timestamp=NOW_MS + 5)).base_offset == 5
             shown = wire.topic("t").partitions[0]
             assert shown.leader_epoch > 0
             assert shown.offline_replicas == [first.node_id]
             assert first.node_id not in [broker.node_id for broker in wire.call("Metadata", 9, topics=[]).brokers]
             assert wire.fetch("t", 2, epoch=0).error_code == 74
             fetched = wire.fetch("t", 2, epoch=shown.leader_epoch)
-            assert [record.offset for record in decode_records(fetched.records)] == [2, 3, 4]
+            assert [record.offset for record in decode_records(fetched.records)] == [2, 3, 4, 5]
             found = [wire.list_offset("t", timestamp) for timestamp in (-2, NOW_MS + 5)]
-            assert [(f.offset, f.leader_epoch) for f in found] == [(2, 0), (4, shown.leader_epoch)]
+            assert [(f.offset, f.leader_epoch) for f in found] == [(2, 0), (5, shown.leader_epoch)]
             asked = [{"topic": "t", "partitions": [{"partition": 0, "leader_epoch": 0}]}]
-            assert wire.call("OffsetForLeaderEpoch", 3, topics=asked).topics[0].partitions[0].end_offset == 4
+            assert wire.call("OffsetForLeaderEpoch", 3, topics=asked).topics[0].partitions[0].end_offset == 5
