@@ -2,16 +2,22 @@
 
 import time
 
-from skidway.client import SkidwayError
+from skidway.client import ClosedError, InvalidArgumentError, SkidwayError
 
 
 def wait_for(condition, what, timeout=60.0):
-    """Return the first true value of `condition()`. A client error counts as not yet."""
+    """Return the first true value of `condition()`.
+
+    A client error counts as not yet, unless it is a mistake of the caller's, which waiting cannot mend. So does a
+    missing file: a broker may remove a segment between a listing and the read.
+    """
     deadline = time.monotonic() + timeout
     while True:
         try:
             last = condition()
-        except SkidwayError as error:
+        except (InvalidArgumentError, ClosedError):
+            raise
+        except (SkidwayError, FileNotFoundError) as error:
             last = error
         else:
             if last:

@@ -13,13 +13,7 @@ def bytes_stored(broker, topic):
 
 
 def everywhere(cluster, condition):
-    def holds():
-        try:
-            return all(condition(broker) for broker in cluster.nodes.values())
-        except FileNotFoundError:  # A segment went between the listing and the read.
-            return False
-
-    return holds
+    return lambda: all(condition(broker) for broker in cluster.nodes.values())
 
 
 def test_old_records_expire_keys_are_compacted_and_offsets_carry_on(skidway_cluster):

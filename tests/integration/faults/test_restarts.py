@@ -87,10 +87,7 @@ def test_a_key_deleted_while_a_replica_was_away_stays_deleted_when_that_replica_
             producer.send("t", None, key=b"deleted key").result()
 
         def holds_the_key(broker):
-            try:
-                return any(b"deleted key" in path.read_bytes() for path in broker.data_dir.glob("logs/t/*/*.log"))
-            except FileNotFoundError:  # Compaction has just replaced it.
-                return True
+            return any(b"deleted key" in path.read_bytes() for path in broker.data_dir.glob("logs/t/*/*.log"))
 
         wait_for(lambda: not any(map(holds_the_key, others)), "the tombstone to be dropped")
         assert holds_the_key(preferred)

@@ -2,24 +2,17 @@
 
 import queue
 import threading
-import time
 import uuid
 from contextlib import contextmanager
 
 import grpc
 import pytest
-from google.rpc import error_details_pb2, status_pb2
 
 from skidway.v1 import admin_pb2, admin_pb2_grpc, broker_pb2, broker_pb2_grpc, group_pb2, group_pb2_grpc
+from tests.integration.broker.serving import reason
+from tests.waiting import wait_for
 
 PATIENCE = 30
-
-
-def reason(error):
-    status = status_pb2.Status.FromString(dict(error.trailing_metadata())["grpc-status-details-bin"])
-    info = error_details_pb2.ErrorInfo()
-    status.details[0].Unpack(info)
-    return info.reason
 
 
 @contextmanager
@@ -31,11 +24,7 @@ def refused(expected, says=""):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came to hold"
-        time.sleep(0.02)
-    return result
+    return wait_for(condition, "the condition to hold", PATIENCE)
 
 
 class Stubs:

@@ -3,7 +3,8 @@ import time
 import grpc
 
 from skidway.v1 import admin_pb2, errors_pb2, group_pb2
-from tests.integration.groups.stubs import Member, eventually, reason, refused
+from tests.integration.broker.serving import reason
+from tests.integration.groups.stubs import Member, eventually, refused
 
 LONG_SESSION = {"session_timeout_ms": 600_000}
 

@@ -8,6 +8,7 @@ from skidway.broker.testing import Cluster
 from skidway.broker.testing._ports import reserve_port
 from skidway.client import Admin, Consumer, Producer
 from tests.integration.broker.serving import refusal, running
+from tests.integration.client.support import take
 from tests.integration.operations.commands import skidway, voters_only
 from tests.waiting import wait_for, wait_until_in_sync
 
@@ -20,14 +21,8 @@ def fill(address, topic="t"):
 
 
 def read(address, count, **options):
-    values = []
     with Consumer(address, ["t"], **options) as consumer:
-
-        def enough():
-            values.extend(record.value for record in consumer.poll(timeout=1.0, max_records=count - len(values)))
-            return len(values) == count
-
-        wait_for(enough, f"{count} records")
+        values = [record.value for record in take(consumer, count)]
         if "group" in options:
             consumer.commit()
     return values
@@ -49,6 +44,7 @@ def test_a_throttled_rebalance_is_shown_cancelled_and_then_outlasts_its_controll
         wait_for(lambda: [b.state for b in admin.describe_cluster().brokers] == ["live"] * 4, "the new broker")
         planned = json.loads(run("rebalance", "--dry-run", "--json").stdout)
         assert sum(4 in move["to_replicas"] for move in planned) == 3
+        assert planned[0].keys() == {"topic", "partition", "from_replicas", "to_replicas", "remaining_bytes"}
         assert layout() == before
 
         run("rebalance", "--throttle", "1KiB/s")

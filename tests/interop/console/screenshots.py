@@ -9,7 +9,7 @@ import threading
 import time
 from pathlib import Path
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from skidway.broker.testing import Cluster
 from skidway.client import Admin, Consumer, Producer
@@ -51,7 +51,9 @@ def main(directory):
             pages["wide"].emulate_media(color_scheme="dark")
             time.sleep(45)  # For the charts to fill.
             cluster.nodes[3].kill()
-            time.sleep(6)
+            expect(pages["overview"].locator("main")).to_contain_text("is unreachable", timeout=60_000)
+            for name in ("topic", "wide"):
+                expect(pages[name].locator(".map .lagging").first).to_be_visible(timeout=60_000)
             for name, page in pages.items():
                 page.screenshot(path=directory / f"{name}.png", full_page=name not in ("records", "wide"))
         finally:

@@ -13,12 +13,12 @@ import shutil
 import socket
 import subprocess
 import tempfile
-import time
 import uuid
 from functools import cache
 from pathlib import Path
 
 from skidway.broker.testing._ports import reserve_port
+from tests.waiting import wait_for
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "skidway-tests"
 QUICK_START = ("-Xmx256m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
@@ -104,12 +104,8 @@ class ApacheKafka:
             with self._file(node, "log").open("ab") as log:
                 command = java("kafka.Kafka", self._file(node, "properties"), jvm=self._jvm)
                 self.processes[node] = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        deadline = time.monotonic() + _START_SECONDS
         for node in down:
-            while not _answers(self.addresses[node]):
-                if self.processes[node].poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(f"Kafka node {node} did not start:\n{self.log(node)[-3000:]}")
-                time.sleep(0.1)
+            self._await(node)
 
     def kill(self, node):
         """As `kill -9`."""
@@ -119,6 +115,16 @@ class ApacheKafka:
 
     def log(self, node):
         return self._file(node, "log").read_text(errors="replace")
+
+    def _await(self, node):
+        def answers():
+            assert self.processes[node].poll() is None, "it has exited"
+            return _answers(self.addresses[node])
+
+        try:
+            wait_for(answers, "an answer", _START_SECONDS)
+        except AssertionError as error:
+            raise RuntimeError(f"Kafka node {node} did not start:\n{self.log(node)[-3000:]}") from error
 
     def _address(self, node, which):
         return f"127.0.0.1:{self._reserved[node][which].getsockname()[1]}"
