@@ -30,6 +30,8 @@ _TICK = 0.1
 _REQUEST_BYTES = 4 * 1024 * 1024
 # With idempotence a request can be repeated, so one lost on a dead connection need not use up the whole timeout.
 _ATTEMPT_TIMEOUT = 8.0
+# How long batches with room wait for a leader to answer the request before, which may be held up by one partition.
+_TURN_SECONDS = 0.02
 
 Key = tuple[str, int]
 
@@ -161,6 +163,7 @@ class Sender:
         due = now + _TICK
         waiting: dict[int, list[tuple[Lane, int]]] = {}
         ready: set[int] = set()
+        turns = {request.leader: request.sent_at + _TURN_SECONDS for request in self._requests.unanswered.values()}
         for key, lane in list(self.active.items()):
             if not lane.queue:
                 del self.active[key]
@@ -176,7 +179,7 @@ class Sender:
                 due = min(due, lane.retry_at) if lane.retry_at > now else due
             elif self._may_go(lane, batch):
                 waiting.setdefault(leader, []).append((lane, leader_epoch))
-                lingers_until = batch.created + self._settings.linger
+                lingers_until = max(batch.created + self._settings.linger, turns.get(leader, 0.0))
                 if batch.full or self._hurrying or lingers_until <= now:
                     ready.add(leader)
                 else:

@@ -75,7 +75,7 @@ def handler(
         except Fault as fault:
             failure = fault
             await abort(context, fault)
-        except (grpc.aio.AbortError, grpc.aio.InternalError, grpc.aio.UsageError):
+        except grpc.aio.BaseError:
             raise  # The call is over: the client left, or the server is stopping.
         except Exception as error:
             log.exception("call failed", call=method.__name__)

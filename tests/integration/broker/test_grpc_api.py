@@ -34,6 +34,7 @@ def api(cluster):
 
 def create(api, **fields):
     name = uuid.uuid4().hex
+    fields["config"] = {"retention.ms": "-1"} | fields.get("config", {})  # Many of these records are from 1970.
     api.admin.CreateTopic(admin_pb2.CreateTopicRequest(name=name, **fields), timeout=60)
     return name
 

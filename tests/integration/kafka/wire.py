@@ -3,6 +3,7 @@
 import itertools
 import socket
 import struct
+import time
 
 from kafka.protocol import admin, consumer, metadata, producer, sasl
 
@@ -15,8 +16,9 @@ MESSAGES = {
 }
 
 
-def batch(*values, key=None, timestamp=1000, **header):
-    """One record for each value, a millisecond apart."""
+def batch(*values, key=None, timestamp=None, **header):
+    """One record for each value, a millisecond apart. By default from now, so that retention leaves them alone."""
+    timestamp = time.time_ns() // 1_000_000 if timestamp is None else timestamp
     body = b"".join(encode_record(index, index, key, value) for index, value in enumerate(values))
     return seal_batch(body, len(values), timestamp, timestamp + len(values) - 1, **header)
 
