@@ -39,6 +39,8 @@ class NodeConfig:
     auto_create_topics: bool = False
     kafka_advertise: str = ""
     rack: str = ""
+    commit_retention: float | None = None
+    """The seconds for which an idle group keeps its commits. None is for ever."""
 
     @property
     def is_voter(self) -> bool:

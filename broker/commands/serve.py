@@ -21,6 +21,7 @@ def serve(
     voters: str | None = None,
     rack: str | None = None,
     auto_create_topics: bool = False,
+    commit_retention: str | None = None,
     http_listen: str | None = None,
     kafka_listen: str | None = None,
     kafka_advertise: str | None = None,
@@ -53,6 +54,9 @@ def serve(
         The rack or zone of this node. A partition's replicas go to different ones where they can.
     auto_create_topics
         Create a topic when a client first uses it.
+    commit_retention
+        Delete the commits of a group that has had no member and no new commit for this long, such as 7d; the same on
+        every node. Default: off
     http_listen
         HOST:PORT for the console, /metrics, /healthz and /readyz, such as 127.0.0.1:8400. Default: no HTTP port.
     kafka_listen
@@ -87,6 +91,7 @@ def serve(
         "voters": voters,
         "rack": rack,
         "auto-create-topics": auto_create_topics or None,
+        "commit-retention": commit_retention,
         "http-listen": http_listen,
         "kafka-listen": kafka_listen,
         "kafka-advertise": kafka_advertise,

@@ -14,6 +14,8 @@ from skidway.broker.config import Address, NodeConfig, NodeError, check_node_id,
 from skidway.broker.kafka_api.extra import missing_extra
 from skidway.broker.security.config import NAMES as SECURITY_NAMES
 from skidway.broker.security.config import SecurityConfig, resolve_security
+from skidway.client.cli.errors import UsageError
+from skidway.client.cli.units import parse_duration
 
 NAMES = (
     "data-dir",
@@ -23,6 +25,7 @@ NAMES = (
     "voters",
     "rack",
     "auto-create-topics",
+    "commit-retention",
     "http-listen",
     "kafka-listen",
     "kafka-advertise",
@@ -105,6 +108,7 @@ def resolve(values: Mapping[str, str]) -> Settings:
         auto_create_topics=_switch(values, "auto-create-topics"),
         kafka_advertise=kafka_advertise,
         rack=_rack(values.get("rack", "")),
+        commit_retention=_commit_retention(values.get("commit-retention", "off")),
     )
     peer_address = voters.get(node_id, str(advertise)) if voters else None
     secured = resolve_security(values, peer_address, _switch(values, "auth"), _switch(values, "insecure"))
@@ -137,6 +141,22 @@ def _rack(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9._/-]{0,100}", text.strip()):
         raise NodeError(f"--rack is {text!r}: use up to 100 of the characters a-z A-Z 0-9 . _ - /")
     return text.strip()
+
+
+def _commit_retention(text: str) -> float | None:
+    if text.strip().lower() in ("off", "false", "forever", "-1"):
+        return None
+    remedy = "give a time of 1s or more with its unit, such as 7d, or `off` to keep commits"
+    # Kafka's setting is in minutes and a topic's in milliseconds, and a wrong guess would delete commits.
+    if not re.search(r"[A-Za-z]", text):
+        raise NodeError(f"--commit-retention is {text!r}, which has no unit: {remedy}")
+    try:
+        seconds = parse_duration(text)
+    except UsageError as error:
+        raise NodeError(f"--commit-retention: {error}") from None
+    if seconds < 1:
+        raise NodeError(f"--commit-retention is {text!r}: {remedy}")
+    return seconds
 
 
 def _node_id(text: str) -> int:

@@ -20,11 +20,12 @@ class Ready(NamedTuple):
     records: list[StateRecord]
     changed: list[tuple[str, str]]  # The group and id of each member whose waiting heartbeat should look again.
     expelled: list[Removal]  # For the log: members removed against their will.
+    expired: list[str]  # For the log: groups whose commits have expired.
 
 
 class Journal:
     def __init__(self) -> None:
-        self.ready = Ready([], [], [])
+        self.ready = Ready([], [], [], [])
         self.epoch = 0
 
     def next_epoch(self) -> int:
@@ -43,5 +44,5 @@ class Journal:
         self.ready.records.append(commit_record(group, partition, commit))
 
     def take(self) -> Ready:
-        ready, self.ready = self.ready, Ready([], [], [])
+        ready, self.ready = self.ready, Ready([], [], [], [])
         return ready

@@ -41,6 +41,11 @@ class ClassicChange(NamedTuple):
     stored: tuple[Generation, ClassicMember] | None
 
 
+class IdleChange(NamedTuple):
+    group: str
+    idle_ms: int | None
+
+
 PROBE = StateRecord(_VERSION + pb.GroupKey(probe=True).SerializeToString(), _VERSION)
 
 
@@ -104,7 +109,14 @@ def classic_record(group: str, member_id: str, stored: tuple[Generation, Classic
     return StateRecord(key, _VERSION + value.SerializeToString())
 
 
-def decode(record: StateRecord) -> CommitChange | MemberChange | ClassicChange | None:
+def idle_record(group: str, idle_ms: int | None) -> StateRecord:
+    key = _VERSION + pb.GroupKey(group=group, idleness=True).SerializeToString()
+    if idle_ms is None:
+        return StateRecord(key, None)
+    return StateRecord(key, _VERSION + pb.StoredIdleness(idle_ms=idle_ms).SerializeToString())
+
+
+def decode(record: StateRecord) -> CommitChange | MemberChange | ClassicChange | IdleChange | None:
     """None for a record that holds no state. Raises rather than guess at one that this release cannot read."""
     try:
         key = pb.GroupKey.FromString(_body(record.key))
@@ -117,6 +129,8 @@ def decode(record: StateRecord) -> CommitChange | MemberChange | ClassicChange |
         if key.HasField("classic_member"):
             stored = None if body is None else _classic_member(key.classic_member, body)
             return ClassicChange(key.group, key.classic_member, stored)
+        if key.HasField("idleness"):
+            return IdleChange(key.group, None if body is None else pb.StoredIdleness.FromString(body).idle_ms)
     except (DecodeError, ValueError) as error:
         raise Fault(Code.LOG_DAMAGED, f"a record of the commits topic cannot be decoded: {error}") from error
     return None

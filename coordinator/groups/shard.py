@@ -34,6 +34,7 @@ from skidway.coordinator.groups.model import (
     Summary,
     TopicShape,
 )
+from skidway.coordinator.groups.retention import Retention
 from skidway.wire.errors import Code, Fault
 
 __all__ = ["PROBE_INTERVAL", "Ready", "Shard"]
@@ -43,8 +44,9 @@ _LEAVERS_KEPT = 1024
 
 
 class Shard:
-    def __init__(self) -> None:
+    def __init__(self, commit_retention: float | None = None) -> None:
         self._journal = Journal()
+        self._retention = Retention(self._journal, commit_retention)
         self._commits = Commits(self._journal)
         self.classic = ClassicGroups(self._journal)  # A group has live members there or in a membership, never both.
         self._memberships: dict[str, Membership] = {}  # Only those with members.
@@ -60,6 +62,8 @@ class Shard:
             self._commits.replay(*change)
         elif isinstance(change, records.ClassicChange):
             self.classic.replay(*change)
+        elif isinstance(change, records.IdleChange):
+            self._retention.replay(*change)
         elif change is not None and change.member is not None:
             self._replayed[change.group, change.member_id] = change.member
         elif change is not None:
@@ -78,6 +82,7 @@ class Shard:
             self._memberships[group] = Membership(group, self._journal, topics)
             self._memberships[group].restore(members, now + PROBE_INTERVAL)
         self.classic.start(now + PROBE_INTERVAL)
+        self._expire_commits(now)
 
     def take(self) -> Ready:
         return self._journal.take()
@@ -98,11 +103,13 @@ class Shard:
             membership.expire(now)
             self._forget_if_empty(group)
         self.classic.expire(now)
+        if self._retention.is_due(now):
+            self._expire_commits(now)
 
     def next_deadline(self) -> float | None:
         """When to call `expire`. Only an event that changes a member can bring it forward."""
         memberships = (membership.deadlines() for membership in self._memberships.values())
-        return min(chain(self.classic.deadlines(), *memberships), default=None)
+        return min(chain(self.classic.deadlines(), self._retention.deadlines(), *memberships), default=None)
 
     def heartbeat(self, beat: Beat, now: float) -> int:
         """Returns the member's epoch. If that is the one it sent, it has nothing new to learn from `assignment`."""
@@ -112,6 +119,7 @@ class Shard:
         if beat.epoch == 0:
             _check_protocol(beat.group, self.classic.live(beat.group), "Kafka's protocol")
             self._check_room(beat.group)
+            self._retention.reset(beat.group)
         membership = self._membership(beat.group)
         membership.heartbeat(beat, now)
         self._memberships[beat.group] = membership
@@ -173,12 +181,14 @@ class Shard:
                 accepted[partition] = Commit(offset.offset, offset.leader_epoch, offset.metadata, wall_ms)
                 results.append(None)
         for partition, commit in accepted.items():
+            self._retention.reset(group)
             self._commits.put(group, partition, commit)
         return results
 
     def join_classic(self, join: Join, now: float) -> Ticket[Joined]:
         _check_protocol(join.group, self._membership(join.group).live, "Skidway's gRPC protocol")
         self._check_room(join.group)
+        self._retention.reset(join.group)
         return self.classic.join(join, now)
 
     def commit_classic(self, caller: Caller, offsets: Sequence[Offset], now: float, wall_ms: int) -> list[Fault | None]:
@@ -198,6 +208,7 @@ class Shard:
                 results.append(fault)
                 continue
             commit = Commit(offset.offset, offset.leader_epoch, offset.metadata, wall_ms)
+            self._retention.reset(group)
             self._commits.put(group, partition, commit if offset.offset >= 0 else None)
             results.append(None)
         return results
@@ -240,6 +251,7 @@ class Shard:
         self._membership(group).clear()
         self._forget_if_empty(group)
         self._commits.delete_group(group)
+        self._retention.reset(group)
 
     def summaries(self) -> list[Summary]:
         return [
@@ -262,6 +274,12 @@ class Shard:
                 committed = self._commits.offset(group, key)
                 partitions.append(PartitionView(name, shape.id, number, member_id, position, committed))
         return GroupView(summary, tuple(self._members(group)), tuple(partitions))
+
+    def _expire_commits(self, now: float) -> None:
+        memberless = [g for g in self._commits.groups if g not in self._memberships and g not in self.classic.names]
+        for group in self._retention.count(memberless, now):
+            self.delete(group)
+            self._journal.ready.expired.append(group)
 
     def _members(self, group: str) -> list[MemberView]:
         return self.classic.members(group) or [

@@ -24,10 +24,13 @@ _log = structlog.get_logger()
 
 
 class Coordinator:
-    def __init__(self, log: StateLog, topics: Mapping[str, TopicShape], now: Callable[[], float]) -> None:
+    def __init__(
+        self, log: StateLog, topics: Mapping[str, TopicShape], now: Callable[[], float], commit_retention: float | None
+    ) -> None:
         self.log = log
         self._topics = topics
         self._now = now
+        self._commit_retention = commit_retention
         self._tenure: Tenure | None = None
         self._obstacle: Fault | None = None
 
@@ -61,7 +64,7 @@ class Coordinator:
             await asyncio.sleep(_RETRY_AFTER if passing else _RETRY_UNREADABLE_AFTER)
 
     async def _load(self) -> Tenure:
-        shard = Shard()
+        shard = Shard(self._commit_retention)
         purged_below = self.log.replica().log.purged_below
         # Reading comes before the probe too, so that a log of a newer format is refused before anything is written.
         offset = await self._replay(shard, 0)

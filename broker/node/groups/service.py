@@ -119,7 +119,8 @@ class Groups:
 
         for index, epoch in led.items():
             if index not in self._coordinators:
-                coordinator = Coordinator(StateLog(self._node, index, epoch), topics, self._node.env.now)
+                log = StateLog(self._node, index, epoch)
+                coordinator = Coordinator(log, topics, self._node.env.now, self._node.config.commit_retention)
                 self._coordinators[index] = coordinator, self._tasks.create_task(coordinator.run())
 
 

@@ -43,7 +43,7 @@ class Tenure:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._await_writes())
-                tasks.create_task(self._expire_members())
+                tasks.create_task(self._keep_time())
         finally:
             self.end(Fault(Code.NOT_LEADER, "its coordinator has changed"))
 
@@ -136,6 +136,8 @@ class Tenure:
             return
         for removal in ready.expelled:
             _log.info("group member removed", group=removal.group, member=removal.member_id, reason=removal.reason)
+        for group in ready.expired:
+            _log.info("commits expired", group=group, reason="the group was idle for all of --commit-retention")
         for key in ready.changed:
             self._members_changed.set()
             for poll in self._polls.get(key, ()):
@@ -171,7 +173,7 @@ class Tenure:
             self._writes.popleft()
             replicated.set()
 
-    async def _expire_members(self) -> None:
+    async def _keep_time(self) -> None:
         while self.failure is None:
             self._members_changed.clear()
             deadline = self._shard.next_deadline()

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -12,6 +12,7 @@ from skidway.broker.testing import Cluster
 from skidway.broker.testing._ports import reserve_port
 from skidway.client import Admin, Producer, SkidwayError
 from tests.integration.broker.serving import refusal, running
+from tests.integration.groups.stubs import Member, Stubs
 from tests.waiting import wait_for
 
 
@@ -45,6 +46,22 @@ def test_flags_beat_variables_beat_the_file_and_the_log_is_json(tmp_path, free_a
             assert producer.send("new", b"v").result().offset == 0
     assert process.returncode == 0
     assert [json.loads(line)["event"] for line in log.read_text().splitlines()][-1] == "stopped"
+
+
+def test_with_a_commit_retention_an_idle_group_expires_and_one_with_a_member_does_not(tmp_path, free_address):
+    address, log = free_address(), tmp_path / "log"
+    arguments = ("serve", "--data-dir", tmp_path / "data", "--listen", address)
+    with running(*arguments, log=log, SKIDWAY_COMMIT_RETENTION="1s"), closing(Stubs(address)) as stubs:
+        wait_for(lambda: live(address), "the broker")
+        stubs.create("t")
+        member = Member(stubs, "live", "t", session_timeout_ms=600_000)
+        member.beat()
+        member.commit({0: 7})
+        stubs.commit("idle", "t", {0: 7})
+        wait_for(lambda: not stubs.commits("idle"), "the commit to expire")
+        assert stubs.commits("live") == {0: 7}
+    events = map(json.loads, log.read_text().splitlines())
+    assert [event["group"] for event in events if event["event"] == "commits expired"] == ["idle"]
 
 
 def test_voters_start_in_any_order_and_say_whom_they_wait_for(tmp_path, free_address):

@@ -13,6 +13,11 @@ def test_a_lone_node_needs_no_settings():
     assert (node.node_id, node.voters, node.auto_create_topics) == (1, {1: "127.0.0.1:7400"}, False)
 
 
+def test_commits_are_kept_unless_a_retention_is_given():
+    settings = [{}, {"commit-retention": "off"}, from_toml('commit_retention = "7 days"', Path("f"))]
+    assert [resolve(values).node.commit_retention for values in settings] == [None, None, 7 * 86400]
+
+
 def test_a_voter_advertises_its_entry_and_another_node_its_listener():
     assert resolve({"voters": VOTERS, "node-id": "2"}).node.advertise == "b:7400"
     assert resolve({"voters": VOTERS, "node-id": "4", "listen": "[::1]:9"}).node.advertise == "[::1]:9"
@@ -33,6 +38,9 @@ def test_a_voter_advertises_its_entry_and_another_node_its_listener():
         ({"node-id": "one"}, "whole number"),
         ({"node-id": "-1"}, "from 0"),
         ({"auto-create-topics": "maybe"}, "true or false"),
+        ({"commit-retention": "10080"}, "no unit"),
+        ({"commit-retention": "0s"}, "1s or more"),
+        ({"commit-retention": "soon"}, "commit-retention: 'soon' is not a duration"),
         ({"log-level": "loud"}, "debug, info"),
     ],
 )

@@ -18,7 +18,8 @@ def refused(code, match=None):
 
 
 class Coordinator:
-    def __init__(self, **partitions):
+    def __init__(self, retention=None, **partitions):
+        self.retention = retention
         self.topics = {name: TopicShape(f"id-{name}", count) for name, count in partitions.items()}
         self.log = []
         self.now = 0.0
@@ -32,7 +33,7 @@ class Coordinator:
         if compacted:
             latest = {record.key: record for record in self.log}
             records = [record for record in latest.values() if record.value is not None]
-        self.shard = Shard()
+        self.shard = Shard(self.retention)
         for record in records:
             self.shard.replay(record)
         self.shard.start(self.topics, len(self.log), self.now)

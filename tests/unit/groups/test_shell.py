@@ -22,6 +22,7 @@ class Node:
     """Also its own `partitions`, leader replica and log."""
 
     node_id = 1
+    config = SimpleNamespace(commit_retention=None)
 
     def __init__(self):
         self.partitions = self.log = self

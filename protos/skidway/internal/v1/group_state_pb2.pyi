@@ -31,6 +31,7 @@ class GroupKey(_message.Message):
     MEMBER_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
     CLASSIC_MEMBER_FIELD_NUMBER: _builtins.int
+    IDLENESS_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     member: _builtins.str
     """A member id. The value is a StoredMember."""
@@ -38,6 +39,8 @@ class GroupKey(_message.Message):
     """The value is empty. Written so that its replication proves that the writer is still the coordinator."""
     classic_member: _builtins.str
     """The id of a member that speaks Kafka's classic protocol. The value is a StoredClassicMember."""
+    idleness: _builtins.bool
+    """The value is a StoredIdleness."""
     @_builtins.property
     def commit(self) -> Global___StoredPartition:
         """The value is a StoredCommit."""
@@ -50,12 +53,13 @@ class GroupKey(_message.Message):
         member: _builtins.str = ...,
         probe: _builtins.bool = ...,
         classic_member: _builtins.str = ...,
+        idleness: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["classic_member", b"classic_member", "commit", b"commit", "kind", b"kind", "member", b"member", "probe", b"probe"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["classic_member", b"classic_member", "commit", b"commit", "idleness", b"idleness", "kind", b"kind", "member", b"member", "probe", b"probe"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["classic_member", b"classic_member", "commit", b"commit", "group", b"group", "kind", b"kind", "member", b"member", "probe", b"probe"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["classic_member", b"classic_member", "commit", b"commit", "group", b"group", "idleness", b"idleness", "kind", b"kind", "member", b"member", "probe", b"probe"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["commit", "member", "probe", "classic_member"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["commit", "member", "probe", "classic_member", "idleness"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -115,6 +119,27 @@ class StoredCommit(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StoredCommit: _TypeAlias = StoredCommit  # noqa: Y015
+
+@_typing.final
+class StoredIdleness(_message.Message):
+    """A group has had no member and no new commit for at least this long."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDLE_MS_FIELD_NUMBER: _builtins.int
+    idle_ms: _builtins.int
+    def __init__(
+        self,
+        *,
+        idle_ms: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idle_ms", b"idle_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoredIdleness: _TypeAlias = StoredIdleness  # noqa: Y015
 
 @_typing.final
 class StoredMember(_message.Message):
