@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import uuid
 from functools import partial
 from typing import Any
@@ -15,10 +14,6 @@ from skidway.broker.kafka_api.errors import Error
 from skidway.broker.kafka_api.session import Session
 from skidway.coordinator.groups.classic_model import Caller, Join
 from skidway.wire.errors import Fault
-
-NEWCOMER_SECONDS = 0.5
-"""Clients count on Kafka's initial rebalance delay to have their topics' metadata before they lead a group. Without it
-kafka-python assigns nothing, joins again, and can stall for good if a short poll ends in the middle of that."""
 
 _FIRST_WITH_ID_FIRST = 4
 _FIRST_WITH_BATCHED_LEAVE = 3
@@ -54,8 +49,6 @@ async def join_group(session: Session, request: Request) -> Struct:
         client_host=f"/{session.host}",
         id_first=request.version >= _FIRST_WITH_ID_FIRST,
     )
-    if not join.member_id:
-        await asyncio.sleep(NEWCOMER_SECONDS)
     try:
         joined = await coordinate(session, join.group, partial(node.groups.classic.join, join))
     except Fault as fault:

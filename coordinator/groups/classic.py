@@ -30,6 +30,11 @@ from skidway.coordinator.groups.consumer_protocol import CONSUMER, subscribed_to
 from skidway.coordinator.groups.journal import Journal, Removal
 from skidway.coordinator.groups.records import classic_record
 
+INITIAL_DELAY = 0.5
+"""The least that an empty group's first round of joins lasts. Clients count on it to have their topics' metadata before
+they lead. Without it kafka-python assigns nothing, joins again, and can stall for good if a short poll ends meanwhile.
+"""
+
 _MIN_ROUND_MS = 500
 
 
@@ -45,6 +50,7 @@ class ClassicGroup:
         self._leader = ""
         self._invited: dict[str, float] = {}  # Ids handed out and not yet used, with when each lapses.
         self._round_ends_at: float | None = None
+        self._delayed_until: float | None = None
 
     @property
     def is_vacant(self) -> bool:
@@ -118,6 +124,8 @@ class ClassicGroup:
 
     def expire(self, now: float) -> None:
         self._invited = {member_id: at for member_id, at in self._invited.items() if at > now}
+        if self._delayed_until is not None and self._delayed_until <= now:
+            self._delayed_until = None
         round_over = self._round_ends_at is not None and self._round_ends_at <= now
         overdue = [(m, reason) for m in self.members.values() if (reason := self._overdue(m, round_over, now))]
         for member, reason in overdue:
@@ -134,8 +142,7 @@ class ClassicGroup:
     def deadlines(self) -> Iterator[float]:
         yield from self._invited.values()
         yield from (m.expires_at for m in self.members.values() if m.join is None and m.sync is None)
-        if self._round_ends_at is not None:
-            yield self._round_ends_at
+        yield from (at for at in (self._round_ends_at, self._delayed_until) if at is not None)
 
     def topics_of(self, protocols: Mapping[str, bytes]) -> list[str]:
         if self.protocol_type != CONSUMER:
@@ -191,6 +198,8 @@ class ClassicGroup:
         return ticket
 
     def _rebalance(self, now: float) -> None:
+        if self.phase is Phase.EMPTY:
+            self._delayed_until = now + INITIAL_DELAY
         if self.phase is not Phase.JOINING:
             self.phase = Phase.JOINING
             for member in self.members.values():
@@ -205,12 +214,13 @@ class ClassicGroup:
 
     def _finish_joining_if_all_came(self, now: float) -> None:
         everyone = not self._invited and all(member.join is not None for member in self.members.values())
-        if self.phase is Phase.JOINING and (everyone or not self.members):
+        if self.phase is Phase.JOINING and ((everyone and self._delayed_until is None) or not self.members):
             self._finish_joining(now)
 
     def _finish_joining(self, now: float) -> None:
         """A static member that has not joined stays in, and is assigned partitions, until its session ends."""
         present = [member for member in self.members.values() if member.join is not None]
+        self._delayed_until = None
         if not self.members:
             self.phase, self.protocol, self._round_ends_at = Phase.EMPTY, "", None
             return

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skidway.coordinator.groups import Beat, Offset, limits
+from skidway.coordinator.groups.classic import INITIAL_DELAY
 from skidway.coordinator.groups.classic_groups import MAX_MEMBER_BYTES
 from skidway.coordinator.groups.classic_model import Caller, Join, Joined, Phase, Rejected, Why
 from skidway.coordinator.groups.consumer_protocol import assigned_partitions, subscribed_topics, write_subscription
@@ -73,10 +74,16 @@ def coordinator():
     return Coordinator(t=2, u=1)
 
 
+def gather(*members):
+    """A group, led by the first, that waits for its assignment."""
+    for member in members:
+        member.join()
+    members[0].coordinator.advance(INITIAL_DELAY)
+
+
 def form(*members):
     """A stable group, led by the first, in which each member's assignment is its id."""
-    for member in (*members, members[0]):
-        member.join()
+    gather(*members)
     members[0].sync({member.id: member.id.encode() for member in members})
     for member in members[1:]:
         member.sync()
@@ -98,6 +105,37 @@ def pass_time(coordinator, seconds, *alive):
         coordinator.advance(1)
 
 
+@pytest.mark.parametrize("instance", ["", "box"])
+def test_an_empty_group_holds_its_first_joins_for_the_initial_delay_each_time_it_was_empty(coordinator, instance):
+    for _ in range(2):
+        first, second = Member(coordinator, instance), Member(coordinator)
+        assert second.join(id_first=True).reply.generation == -1  # An id is given at once.
+        began = coordinator.now
+        first.join()
+        coordinator.advance(INITIAL_DELAY / 2)
+        second.join()
+        assert (first.joining.reply, second.joining.reply) == (None, None)
+        assert coordinator.shard.next_deadline() == began + INITIAL_DELAY
+        coordinator.advance(INITIAL_DELAY / 2)
+        assert (first.joining.reply.generation, len(first.joining.reply.members)) == (1, 2)
+        assert (first.leave(), second.leave(), coordinator.shard.next_deadline()) == (None, None, None)
+
+
+def test_later_rebalances_are_not_delayed_not_even_under_a_new_coordinator(coordinator):
+    (first,) = form(Member(coordinator))
+    coordinator.fail_over()
+    Member(coordinator).join()
+    assert len(first.join().reply.members) == 2
+
+
+def test_a_member_that_leaves_during_the_initial_delay_leaves_nothing(coordinator):
+    member = Member(coordinator)
+    member.join()
+    member.leave()
+    assert member.joining.reply.why is Why.UNKNOWN_MEMBER
+    assert (coordinator.shard.summaries(), coordinator.shard.next_deadline()) == ([], None)
+
+
 def test_a_member_that_waits_to_join_outlives_its_session_and_one_that_never_joins_is_dropped(coordinator):
     (busy,) = form(Member(coordinator))
     waiting = Member(coordinator)
@@ -113,8 +151,7 @@ def test_a_member_that_waits_to_join_outlives_its_session_and_one_that_never_joi
 @pytest.mark.parametrize(("heartbeats", "seconds"), [(False, SESSION), (True, REBALANCE)])
 def test_a_leader_that_never_syncs_causes_another_rebalance(coordinator, heartbeats, seconds):
     leader, follower = Member(coordinator), Member(coordinator)
-    for member in (leader, follower, leader):
-        member.join()
+    gather(leader, follower)
     held = follower.sync()
     pass_time(coordinator, seconds - 1, *[leader] * heartbeats)
     assert held.reply is None
@@ -125,8 +162,7 @@ def test_a_leader_that_never_syncs_causes_another_rebalance(coordinator, heartbe
 
 def test_a_member_that_never_fetches_its_assignment_is_dropped(coordinator):
     leader, idle = Member(coordinator), Member(coordinator)
-    for member in (leader, idle, leader):
-        member.join()
+    gather(leader, idle)
     leader.sync()
     pass_time(coordinator, REBALANCE, leader, idle)
     assert view(coordinator) == (Phase.JOINING, [leader.id])
@@ -202,7 +238,7 @@ def test_a_crash_after_any_record_recovers_a_whole_generation_or_a_rebalance(coo
     two.leave()
     one.protocols = three.protocols = {"sticky": b""}
     one.join()
-    generations.append({member.id for member in form(one, three)[:2]})
+    generations.append({member.id for member in form(three, one)})
     log, phases = coordinator.log, set()
     for length in range(1, len(log) + 1):
         coordinator.log = log[:length]
@@ -215,7 +251,7 @@ def test_a_crash_after_any_record_recovers_a_whole_generation_or_a_rebalance(coo
 
 def test_what_is_too_large_to_store_or_too_many_is_refused_and_changes_nothing(coordinator, monkeypatch):
     leader, large = Member(coordinator), Member(coordinator)
-    leader.join()
+    gather(leader)
     large.protocols = {"range": bytes(MAX_MEMBER_BYTES + 1)}
     with refused(Code.LIMIT_EXCEEDED, "a subscription has"):
         large.join()
