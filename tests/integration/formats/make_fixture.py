@@ -1,4 +1,4 @@
-"""Writes a small data directory as today's code stores it, and beside it what a client reads from it.
+"""Writes a small data directory with every kind of record and file, and beside it what is read from it.
 
     python -m tests.integration.formats.make_fixture NAME
 
@@ -7,18 +7,31 @@ release must open them all. Nothing in the directory expires, so its age never m
 """
 
 import json
+import shutil
 import sys
 import tarfile
 import tempfile
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from skidway.broker.commands.directory import read_raft
+from skidway.broker.commands.set_voters import set_voters
+from skidway.broker.storage.disk import RealDisk
+from skidway.broker.storage.files import read_checked
+from skidway.broker.storage.layout import DELETED, STATE, find_logs
+from skidway.broker.storage.state import LogState
 from skidway.broker.testing import Cluster
-from skidway.client import Admin, Consumer, Producer
-from tests.integration.formats.fixtures import FIXTURES, observe
+from skidway.client import Admin, Consumer, Producer, Security, TopicExistsError
+from skidway.coordinator.groups.consumer_protocol import write_assignment
+from skidway.coordinator.groups.records import idle_record
+from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
+from tests.integration.formats.fixtures import BROKERS, FIXTURES, SECRET, decipher, observe
+from tests.integration.groups import stubs
+from tests.integration.kafka.member import Member, await_coordinator
+from tests.integration.kafka.wire import Wire
 from tests.waiting import wait_for
 
 _LONG_AGO_MS = 1_000_000_000_000
+_LONGEST_SESSION_MS = 1_800_000
 _FOR_EVER = {"retention.ms": -1, "delete.retention.ms": 2**62}
 
 
@@ -44,16 +57,20 @@ def fill(broker, admin):
         admin.delete_topic("deleted")
         _compacted(broker, admin, producer)
         _trimmed(admin, producer)
+        admin.create_topic("full-disk", config={**_FOR_EVER, "segment.bytes": 1024})
+        for n in range(3):
+            producer.send("full-disk", b"%d" % n * 600, timestamp_ms=_LONG_AGO_MS).result()
 
-    with Consumer(broker.address, ["orders", "profiles"], group="billing", auto_commit=False) as consumer:
-        wait_for(lambda: consumer.poll(timeout=1), "records")
-        consumer.commit()
-    admin.seek_group("audit", "orders", 7)
     admin.create_user("ada", certificate=True)
     admin.grant("ada", "read", topic="orders", group="billing")
+    admin.grant("bob", "write", topic="ord*")
     for n in range(520):  # Raft takes a snapshot every 500 entries.
         admin.alter_topic("empty", config={"flush.ms": 1000 + n})
     admin.create_topic("after-the-snapshot", partitions=3, config=_FOR_EVER)
+    with suppress(TopicExistsError):  # A refusal is stored too.
+        admin.create_topic("orders")
+    admin.delete_user("eve")
+    admin.grant("ada", "admin", cluster=True)
 
 
 def _compacted(broker, admin, producer):
@@ -78,24 +95,128 @@ def _trimmed(admin, producer):
     producer.send("trimmed", b"kept", timestamp_ms=_LONG_AGO_MS).result()
 
 
+def _users_with_secrets(directory):
+    """A secret is sent only over TLS, so these come first, from a secured run on the same directory."""
+    with _Cluster(directory, brokers=1, secure=True) as cluster:
+        files = cluster.credentials_dir
+        security = Security(ca_file=files / "ca.crt", user="admin", secret_file=files / "admin.secret")
+        with Admin(cluster.address, security=security) as admin:
+            for user in ("bob", "eve"):
+                admin.create_user(user, secret=SECRET)
+
+
+def _second_broker(cluster, admin):
+    """It joins, crashes, is drained and is forgotten, all of which stays in Raft's log."""
+    second = cluster.nodes[2]
+    second.start()
+    admin.create_topic("moved", replicas=2, config={**_FOR_EVER, "min.insync.replicas": 2})
+    admin.create_topic("drained", partitions=8, replicas=1, config=_FOR_EVER)
+
+    def in_sync():
+        return len(admin.describe_topic("moved").partitions[0].isr)
+
+    second.kill()
+    wait_for(lambda: in_sync() == 1, "the broker to be fenced")
+    second.start()
+    wait_for(lambda: in_sync() == 2, "the broker to catch up")
+    admin.alter_topic("moved", replicas=1, reset_config=["min.insync.replicas"])
+    wait_for(lambda: not admin.list_moves(), "the move")
+    admin.drain(2, throttle=1_000_000)
+    wait_for(lambda: not admin.list_moves(), "the drain")
+    second.stop()
+    wait_for(lambda: len(admin.describe_cluster().brokers) == 1, "the broker to be forgotten")
+    admin.delete_topic("drained")
+
+
+def _groups(broker, admin):
+    """Returns what the members that stay need in order to carry on."""
+    with Consumer(broker.address, ["orders", "profiles"], group="billing", auto_commit=False) as consumer:
+        wait_for(lambda: consumer.poll(timeout=1), "records")
+        consumer.commit()
+    for group in ("audit", "deleted"):
+        admin.seek_group(group, "orders", 7)
+    admin.delete_group("deleted")
+    with closing(stubs.Stubs(broker.address)) as api:
+        slow = {"session_timeout_ms": _LONGEST_SESSION_MS, "processing_timeout_ms": 86_400_000, "client_name": "app"}
+        away = stubs.Member(api, "static", "orders", instance_id="box", **slow)
+        away.beat()
+        away.beat(leave=True)
+        revoking = stubs.Member(api, "rebalancing", "orders", **slow)
+        revoking.beat()
+        stubs.Member(api, "rebalancing", "orders", **slow).beat()
+    with Wire(broker.kafka_address) as wire:
+        await_coordinator(wire, "classic")
+        classic = Member(wire, "classic", "orders", "box")
+        classic.join(protocols=("range", "sticky"), session_timeout_ms=_LONGEST_SESSION_MS)
+        classic.sync({classic.id: write_assignment({"orders": [0, 1]})})
+        assert classic.commit(3, metadata="a note") == 0
+
+    def counted():
+        key = idle_record("audit", None).key
+        return any(key in path.read_bytes() for path in broker.data_dir.glob(f"logs/{COMMITS_TOPIC}/*/*.log"))
+
+    wait_for(counted, "the idle time to be stored")
+    return {"classic": [classic.id, classic.generation], "rebalancing": [revoking.id, revoking.reply.member_epoch]}
+
+
+def _interrupt_work(directory):
+    """Leaves the files that a crash leaves only if it falls within a step of a few microseconds."""
+    with closing(RealDisk(directory, read_only=True)) as disk:
+        names = {name.topic: name for name in find_logs(disk)[0]}
+        compacted, full = (
+            LogState.decode(names[topic], read_checked(disk, f"{names[topic].directory}/{STATE}"))
+            for topic in ("profiles", "full-disk")
+        )
+    # A compaction that is committed, but whose segment does not have its final name yet.
+    (directory / compacted.segments[0].final_path).rename(directory / compacted.segments[0].staged_path)
+    # Retention on a full disk.
+    log = directory / full.name.directory
+    (directory / full.segments[0].path).unlink()
+    (log / f"{full.segments[1].base_offset:020}.{full.cuts}.start").touch()
+    shutil.copytree(log, log.with_name(f"{'0' * 32}-0-0{DELETED}"))
+    for leftover in ("state.next", "state.tmp", "99.trash", f"{0:020}.99.swap", f"{0:020}.99.swap.idx"):
+        (log / leftover).write_bytes(b"unfinished")
+
+
 def _anonymous(entry):
     if entry.name.endswith("raft.reserve"):  # Only blank space, which a start sets aside again.
         return None
     return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
 
+class _Cluster(Cluster):
+    def _broker(self, settings):
+        return super()._broker(settings | {"rack": f"rack-{settings['node-id']}", "commit-retention": "200s"})
+
+
 def main(name):
     FIXTURES.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        with Cluster(Path(scratch), brokers=1) as cluster, Admin(cluster.address) as admin:
-            broker = cluster.nodes[1]
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
+        _users_with_secrets(scratch)
+        cluster = _Cluster(scratch, brokers=2)
+        broker = cluster.nodes[1]
+        with ExitStack() as stack, Admin(broker.address) as admin:
+            stack.push(cluster)  # Entering it would start the second broker too.
+            broker.start()
             fill(broker, admin)
+            _second_broker(cluster, admin)
+            members = _groups(broker, admin)
+            with Producer(broker.address) as producer:
+                producer.send("trimmed", b"after the last state", timestamp_ms=_LONG_AGO_MS).result()
+            broker.kill()
+            _interrupt_work(broker.data_dir)
+            shutil.copytree(broker.data_dir, scratch / "crashed")
+            broker.start()
             seen = observe(broker.address)
-        raft = read_raft(broker.data_dir)
-        assert raft.snapshot and raft.entries
+        assert seen["topics"]["full-disk"]["partitions"][0]["start"] > 0
+        shutil.copytree(broker.data_dir, scratch / "stopped")
+        set_voters(voters="1@a:1,2@b:1,3@c:1", data_dir=shutil.copytree(broker.data_dir, scratch / "seeded"))
         with tarfile.open(FIXTURES / f"{name}.tar.gz", "x:gz") as archive:
-            archive.add(broker.data_dir, "node-1", filter=_anonymous)
-    (FIXTURES / f"{name}.json").write_text(json.dumps(seen, indent=1) + "\n")
+            for state in BROKERS:
+                archive.add(scratch / state, state, filter=_anonymous)
+        described = {"seen": seen, "unseen": decipher(broker.data_dir), "members": members}
+    (FIXTURES / f"{name}.json").write_text(json.dumps(described, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,8 @@ from skidway.broker.commands.dump import dump
 from skidway.broker.testing import Cluster
 from skidway.client.cli.app import run
 from tests.integration.broker.serving import SKIDWAY, clean_environment
-from tests.integration.formats.fixtures import FIXTURES, contents, unpack
+from tests.integration.formats import fixtures
+from tests.integration.formats.fixtures import contents, unpack
 from tests.integration.formats.test_formats import LATER, NEWER
 
 
@@ -44,7 +45,7 @@ def offsets(lines):
 
 
 def test_a_sound_directory_is_described_and_left_as_it_was(directory, dumped):
-    expected, before = json.loads((FIXTURES / "format-1.json").read_text()), contents(directory)
+    expected, before = fixtures.expected()["seen"], contents(directory)
     done = subprocess.run([SKIDWAY, "dump", directory], capture_output=True, text=True, env=clean_environment())
     assert (done.returncode, done.stderr) == (0, "")
     assert f"Node 1 of cluster {expected['cluster_id']}" in done.stdout and "found no damage" in done.stdout

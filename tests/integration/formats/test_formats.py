@@ -7,35 +7,162 @@ import zlib
 from contextlib import closing
 
 import pytest
+from google.protobuf.message import Message
 
+from skidway.broker.commands.directory import read_raft
 from skidway.broker.storage.files import envelop
 from skidway.broker.testing import Cluster
 from skidway.broker.testing._ports import reserve_port
-from skidway.client import Producer
+from skidway.client import Admin, AuthenticationError, Producer, Security
+from skidway.coordinator.groups.consumer_protocol import assigned_partitions
+from skidway.coordinator.metadata.scram import derive
 from skidway.coordinator.raft.sqlite_store import _checksum
+from skidway.internal.v1 import group_state_pb2 as groups
 from skidway.internal.v1.metadata_pb2 import Change
+from skidway.v1 import admin_pb2
 from tests.integration.broker.serving import refusal
-from tests.integration.formats.fixtures import FIXTURES, NAMES, contents, observe, unpack
+from tests.integration.formats.fixtures import (
+    BROKERS,
+    NAMES,
+    SECRET,
+    contents,
+    decipher,
+    expected,
+    group_records,
+    images,
+    observe,
+    unpack,
+)
+from tests.integration.groups import stubs
+from tests.integration.kafka.member import Member, await_coordinator, fetch_commits
+from tests.integration.kafka.wire import Wire
 
 LATER = 1000
+LASTING = [
+    *("identity", "clean-stop", "checkpoint", "raft/raft.db", "raft/raft.mark", "raft.one-voter"),
+    *(f"logs/*/*/{name}" for name in ("state", "*.log", "*.idx", "*.start")),
+]
+UNFINISHED = [
+    *("seed", "logs/*/*.deleted"),
+    *(f"logs/*/*/*.{end}" for end in ("tmp", "next", "swap", "swap.idx", "trash")),
+]
+GROUP_VALUES = {
+    "commit": groups.StoredCommit,
+    "member": groups.StoredMember,
+    "classic_member": groups.StoredClassicMember,
+    "idleness": groups.StoredIdleness,
+    "probe": None,
+}
 
 
-@pytest.mark.parametrize("name", sorted({"format-1", *NAMES}))
-def test_a_stored_directory_opens_whole_and_carries_on(tmp_path, name):
-    unpack(tmp_path, name)
-    expected = json.loads((FIXTURES / f"{name}.json").read_text())
-    with Cluster(tmp_path, brokers=1) as cluster:
+every_fixture = pytest.mark.parametrize("name", sorted({"format-1", *NAMES}))
+
+
+@every_fixture
+@pytest.mark.parametrize("state", BROKERS)
+def test_a_stored_directory_opens_whole_and_carries_on(tmp_path, name, state):
+    unpack(tmp_path, name, state)
+    seen = expected(name)["seen"]
+    with Cluster(tmp_path, brokers=BROKERS[state]) as cluster:
         broker = cluster.nodes[1]
-        assert observe(broker.address) == expected
+        assert observe(broker.address) == seen
         cluster.kill()
         cluster.start()
-        assert observe(broker.address) == expected
+        assert observe(broker.address) == seen
         with Producer(broker.address) as producer:
-            for topic, described in expected["topics"].items():
+            for topic, described in seen["topics"].items():
                 receipt = producer.send(topic, b"new", key=b"new", partition=0).result()
                 assert receipt.offset == described["partitions"][0]["end"]
     assert {json.loads(line)["level"] for line in broker.log().splitlines()}.isdisjoint({"error", "critical"})
     assert "repair" not in broker.log() and "rebuilding" not in broker.log()
+    assert [path for pattern in UNFINISHED for path in broker.data_dir.glob(pattern)] == []
+
+
+@every_fixture
+def test_what_no_client_can_read_is_understood_as_it_was(tmp_path, name):
+    assert decipher(unpack(tmp_path, name)) == expected(name)["unseen"]
+
+
+@every_fixture
+def test_stored_members_carry_on_where_they_were(tmp_path, name):
+    unpack(tmp_path, name)
+    members = expected(name)["members"]
+    with Cluster(tmp_path, brokers=1) as cluster:
+        with Wire(cluster.kafka_address) as wire:
+            await_coordinator(wire, "classic")
+            classic = Member(wire, "classic", "orders", "box")
+            classic.id, classic.generation = members["classic"]
+            error, assignment = classic.sync()
+            assert (error, assigned_partitions(assignment)) == (0, [("orders", 0), ("orders", 1)])
+            assert fetch_commits(wire, "classic") == (0, [("orders", 0, 3, 0, "a note", 0)])
+            group = wire.call("DescribeGroups", 4, groups=["classic"]).groups[0]
+            assert (group.protocol_data, group.members[0].client_host) == ("range", "/127.0.0.1")
+        with closing(stubs.Stubs(cluster.address)) as api:
+            revoking = stubs.Member(api, "rebalancing", "orders")
+            revoking.id, revoking.reply.member_epoch = members["rebalancing"]
+            assert len(revoking.beat()) == 1
+            assert api.describe("rebalancing").group.state == admin_pb2.GROUP_STATE_REBALANCING
+            revoking.beat()
+            assert api.describe("rebalancing").group.state == admin_pb2.GROUP_STATE_STABLE
+
+
+@every_fixture
+def test_a_stored_secret_still_logs_in_and_permissions_still_hold(tmp_path, name):
+    verifiers = images(unpack(tmp_path, name))[-1].users["bob"].verifiers
+    assert [v.hash for v in verifiers] == ["sha256", "sha512"]
+    assert all(v == derive(v.hash, SECRET.encode(), v.salt, v.iterations) for v in verifiers)
+    with Cluster(tmp_path, brokers=1, secure=True) as cluster:
+
+        def topics_of(user, secret):
+            security = Security(ca_file=cluster.credentials_dir / "ca.crt", user=user, secret=secret)
+            with Admin(cluster.address, security=security) as admin:
+                return [topic.name for topic in admin.list_topics()]
+
+        assert topics_of("bob", SECRET) == ["orders"]
+        for user, secret in [("bob", "another secret"), ("eve", SECRET)]:
+            with pytest.raises(AuthenticationError):
+                topics_of(user, secret)
+
+
+def test_the_fixtures_hold_every_kind_of_file(tmp_path):
+    directories = [unpack(tmp_path / name / state, name, state) for name in NAMES for state in BROKERS]
+    patterns = [*LASTING, *UNFINISHED]
+    assert [pattern for pattern in patterns if not any(any(d.glob(pattern)) for d in directories)] == []
+
+
+def test_the_fixtures_hold_every_stored_field(tmp_path):
+    """After adding one, have `make_fixture` store it, and make another fixture."""
+    stored = []
+    for name in NAMES:
+        directory = unpack(tmp_path / name, name)
+        raft = read_raft(directory)
+        stored += map(Change.FromString, [raft.snapshot.data, *(e.payload for e in raft.entries if e.payload)])
+        for key, value in group_records(directory):
+            stored.append(groups.GroupKey.FromString(key[1:]))
+            if value and (kind := GROUP_VALUES[stored[-1].WhichOneof("kind")]):
+                stored.append(kind.FromString(value[1:]))
+    kinds = [Change, groups.GroupKey, *filter(None, GROUP_VALUES.values())]
+    declared = {field for kind in kinds for field in declared_fields(kind.DESCRIPTOR)}
+    assert declared - {field for message in stored for field in filled_fields(message)} == set()
+
+
+def is_nested(field):
+    return field.message_type is not None and not field.message_type.GetOptions().map_entry
+
+
+def declared_fields(descriptor):
+    for field in descriptor.fields:
+        yield field.full_name
+        if is_nested(field):
+            yield from declared_fields(field.message_type)
+
+
+def filled_fields(message):
+    for field, value in message.ListFields():
+        yield field.full_name
+        if is_nested(field):
+            for inner in [value] if isinstance(value, Message) else value:
+                yield from filled_fields(inner)
 
 
 def checked_file(pattern):
