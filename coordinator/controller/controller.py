@@ -99,7 +99,7 @@ class Controller:
         if broker is None:
             return image
         if broker.state is BrokerState.FENCED:
-            if session is None or refusing or silent or session.status.stopping:
+            if session is None or session.ended or refusing or silent or session.status.stopping:
                 return image
             informed = session.status.version >= broker.epoch and self._node_id in session.status.hears
             return brokers.unfence(image, broker) if informed else image

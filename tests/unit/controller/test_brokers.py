@@ -42,6 +42,14 @@ def test_a_broker_goes_live_only_once_it_has_seen_its_own_registration():
     assert office.live == [1, 2, 3]
 
 
+def test_a_dead_process_does_not_go_live_when_its_successor_opens_the_port():
+    office = Office()
+    office.kill(2)
+    office.sessions.connected(2)
+    office.settle()
+    assert office.live == [1, 3]
+
+
 def test_a_dead_process_cannot_take_its_node_id_back_with_a_late_heartbeat():
     office = Office()
     old = office.running[2]["incarnation"], office.image.brokers[2].epoch
