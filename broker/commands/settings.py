@@ -6,6 +6,7 @@ import difflib
 import re
 import socket
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,7 +59,7 @@ def from_toml(text: str, path: Path) -> dict[str, str]:
     try:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise NodeError(f'{path} is not valid TOML: {error}. Text needs quotes: listen = "127.0.0.1:7400"') from None
+        raise NodeError(f"{path} is not valid TOML: {error}. {_toml_remedy(text, str(error))}") from None
     found: dict[str, str] = {}
     for key, value in table.items():
         name = re.sub(r"[_ ]", "-", key.strip().lower())
@@ -72,6 +73,17 @@ def from_toml(text: str, path: Path) -> dict[str, str]:
             raise NodeError(f"{path} gives {key} several values: give it one")
         found[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
     return found
+
+
+def _toml_remedy(text: str, error: str) -> str:
+    """What is pasted from a page brings characters that look right."""
+    if place := re.search(r"line ([0-9]+), column ([0-9]+)", error):
+        rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
+        if rest.startswith("```"):
+            return "That is a code fence: remove the line"
+        if rest and not rest[0].isascii() and not rest[0].isalnum():
+            return f"It has a {unicodedata.name(rest[0], ascii(rest[0])).lower()} there: type the line again in ASCII"
+    return 'Text needs quotes: listen = "127.0.0.1:7400"'
 
 
 def resolve(values: Mapping[str, str]) -> Settings:

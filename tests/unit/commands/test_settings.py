@@ -56,7 +56,15 @@ def test_the_file_takes_names_in_any_style_and_voters_as_a_list():
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("\nlisten = a:1", "line 2"), ("lisen = 'a:1'", "did you mean listen"), ("node-id=1\nnode_id=2", "twice")],
+    [
+        ("\nlisten = a:1", "line 2"),
+        ("lisen = 'a:1'", "did you mean listen"),
+        ("node-id=1\nnode_id=2", "twice"),
+        ("node-id =\u00a02", "no-break space"),
+        ("rack = \u201ca\u201d", "left double quotation mark"),
+        ("```toml\n", "code fence"),
+        ("rack =", "needs quotes"),
+    ],
 )
 def test_a_bad_file_is_refused_with_the_cause(text, words):
     with pytest.raises(NodeError, match=words):
