@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 import re
 import socket
 import tomllib
@@ -72,6 +73,12 @@ def from_toml(text: str, path: Path) -> dict[str, str]:
         if isinstance(value, dict) or (isinstance(value, list) and name != "voters"):
             raise NodeError(f"{path} gives {key} several values: give it one")
         found[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        try:
+            os.fsencode(found[name])
+        except UnicodeEncodeError as error:
+            raise NodeError(
+                f"{path} gives {key} a character that this locale's {error.encoding} lacks: set PYTHONUTF8=1"
+            ) from None
     return found
 
 

@@ -34,10 +34,14 @@ def running(*arguments, log, **environment):
             process.kill()
 
 
-def refusal(*arguments):
+def refusal(*arguments, **environment):
     """The last line on stderr of a command that must fail by itself, without a traceback."""
     done = subprocess.run(
-        [SKIDWAY, *map(str, arguments)], capture_output=True, text=True, timeout=60, env=clean_environment()
+        [SKIDWAY, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=60,
+        env=clean_environment(**environment),
     )
     assert done.returncode in (1, 2), done.stderr
     assert "Traceback" not in done.stderr, done.stderr

@@ -48,6 +48,13 @@ def test_flags_beat_variables_beat_the_file_and_the_log_is_json(tmp_path, free_a
     assert [json.loads(line)["event"] for line in log.read_text().splitlines()][-1] == "stopped"
 
 
+def test_a_path_that_the_locale_cannot_spell_is_refused_with_the_remedy(tmp_path):
+    config = tmp_path / "skidway.toml"
+    config.write_text(f'data-dir = "{tmp_path}/données"', encoding="utf-8")
+    said = refusal("serve", "--config", config, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert "data-dir" in said and "set PYTHONUTF8=1" in said
+
+
 def test_with_a_commit_retention_an_idle_group_expires_and_one_with_a_member_does_not(tmp_path, free_address):
     address, log = free_address(), tmp_path / "log"
     arguments = ("serve", "--data-dir", tmp_path / "data", "--listen", address)
