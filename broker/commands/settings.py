@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import os
 import re
 import socket
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,8 @@ from skidway.broker.config import Address, NodeConfig, NodeError, check_node_id,
 from skidway.broker.kafka_api.extra import missing_extra
 from skidway.broker.security.config import NAMES as SECURITY_NAMES
 from skidway.broker.security.config import SecurityConfig, resolve_security
+from skidway.client.cli.errors import UsageError
+from skidway.client.cli.units import parse_duration
 
 NAMES = (
     "data-dir",
@@ -23,6 +27,7 @@ NAMES = (
     "voters",
     "rack",
     "auto-create-topics",
+    "commit-retention",
     "http-listen",
     "kafka-listen",
     "kafka-advertise",
@@ -55,7 +60,7 @@ def from_toml(text: str, path: Path) -> dict[str, str]:
     try:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise NodeError(f'{path} is not valid TOML: {error}. Text needs quotes: listen = "127.0.0.1:7400"') from None
+        raise NodeError(f"{path} is not valid TOML: {error}. {_toml_remedy(text, str(error))}") from None
     found: dict[str, str] = {}
     for key, value in table.items():
         name = re.sub(r"[_ ]", "-", key.strip().lower())
@@ -68,7 +73,24 @@ def from_toml(text: str, path: Path) -> dict[str, str]:
         if isinstance(value, dict) or (isinstance(value, list) and name != "voters"):
             raise NodeError(f"{path} gives {key} several values: give it one")
         found[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        try:
+            os.fsencode(found[name])
+        except UnicodeEncodeError as error:
+            raise NodeError(
+                f"{path} gives {key} a character that this locale's {error.encoding} lacks: set PYTHONUTF8=1"
+            ) from None
     return found
+
+
+def _toml_remedy(text: str, error: str) -> str:
+    """What is pasted from a page brings characters that look right."""
+    if place := re.search(r"line ([0-9]+), column ([0-9]+)", error):
+        rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
+        if rest.startswith("```"):
+            return "That is a code fence: remove the line"
+        if rest and not rest[0].isascii() and not rest[0].isalnum():
+            return f"It has a {unicodedata.name(rest[0], ascii(rest[0])).lower()} there: type the line again in ASCII"
+    return 'Text needs quotes: listen = "127.0.0.1:7400"'
 
 
 def resolve(values: Mapping[str, str]) -> Settings:
@@ -105,6 +127,7 @@ def resolve(values: Mapping[str, str]) -> Settings:
         auto_create_topics=_switch(values, "auto-create-topics"),
         kafka_advertise=kafka_advertise,
         rack=_rack(values.get("rack", "")),
+        commit_retention=_commit_retention(values.get("commit-retention", "off")),
     )
     peer_address = voters.get(node_id, str(advertise)) if voters else None
     secured = resolve_security(values, peer_address, _switch(values, "auth"), _switch(values, "insecure"))
@@ -137,6 +160,22 @@ def _rack(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9._/-]{0,100}", text.strip()):
         raise NodeError(f"--rack is {text!r}: use up to 100 of the characters a-z A-Z 0-9 . _ - /")
     return text.strip()
+
+
+def _commit_retention(text: str) -> float | None:
+    if text.strip().lower() in ("off", "false", "forever", "-1"):
+        return None
+    remedy = "give a time of 1s or more with its unit, such as 7d, or `off` to keep commits"
+    # Kafka's setting is in minutes and a topic's in milliseconds, and a wrong guess would delete commits.
+    if not re.search(r"[A-Za-z]", text):
+        raise NodeError(f"--commit-retention is {text!r}, which has no unit: {remedy}")
+    try:
+        seconds = parse_duration(text)
+    except UsageError as error:
+        raise NodeError(f"--commit-retention: {error}") from None
+    if seconds < 1:
+        raise NodeError(f"--commit-retention is {text!r}: {remedy}")
+    return seconds
 
 
 def _node_id(text: str) -> int:

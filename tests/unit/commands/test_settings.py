@@ -13,6 +13,11 @@ def test_a_lone_node_needs_no_settings():
     assert (node.node_id, node.voters, node.auto_create_topics) == (1, {1: "127.0.0.1:7400"}, False)
 
 
+def test_commits_are_kept_unless_a_retention_is_given():
+    settings = [{}, {"commit-retention": "off"}, from_toml('commit_retention = "7 days"', Path("f"))]
+    assert [resolve(values).node.commit_retention for values in settings] == [None, None, 7 * 86400]
+
+
 def test_a_voter_advertises_its_entry_and_another_node_its_listener():
     assert resolve({"voters": VOTERS, "node-id": "2"}).node.advertise == "b:7400"
     assert resolve({"voters": VOTERS, "node-id": "4", "listen": "[::1]:9"}).node.advertise == "[::1]:9"
@@ -33,6 +38,9 @@ def test_a_voter_advertises_its_entry_and_another_node_its_listener():
         ({"node-id": "one"}, "whole number"),
         ({"node-id": "-1"}, "from 0"),
         ({"auto-create-topics": "maybe"}, "true or false"),
+        ({"commit-retention": "10080"}, "no unit"),
+        ({"commit-retention": "0s"}, "1s or more"),
+        ({"commit-retention": "soon"}, "commit-retention: 'soon' is not a duration"),
         ({"log-level": "loud"}, "debug, info"),
     ],
 )
@@ -48,7 +56,15 @@ def test_the_file_takes_names_in_any_style_and_voters_as_a_list():
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("\nlisten = a:1", "line 2"), ("lisen = 'a:1'", "did you mean listen"), ("node-id=1\nnode_id=2", "twice")],
+    [
+        ("\nlisten = a:1", "line 2"),
+        ("lisen = 'a:1'", "did you mean listen"),
+        ("node-id=1\nnode_id=2", "twice"),
+        ("node-id =\u00a02", "no-break space"),
+        ("rack = \u201ca\u201d", "left double quotation mark"),
+        ("```toml\n", "code fence"),
+        ("rack =", "needs quotes"),
+    ],
 )
 def test_a_bad_file_is_refused_with_the_cause(text, words):
     with pytest.raises(NodeError, match=words):
