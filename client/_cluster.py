@@ -16,15 +16,13 @@ from google.protobuf.message import Message
 from skidway.client._credentials import Credentials, speaks_tls
 from skidway.client._errors import AuthenticationError, ClosedError, SkidwayError, UnavailableError, from_fault
 from skidway.client._link import Link, Lost, Reply, Untrusted
+from skidway.client._pace import PATIENCE, RETRY_PAUSE, Pace
 from skidway.client._tasks import Signal, spawn
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.errors import Code, Fault
 
-RETRY_PAUSE = 0.05
-# How long to wait for one broker before also trying the next.
-_PATIENCE = 0.25
-# How long a broker may ignore a question before a call that it holds is taken elsewhere.
-_SILENCE = 1.0
+# How many times the usual patience a broker may ignore a question before a call that it holds is taken elsewhere.
+_SILENCE = 4
 _ASK_TIMEOUT = 5.0
 _REFRESH_INTERVAL = 3.0
 _LONGEST_BACKOFF = 2.0
@@ -50,11 +48,11 @@ class _Endpoint:
     failures: int = 0
     fault: Fault | None = None
 
-    def slow(self, now: float, patience: float = _PATIENCE) -> bool:
+    def slow(self, now: float, patience: float) -> bool:
         return bool(self.asking) and now - self.asking[0] >= patience
 
-    def due(self, now: float) -> bool:
-        backoff = min(_LONGEST_BACKOFF, RETRY_PAUSE * 2 ** min(self.failures, 10))
+    def due(self, now: float, pause: float) -> bool:
+        backoff = max(pause, min(_LONGEST_BACKOFF, RETRY_PAUSE * 2 ** min(self.failures, 10)))
         return not self.asking and now - self.asked_at >= backoff
 
 
@@ -70,6 +68,7 @@ class Cluster:
         self._addresses: dict[int, str] = {}
         self._cluster_id = ""
         self._version = -1
+        self._pace = Pace()
         self._ever_answered = False
         self._closed = False
         self._stale = False
@@ -123,7 +122,7 @@ class Cluster:
             self._stale = False
             request = pb.MetadataRequest(topics=list(self.topics))
             answer = await self._ask_around(request, time.monotonic() + _ASK_TIMEOUT)
-            await asyncio.sleep(RETRY_PAUSE if answer else _PATIENCE)
+            await asyncio.sleep(self._pace.pause if answer else self._pace.patience)
 
     def _absorb(self, reply: pb.MetadataResponse) -> None:
         self._version = reply.version
@@ -153,11 +152,12 @@ class Cluster:
                 if now - endpoint.asked_at >= _REFRESH_INTERVAL:
                     self.check(link)
             else:
-                if endpoint.due(now):
+                if endpoint.due(now, RETRY_PAUSE):
                     self._start_asking(address, pb.MetadataRequest())
-                if not endpoint.failures and not endpoint.slow(now):
+                if not endpoint.failures and not endpoint.slow(now, self._pace.patience):
                     return None
-        links = [e.link for e in self._endpoints.values() if e.link is not None and e.link.trusted and not e.slow(now)]
+        prompt = (e for e in self._endpoints.values() if not e.slow(now, self._pace.patience))
+        links = [e.link for e in prompt if e.link is not None and e.link.trusted]
         if not links:
             self.refresh_soon()
             return None
@@ -166,7 +166,7 @@ class Cluster:
     def check(self, link: Link) -> None:
         """Asks who is at the other end of a link that is slow or gave a surprising answer."""
         endpoint = self._endpoints.get(link.address)
-        if endpoint is not None and endpoint.link is link and endpoint.due(time.monotonic()):
+        if endpoint is not None and endpoint.link is link and endpoint.due(time.monotonic(), self._pace.pause):
             self._start_asking(link.address, pb.MetadataRequest())
 
     def report(self, link: Link, fault: Fault) -> None:
@@ -185,7 +185,7 @@ class Cluster:
         return "; ".join(
             f"{address}: no answer" if endpoint.fault is None else endpoint.fault.message
             for address, endpoint in self._endpoints.items()
-            if endpoint.fault is not None or endpoint.slow(now)
+            if endpoint.fault is not None or endpoint.slow(now, self._pace.patience)
         )
 
     def refusal(self) -> Fault | None:
@@ -238,6 +238,7 @@ class Cluster:
             self._ever_answered = True
             link.node_id, link.answered_at = reply.node_id, time.monotonic()
             endpoint.failures, endpoint.fault = 0, None
+            self._pace.answered_in(link.answered_at - at)
             if reply.version < self._version:
                 return None
             self._absorb(reply)
@@ -266,7 +267,7 @@ class Cluster:
             # Taking turns keeps a broker that is cut off from its cluster from hiding news for ever.
             endpoint = self._endpoints[address]
             failing = endpoint.failures > 0 and now - endpoint.asked_at < _LONGEST_BACKOFF
-            return endpoint.slow(now), failing, endpoint.asked_at if self.topics else 0.0
+            return endpoint.slow(now, self._pace.patience), failing, endpoint.asked_at if self.topics else 0.0
 
         untried = sorted(self._endpoints, key=preference)
         pending: set[asyncio.Task[_Answer | None]] = set()
@@ -274,7 +275,9 @@ class Cluster:
             if untried and (address := untried.pop(0)) in self._endpoints:
                 pending.add(self._start_asking(address, request))
             if pending:
-                done, pending = await asyncio.wait(pending, timeout=min(left, _PATIENCE), return_when="FIRST_COMPLETED")
+                done, pending = await asyncio.wait(
+                    pending, timeout=min(left, self._pace.patience), return_when="FIRST_COMPLETED"
+                )
                 for task in done:
                     if (answer := task.result()) is not None:
                         return answer
@@ -300,7 +303,7 @@ class Cluster:
                 if not self._ever_answered:
                     advice = "Check the address, or start a broker with `skidway dev`."
                 raise UnavailableError(f"No broker answered in {waited:.1f} s ({trouble}). {advice}")
-            await asyncio.sleep(min(_PATIENCE, RETRY_PAUSE + waited / 10))
+            await asyncio.sleep(min(PATIENCE, RETRY_PAUSE + waited / 10))
         return answer
 
     def _require_open(self) -> None:
@@ -336,7 +339,7 @@ class Cluster:
             if not fault.code.retriable:
                 raise from_fault(fault, outcome_unknown=unknown)
             waited = time.monotonic() - started
-            pause = min(_PATIENCE, RETRY_PAUSE + waited / 10)
+            pause = min(PATIENCE, RETRY_PAUSE + waited / 10)
             if waited + 2 * pause >= timeout:
                 cause = fault.message if isinstance(fault, Lost) else f"{link.address}: {fault}"
                 outcome = " It may still take effect." if unknown else ""
@@ -350,7 +353,12 @@ class Cluster:
         now = time.monotonic()
         for endpoint in self._endpoints.values():
             link = endpoint.link
-            if link is not None and link.trusted and not endpoint.slow(now) and now - link.answered_at < _ASK_TIMEOUT:
+            if (
+                link is not None
+                and link.trusted
+                and not endpoint.slow(now, self._pace.patience)
+                and now - link.answered_at < _ASK_TIMEOUT
+            ):
                 return link
         return None
 
@@ -365,15 +373,19 @@ class Cluster:
         """Gives the call all the time there is, unless its broker falls silent while another answers."""
         call = spawn(link.call(request, reply, max(timeout, 0.001)))
         try:
-            while not (await asyncio.wait([call], timeout=wait + 2 * _PATIENCE))[0]:
+            while not (await asyncio.wait([call], timeout=wait + 2 * self._pace.patience))[0]:
                 wait = 0.0
                 endpoint = self._endpoints.get(link.address)
-                if endpoint is None or endpoint.link is not link or endpoint.slow(time.monotonic(), _SILENCE):
+                if (
+                    endpoint is None
+                    or endpoint.link is not link
+                    or endpoint.slow(time.monotonic(), _SILENCE * self._pace.patience)
+                ):
                     other = self._recent_link()
                     if other is not None and other is not link:
                         raise Lost(link.address, "no answer", silent=True)
                     if self._someone_is_free():
-                        spawn(self._ask_around(pb.MetadataRequest(), time.monotonic() + 2 * _PATIENCE))
+                        spawn(self._ask_around(pb.MetadataRequest(), time.monotonic() + 2 * self._pace.patience))
                 self.check(link)
             answer = call.result()
             link.answered_at = time.monotonic()

@@ -14,7 +14,7 @@ from collections import deque
 from typing import NamedTuple
 
 from skidway.client import _runtime
-from skidway.client._cluster import RETRY_PAUSE, Cluster, Route
+from skidway.client._cluster import Cluster, Route
 from skidway.client._errors import (
     OffsetOutOfRangeError,
     RecordsDeletedError,
@@ -23,12 +23,15 @@ from skidway.client._errors import (
     from_fault,
 )
 from skidway.client._link import Lost, Stream
+from skidway.client._pace import RETRY_PAUSE
 from skidway.client._slots import Chunk, Options, Slot, Slots
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.batch import CODEC_MASK, iter_batches
 from skidway.wire.errors import Code, Fault
 
 _TICK = 0.25
+# A fetch that the first byte ends loses nothing by a longer wait. It is still overdue before a frozen leader is fenced.
+_IDLE_WAIT = 2.0
 _OVERDUE = 0.5
 _GIVE_UP = 10.0
 _CHUNK_BYTES = 64 * 1024
@@ -126,7 +129,7 @@ class Fetcher:
             on_reply, on_end = functools.partial(self._on_reply, feed_id), functools.partial(self._on_end, feed_id)
             stream = Stream(route.link, pb.FetchStreamRequest, pb.FetchStreamResponse, on_reply, on_end)
             feed = self._feeds[feed_id] = _Feed(stream, deque())
-        wait = options.max_wait
+        wait = options.max_wait if options.min_bytes > 1 or options.to_end else max(options.max_wait, _IDLE_WAIT)
         if feed.requests:
             # A second request ends the wait of the first, after which all are asked for together.
             asking = {(asked.slot, asked.generation) for asked in feed.requests[0][1]}

@@ -16,9 +16,10 @@ import uuid
 from collections.abc import Callable, Iterable
 
 from skidway.client import _runtime
-from skidway.client._cluster import RETRY_PAUSE, Cluster
+from skidway.client._cluster import Cluster
 from skidway.client._errors import FencedError, SkidwayError, UnavailableError, from_fault
 from skidway.client._fetcher import report_stall
+from skidway.client._pace import RETRY_PAUSE
 from skidway.client._slots import Options, Slot, Slots
 from skidway.client._tasks import Signal, spawn
 from skidway.v1 import group_pb2 as pb

@@ -31,15 +31,16 @@ from skidway.client._errors import (
 from skidway.client._facade import RunOnIoThread, by_awaiting
 from skidway.client._member import Member
 from skidway.client._session import Session
-from skidway.client._slots import Options, Slot, Slots
+from skidway.client._slots import Chunk, Options, Slot, Slots
 from skidway.client._types import TopicPartition
 from skidway.wire.errors import Fault
-from skidway.wire.records import Record, decode_records
+from skidway.wire.records import Decoder, Record
 
 Callback = Callable[[list[TopicPartition]], object] | None
 Partitions = Iterable[tuple[str, int]] | None
 
 _POLL_BYTES = 4 * 1024 * 1024
+_DECODED_RECORDS = 1000
 _OPEN_PATIENCE = 3.0  # Longer than it takes to find that no broker is there, so that the first poll can say so.
 _LONGEST_SLEEP = 5.0
 _HURRIED_TIMEOUT = 3.0
@@ -195,7 +196,7 @@ class Reader:
             if slot.decoded:
                 return slot
             if (chunk := slots.take_chunk(slot)) is not None:
-                self._decode(slot, chunk.batches, chunk.next_offset)
+                self._decode(slot, chunk)
             elif slot.error is not None:
                 if not may_raise:
                     return None
@@ -203,10 +204,15 @@ class Reader:
                 raise fresh(slot.error)
         return None
 
-    def _decode(self, slot: Slot, batches: bytes, next_offset: int) -> None:
-        position = slot.position or 0
+    def _decode(self, slot: Slot, chunk: Chunk) -> None:
+        position, generation, next_offset = slot.position or 0, slot.generation, chunk.next_offset
         try:
-            records = decode_records(batches, *slot.name, position)
+            decoder = chunk.begun or Decoder(chunk.batches, *slot.name, position)
+            consumed = decoder.consumed
+            records = decoder.take(_DECODED_RECORDS)
+            if len(records) == _DECODED_RECORDS and records[-1].offset + 1 < min(next_offset, slot.end):
+                self._slots.put_back(slot, generation, Chunk(b"", next_offset, decoder))
+                next_offset = records[-1].offset + 1
         except BaseException as error:  # Ctrl-C too: the chunk has been taken, so it must be fetched again.
             with self._slots.lock:
                 self._slots.move(slot, position)
@@ -219,7 +225,7 @@ class Reader:
         if next_offset > slot.end:
             records = [record for record in records if record.offset < slot.end]
             next_offset = max(position, int(slot.end))
-        slot.decoded_until, slot.decoded_bytes = next_offset, len(batches)
+        slot.decoded_until, slot.decoded_bytes = next_offset, decoder.consumed - consumed
         slot.decoded += records
         if not records:
             slot.position = next_offset

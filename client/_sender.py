@@ -17,9 +17,10 @@ from typing import Any
 from skidway.client import _runtime
 from skidway.client._accumulator import Accumulator, Table
 from skidway.client._batch import Batch
-from skidway.client._cluster import RETRY_PAUSE, Cluster, Route
+from skidway.client._cluster import Cluster, Route
 from skidway.client._errors import BufferFullError, PermissionDeniedError, SkidwayError, from_fault
 from skidway.client._lane import Lane
+from skidway.client._pace import RETRY_PAUSE
 from skidway.client._requests import Request, Requests
 from skidway.client._settings import Settings
 from skidway.client._tasks import Signal, spawn
@@ -51,7 +52,7 @@ class Sender:
         self._errands: dict[str, asyncio.Task[None]] = {}
         self._progress = Signal()
         self._last_expiry: SkidwayError | None = None
-        self._hurrying = 0
+        self._hurrying = self._overtaking = 0
         self._watched_at = 0.0
         self._timer: asyncio.Handle | None = None
         self._scheduled = False
@@ -72,7 +73,7 @@ class Sender:
         """Raises if room comes only from records timing out, as the caller would otherwise go on losing them."""
         deadline = time.monotonic() + self._settings.timeout + 2 * _TICK
         expiry = self._last_expiry
-        with self.hurry():
+        with self.hurry(overtake=False):
             while not (room := self._accumulator.has_room(size)) and (left := deadline - time.monotonic()) > 0:
                 await self._progress.wait(left)
         self._accumulator.require_open()
@@ -91,13 +92,16 @@ class Sender:
                 await self._progress.wait(1.0)
 
     @contextlib.contextmanager
-    def hurry(self) -> Iterator[None]:
+    def hurry(self, *, overtake: bool = True) -> Iterator[None]:
+        """Batches do not linger meanwhile. With `overtake`, nor do they grow behind those that are in flight."""
         self._hurrying += 1
+        self._overtaking += overtake
         self.poke()
         try:
             yield
         finally:
             self._hurrying -= 1
+            self._overtaking -= overtake
 
     async def wait_for_answers(self) -> None:
         while any(lane.in_flight for lane in self.active.values()):
@@ -191,7 +195,7 @@ class Sender:
 
     def _may_go(self, lane: Lane, batch: Batch) -> bool:
         """A batch with room goes on growing while the one before it is in flight."""
-        return batch.full or not lane.in_flight or self._hurrying > 0
+        return batch.full or not lane.in_flight or self._overtaking > 0
 
     def _send_to(self, leader: int, route: Route, lanes: list[tuple[Lane, int]], now: float) -> None:
         request = Request(next(self._request_ids), route, leader)

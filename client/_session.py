@@ -12,10 +12,11 @@ from datetime import datetime
 
 from skidway.client import _checks as check
 from skidway.client import _runtime
-from skidway.client._cluster import RETRY_PAUSE, Cluster
+from skidway.client._cluster import Cluster
 from skidway.client._errors import SkidwayError, UnknownTopicError, from_fault
 from skidway.client._fetcher import Fetcher, report_stall
 from skidway.client._member import Member
+from skidway.client._pace import RETRY_PAUSE
 from skidway.client._slots import Options, Slot, SlotId, Slots
 from skidway.client._tasks import spawn
 from skidway.client._types import TopicPartition

@@ -20,7 +20,7 @@ from skidway.client._credentials import Credentials
 from skidway.client._errors import SkidwayError
 from skidway.client._tasks import Signal
 from skidway.client._types import TopicPartition
-from skidway.wire.records import Record
+from skidway.wire.records import Decoder, Record
 
 SlotId = tuple[str, int]  # Topic id and partition.
 
@@ -54,6 +54,7 @@ class Chunk(NamedTuple):
 
     batches: bytes
     next_offset: int
+    begun: Decoder | None = None  # In place of the batches, once their first records have been taken.
 
 
 class Slot:
@@ -204,6 +205,11 @@ class Slots:
         if made_room:
             self.wake_io()
         return chunk
+
+    def put_back(self, slot: Slot, generation: int, rest: Chunk) -> None:
+        with self.lock:
+            if slot.generation == generation:
+                slot.chunks.appendleft(rest)
 
     def next_ready(self) -> Slot | None:
         """The slot whose turn it is. It keeps its turn until `end_turn`."""

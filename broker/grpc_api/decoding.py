@@ -15,7 +15,7 @@ from typing import Any
 import grpc
 from google.protobuf import descriptor_pool
 from google.protobuf.descriptor import Descriptor
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from skidway.wire.errors import Code, Fault
 
@@ -37,11 +37,18 @@ class CountingServer:
     def add_registered_method_handlers(self, service: str, handlers: Mapping[str, Any]) -> None:
         methods = descriptor_pool.Default().FindServiceByName(service).methods_by_name
         counting = {
-            name: handler._replace(request_deserializer=_counting(handler, methods[name].input_type))
+            name: handler._replace(
+                request_deserializer=_counting(handler, methods[name].input_type), response_serializer=_encoded
+            )
             for name, handler in handlers.items()
         }
         self._server.add_generic_rpc_handlers((grpc.method_handlers_generic_handler(service, counting),))
         self._server.add_registered_method_handlers(service, counting)
+
+
+def _encoded(response: Message | bytes) -> bytes:
+    """A handler may have encoded its reply itself."""
+    return response if isinstance(response, bytes) else response.SerializeToString()
 
 
 def _counting(handler: Any, descriptor: Descriptor) -> Callable[[bytes], object]:

@@ -10,17 +10,20 @@ from __future__ import annotations
 import asyncio
 import socket
 from collections import deque
+from typing import Any
 
 import grpc
 import structlog
+from google.protobuf.message import DecodeError
 
 from skidway.broker.config import NodeError, parse_address
 from skidway.broker.grpc_api.tls import member_credentials
 from skidway.broker.node.environment import LinkWatcher
 from skidway.broker.node.waiting import Signal, Tasks
+from skidway.broker.replication.shipment import Shipment
 from skidway.broker.security.keyring import Keyring
 from skidway.internal.v1 import peer_pb2, peer_pb2_grpc
-from skidway.v1 import replication_pb2, replication_pb2_grpc
+from skidway.v1 import replication_pb2
 
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 
@@ -38,6 +41,7 @@ _CHANNEL_OPTIONS = (
     ("grpc.http2.ping_timeout_ms", 4000),
     ("grpc.http2.max_pings_without_data", 0),
 )
+_REPLICATE = "/skidway.v1.ReplicationService/Replicate"
 _REDIAL_SECONDS = 0.1
 _CONNECT_SECONDS = 1.0
 _IDLE_SECONDS = 10.0
@@ -187,9 +191,10 @@ class _Link:
 
 class _ReplicaStream:
     def __init__(self, channel: grpc.aio.Channel) -> None:
-        self._call = replication_pb2_grpc.ReplicationServiceStub(channel).Replicate()
+        encode = replication_pb2.ReplicateRequest.SerializeToString
+        self._call: grpc.aio.StreamStreamCall[Any, Any] = channel.stream_stream(_REPLICATE, encode, None)()
 
-    async def exchange(self, request: replication_pb2.ReplicateRequest) -> replication_pb2.ReplicateResponse:
+    async def exchange(self, request: replication_pb2.ReplicateRequest) -> Shipment:
         try:
             await self._call.write(request)
             response = await self._call.read()
@@ -199,9 +204,12 @@ class _ReplicaStream:
             if is_being_cancelled():
                 raise
             raise ConnectionError("the channel was closed") from None
-        if not isinstance(response, replication_pb2.ReplicateResponse):
+        if not isinstance(response, bytes):
             raise ConnectionError("the leader ended the stream")
-        return response
+        try:
+            return Shipment.decode(response)
+        except (ValueError, IndexError, DecodeError) as error:
+            raise ConnectionError(f"the leader's reply is malformed: {error}") from None
 
     def close(self) -> None:
         self._call.cancel()

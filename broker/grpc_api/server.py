@@ -76,7 +76,7 @@ class _PeerServicer:
     @handler
     async def Replicate(self, requests: AsyncIterator[replication_pb2.ReplicateRequest], context: Context) -> None:
         async for request in requests:
-            await context.write(await self._node.replicate(request))
+            await context.write((await self._node.replicate(request)).encode())
 
 
 class GrpcServer:

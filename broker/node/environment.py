@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from skidway.broker.replication.shipment import Shipment
 from skidway.broker.storage.disk import Disk, Offload
 from skidway.coordinator.raft.api import Raft, RaftListener, StateMachine
 from skidway.internal.v1.peer_pb2 import LinkRequest
-from skidway.v1.replication_pb2 import ReplicateRequest, ReplicateResponse
+from skidway.v1.replication_pb2 import ReplicateRequest
 
 
 class LinkWatcher(Protocol):
@@ -22,7 +23,7 @@ class LinkWatcher(Protocol):
 
 
 class ReplicaStream(Protocol):
-    async def exchange(self, request: ReplicateRequest) -> ReplicateResponse:
+    async def exchange(self, request: ReplicateRequest) -> Shipment:
         """Raises `ConnectionError` if the stream breaks."""
 
     def close(self) -> None: ...

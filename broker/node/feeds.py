@@ -14,6 +14,7 @@ from skidway.broker.node.environment import Environment
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.waiting import Signal
 from skidway.broker.replication.following import find_divergence
+from skidway.broker.replication.shipment import Shipment
 from skidway.broker.replication.throttle import Throttle
 from skidway.coordinator.metadata.image import Image, PartitionKey
 from skidway.v1 import replication_pb2 as pb
@@ -64,10 +65,10 @@ class Feeds:
         self._feeds: dict[int, _Feed] = {}
         self._throttle = Throttle(env.now())
 
-    async def serve(self, request: pb.ReplicateRequest) -> pb.ReplicateResponse:
+    async def serve(self, request: pb.ReplicateRequest) -> Shipment:
         feed = self._feed_for(request)
         if feed is None:
-            return pb.ReplicateResponse(session_lost=True)
+            return Shipment.session_lost()
         feed.sequence = request.sequence
         for sent in request.positions:
             key = (sent.topic_id, sent.partition)
@@ -78,7 +79,7 @@ class Feeds:
             deadline = min(deadline, self._env.now() + _THROTTLE_SECONDS)
         await feed.signal.until(lambda: feed.urgent or self._feeds[feed.follower] is not feed, deadline)
         if self._feeds[feed.follower] is not feed:
-            return pb.ReplicateResponse(session_lost=True)
+            return Shipment.session_lost()
         return self._respond(feed)
 
     def appended(self, key: PartitionKey) -> None:
@@ -143,8 +144,9 @@ class Feeds:
         feed.credited[leader.key] = (leader.epoch, leader.bytes_appended)
         return self._throttle.available(rate, now)
 
-    def _respond(self, feed: _Feed) -> pb.ReplicateResponse:
+    def _respond(self, feed: _Feed) -> Shipment:
         response = pb.ReplicateResponse()
+        shipped: list[bytes] = []
         room = _RESPONSE_BYTES
         feed.urgent |= feed.throttled | feed.unreadable
         feed.throttled.clear()
@@ -171,27 +173,29 @@ class Feeds:
                 if allowance is not None:
                     self._throttle.spend(len(batches))
             room -= len(batches)
-            _add_update(response, leader, position, batches)
+            _add_update(response, leader, position, len(batches))
+            shipped.append(batches)
             if batches or position.divergence is not None:
                 del feed.positions[key]
         for key in feed.stale:
             if key not in feed.urgent and key not in feed.throttled and (match := self._match(feed, key)) is not None:
-                _add_update(response, *match, b"")
+                _add_update(response, *match, 0)
+                shipped.append(b"")
         feed.stale.clear()
-        return response
+        return Shipment(response, shipped)
 
 
-def _add_update(response: pb.ReplicateResponse, leader: LeaderReplica, position: _Position, batches: bytes) -> None:
+def _add_update(response: pb.ReplicateResponse, leader: LeaderReplica, position: _Position, size: int) -> None:
     log = leader.log
-    update = response.updates.add(
+    response.updates.add(
         topic_id=leader.key[0],
         partition=leader.key[1],
         leader_epoch=position.leader_epoch,
         offset=position.offset,
+        batch_bytes=size,
         high_watermark=log.high_watermark,
         log_start_offset=log.start_offset,
         # A log that lost its state assumes the most, and that must not make a complete follower start again.
         purged_below=min(log.purged_below, log.high_watermark),
         divergence=position.divergence,
     )
-    update.batches = batches

@@ -22,6 +22,7 @@ from skidway.broker.replication.following import follow
 from skidway.broker.storage.log import Log
 from skidway.coordinator.metadata.image import PartitionKey
 from skidway.v1 import replication_pb2 as pb
+from skidway.wire.batch import Bytes
 from skidway.wire.errors import Fault
 
 _MAX_WAIT_SECONDS = 0.5
@@ -91,12 +92,12 @@ class Fetcher:
                 )
                 await self._add_positions(request, unsent)
                 async with asyncio.timeout(_MAX_WAIT_SECONDS + _REPLY_SECONDS):
-                    response = await stream.exchange(request)
-                if self._stopped or response.session_lost:
+                    news, shipped = await stream.exchange(request)
+                if self._stopped or news.session_lost:
                     return
-                for update in response.updates:
+                for update, batches in zip(news.updates, shipped, strict=True):
                     key = (update.topic_id, update.partition)
-                    if self._apply(key, update):
+                    if self._apply(key, update, batches):
                         unsent[key] = None
 
     async def _add_positions(self, request: pb.ReplicateRequest, unsent: dict[PartitionKey, None]) -> None:
@@ -125,14 +126,14 @@ class Fetcher:
         except Fault as fault:
             self._hold(key, fault)
 
-    def _apply(self, key: PartitionKey, update: pb.ReplicaUpdate) -> bool:
+    def _apply(self, key: PartitionKey, update: pb.ReplicaUpdate, batches: Bytes) -> bool:
         """Returns whether the leader now needs the partition's position again."""
         log, leader_epoch = self.partitions[key]
         end, watermark = log.end_offset, log.high_watermark
         if (update.leader_epoch, update.offset) != (leader_epoch, end):
             return True
         try:
-            answered = follow(log, update, self._env.wall_ms())
+            answered = follow(log, update, batches, self._env.wall_ms())
         except Fault as fault:
             self._hold(key, fault)
             return True

@@ -6,7 +6,7 @@ An unexpected exception stops the node: a replica in an unknown state is more da
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Callable, Collection
 
 import structlog
 
@@ -19,15 +19,18 @@ from skidway.broker.node.membership import Membership
 from skidway.broker.node.partitions import Partitions
 from skidway.broker.node.replicas import Replicas
 from skidway.broker.node.waiting import Tasks
+from skidway.broker.replication.shipment import Shipment
 from skidway.broker.storage.files import DamagedFile
 from skidway.broker.storage.log import Log
-from skidway.broker.storage.store import LogStore
+from skidway.broker.storage.store import FLUSH_INTERVAL_MS, LogStore
 from skidway.coordinator.metadata.image import BrokerState, Image
 from skidway.internal.v1 import peer_pb2
-from skidway.v1.replication_pb2 import ReplicateRequest, ReplicateResponse
+from skidway.v1.replication_pb2 import ReplicateRequest
 
-_FLUSH_CHECK_SECONDS = 0.1
 _MAINTENANCE_SECONDS = 1.0
+# A round looks at every log, so an idle broker with many makes fewer rounds.
+_IDLE_LOGS_PER_SECOND = 250
+_IDLE_MAINTENANCE_SECONDS = 4.0
 
 log = structlog.get_logger()
 
@@ -103,8 +106,8 @@ class Node:
         self.tasks.spawn(self.membership.run())
         self.tasks.spawn(self.replicas.run())
         self.tasks.spawn(self.groups.run())
-        self.tasks.spawn(self._repeat(store.flush_due, _FLUSH_CHECK_SECONDS))
-        self.tasks.spawn(self._repeat(store.maintain, _MAINTENANCE_SECONDS))
+        self.tasks.spawn(self._flush(store))
+        self.tasks.spawn(self._maintain(store))
 
     async def leave(self) -> None:
         """Hand over all that can be handed over, then stop serving. Waiting calls get their answers."""
@@ -130,9 +133,9 @@ class Node:
     def receive(self, message: peer_pb2.LinkRequest) -> None:
         self.guard(self.membership.receive, message)
 
-    async def replicate(self, request: ReplicateRequest) -> ReplicateResponse:
+    async def replicate(self, request: ReplicateRequest) -> Shipment:
         if not self._running or (request.cluster_id, request.leader) != (self.image.cluster_id, self.node_id):
-            return ReplicateResponse(session_lost=True)
+            return Shipment.session_lost()
         return await self.replicas.feeds.serve(request)
 
     # The rest is what `Membership` asks of its node.
@@ -184,10 +187,18 @@ class Node:
         identity.write_identity(self.env.disk, identity.Identity(image.cluster_id, self.node_id, voters))
         self._cluster_id = image.cluster_id
 
-    async def _repeat(self, work: Callable[[int], Awaitable[None]], seconds: float) -> None:
+    async def _flush(self, store: LogStore) -> None:
         while True:
-            await asyncio.sleep(seconds)
-            await work(self.env.wall_ms())
+            await asyncio.sleep(FLUSH_INTERVAL_MS / 1000)
+            await store.flush_due(self.env.wall_ms())
+
+    async def _maintain(self, store: LogStore) -> None:
+        pause = _MAINTENANCE_SECONDS
+        while True:
+            await asyncio.sleep(pause)
+            busy = await store.maintain(self.env.wall_ms())
+            idle_pause = min(_IDLE_MAINTENANCE_SECONDS, len(store.logs) / _IDLE_LOGS_PER_SECOND)
+            pause = _MAINTENANCE_SECONDS if busy else max(_MAINTENANCE_SECONDS, idle_pause)
 
     def _halt(self) -> None:
         self._running = False

@@ -43,6 +43,7 @@ class Replicas:
         self._membership = membership
         self._tasks = tasks
         self._held: dict[PartitionKey, Partition] = {}
+        self._leaderless: list[PartitionKey] = []
         self._fetchers: dict[int, Fetcher] = {}
         self._session_ids = itertools.count(1)
         self._log_starts: dict[PartitionKey, int] = {}
@@ -72,6 +73,7 @@ class Replicas:
             if partition.leader is not None and partition.leader != self._node_id:
                 followed[partition.leader][key] = Followed(log, partition.leader_epoch)
         self._follow(followed)
+        self._leaderless = [key for key, partition in self._held.items() if partition.leader is None]
         if not self.has_caught_up and self._node_id in image.live_epochs:
             own = (p for p in self._held.values() if p.leader is not None and self._node_id in (p.origin or p.replicas))
             self.has_caught_up = all(self._node_id in partition.isr for partition in own)
@@ -95,19 +97,18 @@ class Replicas:
                     isr=proposal.isr,
                     joiner_epochs=proposal.joiner_epochs,
                 )
-        logs = self._store.logs
-        for key, partition in self._held.items():
-            log = logs[key]
-            if partition.leader is None:
-                status.log_ends.add(
-                    topic_id=key[0],
-                    partition=key[1],
-                    leader_epoch=partition.leader_epoch,
-                    last_epoch=log.last_epoch,
-                    end_offset=log.end_offset,
-                )
-            if log.damage is not None:
-                status.damage.add(topic_id=key[0], partition=key[1], leader_epoch=partition.leader_epoch)
+        for key in self._leaderless:
+            log = self._store.logs[key]
+            status.log_ends.add(
+                topic_id=key[0],
+                partition=key[1],
+                leader_epoch=self._held[key].leader_epoch,
+                last_epoch=log.last_epoch,
+                end_offset=log.end_offset,
+            )
+        for log in self._store.damaged():
+            if (partition := self._held.get((log.topic_id, log.partition))) is not None:
+                status.damage.add(topic_id=log.topic_id, partition=log.partition, leader_epoch=partition.leader_epoch)
 
     async def run(self) -> None:
         while True:

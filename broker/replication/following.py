@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Protocol
 
 from skidway.v1 import replication_pb2 as pb
+from skidway.wire.batch import Bytes
 
 
 class ReplicaLog(Protocol):
@@ -23,7 +24,7 @@ class ReplicaLog(Protocol):
     @property
     def compacted_below(self) -> int: ...
     def end_of_epoch(self, epoch: int) -> tuple[int, int]: ...
-    def append_as_follower(self, batches: bytes, max_epoch: int, now_ms: int) -> object: ...
+    def append_as_follower(self, batches: Bytes, max_epoch: int, now_ms: int) -> object: ...
     def truncate(self, offset: int) -> None: ...
     def reset(self, offset: int, purged_below: int = 0) -> None: ...
     def advance_start(self, offset: int) -> None: ...
@@ -37,7 +38,7 @@ def find_divergence(log: ReplicaLog, offset: int, last_epoch: int) -> pb.Diverge
     return None
 
 
-def follow(log: ReplicaLog, update: pb.ReplicaUpdate, now_ms: int) -> bool:
+def follow(log: ReplicaLog, update: pb.ReplicaUpdate, batches: Bytes, now_ms: int) -> bool:
     """On the follower: act on the leader's news of our present position. Returns whether that position is used up."""
     if update.HasField("divergence"):
         # One cut may not be enough: the next fetch tests the epoch that this one lays bare.
@@ -48,7 +49,7 @@ def follow(log: ReplicaLog, update: pb.ReplicaUpdate, now_ms: int) -> bool:
     if update.log_start_offset > log.end_offset or missed_tombstones:
         log.reset(update.log_start_offset, update.purged_below)
         return True
-    if batches := update.batches:
+    if batches:
         log.append_as_follower(batches, update.leader_epoch, now_ms)
     log.high_watermark = max(log.high_watermark, min(update.high_watermark, log.end_offset))
     if update.log_start_offset > log.start_offset:

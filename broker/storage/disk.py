@@ -38,7 +38,7 @@ class Disk(Protocol):
     def read(self, path: str, position: int, size: int) -> bytes:
         """Returns fewer bytes only at the end of the file."""
 
-    def write(self, path: str, position: int, data: bytes) -> None:
+    def write(self, path: str, position: int, data: bytes | memoryview) -> None:
         """Writes to a file that exists. If it raises, part of the data may have been written."""
 
     def size(self, path: str) -> int: ...
@@ -105,7 +105,7 @@ class RealDisk:
         finally:
             self._give_back(descriptor)
 
-    def write(self, path: str, position: int, data: bytes) -> None:
+    def write(self, path: str, position: int, data: bytes | memoryview) -> None:
         descriptor = self._borrow(path)
         try:
             written = os.pwrite(descriptor.number, data, position)

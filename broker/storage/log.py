@@ -22,7 +22,7 @@ from skidway.broker.storage.scan import MAX_STORED_BATCH_BYTES, Batch, Hole
 from skidway.broker.storage.segment import Segment, fillers, is_filler
 from skidway.broker.storage.state import Damage, LogState
 from skidway.coordinator.metadata.topic_config import TopicConfig
-from skidway.wire.batch import BatchHeader, iter_batches, read_header, stamp, verify_checksum
+from skidway.wire.batch import BatchHeader, Bytes, iter_batches, read_header, stamp, verify_checksum
 from skidway.wire.errors import Code, Fault
 
 __all__ = ["Appended", "Damage", "Log", "Shared"]
@@ -32,6 +32,7 @@ logger = structlog.get_logger()
 DEFAULT_CONFIG = TopicConfig()
 _MIN_RETENTION_ROLL_BYTES = 1024 * 1024
 _MAX_GAP_OFFSETS = 2**44
+_OWN_WRITE_BYTES = 64 * 1024  # From here on, a system call costs less than copying.
 
 
 class Appended(NamedTuple):
@@ -140,9 +141,9 @@ class Log:
         state.note_batch(header, epoch, now_ms)
         return Appended(base_offset, self.end_offset, False)
 
-    def append_as_follower(self, batches: bytes, max_epoch: int, now_ms: int) -> None:
+    def append_as_follower(self, batches: Bytes, max_epoch: int, now_ms: int) -> None:
         """Stores the leader's batches up to the first that is stamped above `max_epoch`, or that is refused."""
-        accepted: list[tuple[BatchHeader, bytes]] = []
+        accepted: list[tuple[BatchHeader, Bytes]] = []
         try:
             self._accept(batches, max_epoch, accepted)
         finally:
@@ -151,7 +152,7 @@ class Log:
             except OSError as error:
                 raise self._storage_failed("write to", error) from error
 
-    def _accept(self, batches: bytes, max_epoch: int, accepted: list[tuple[BatchHeader, bytes]]) -> None:
+    def _accept(self, batches: Bytes, max_epoch: int, accepted: list[tuple[BatchHeader, Bytes]]) -> None:
         offset, epoch = self.end_offset, self.last_epoch
         for position, header in iter_batches(batches):
             if header.leader_epoch > max_epoch:
@@ -180,24 +181,26 @@ class Log:
                 accepted.append((header, batches[position : position + header.size]))
             offset, epoch = next_offset, header.leader_epoch
 
-    def _write_copies(self, batches: list[tuple[BatchHeader, bytes]], now_ms: int) -> None:
+    def _write_copies(self, batches: list[tuple[BatchHeader, Bytes]], now_ms: int) -> None:
         first = 0
         if batches and batches[0][0].base_offset < self.end_offset:
             self._begin_before_start(*batches[0], now_ms)
             first = 1
         while first < len(batches):
-            # One write for as many as fit in the segment.
+            # One write for as many small ones as fit in the segment.
             last, room = first + 1, self._segment_bytes() - batches[first][0].size
             if self.state.segments[-1].size <= room:
                 room -= self.state.segments[-1].size
+            room = min(room, _OWN_WRITE_BYTES - batches[first][0].size)
             while last < len(batches) and (room := room - batches[last][0].size) >= 0:
                 last += 1
-            self._write(b"".join(data for _, data in batches[first:last]), now_ms)
+            pieces = [data for _, data in batches[first:last]]
+            self._write(b"".join(pieces) if len(pieces) > 1 else pieces[0], now_ms)
             for header, _ in batches[first:last]:
                 self.state.note_batch(header, header.leader_epoch, now_ms)
             first = last
 
-    def _begin_before_start(self, header: BatchHeader, batch: bytes, now_ms: int) -> None:
+    def _begin_before_start(self, header: BatchHeader, batch: Bytes, now_ms: int) -> None:
         """Gives an empty log a first segment that begins with this batch, and keeps the log's start."""
         state, start_offset = self.state, self.state.start_offset
         self._raise_if_retired()
@@ -221,7 +224,7 @@ class Log:
             return min(config.segment_bytes, max(config.retention_bytes, _MIN_RETENTION_ROLL_BYTES))
         return config.segment_bytes
 
-    def _write(self, data: bytes, now_ms: int) -> None:
+    def _write(self, data: Bytes, now_ms: int) -> None:
         state, durability = self.state, self.durability
         self._raise_if_retired()
         self._shared.reserve.claim(len(data))

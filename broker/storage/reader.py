@@ -125,7 +125,7 @@ class Reader:
                 if at or not at_least_one:
                     break
                 data = read_if_present(self._disk, segment.path, position, size)
-            if end > len(data) or crc32c(data[at + CHECKED_FROM : end]) != checksum:
+            if end > len(data) or crc32c(memoryview(data)[at + CHECKED_FROM : end]) != checksum:
                 bad = True
                 break
             if offset + delta >= limit_offset:

@@ -36,6 +36,10 @@ class Scrubber:
         self._queue: deque[tuple[Log, Segment, int]] = deque()  # Each with the offset to stop at.
         self._resume: tuple[int, Mark] | None = None  # The log's cuts, and the place in the first segment queued.
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._queue)
+
     async def advance(self, logs: Iterable[Log], now_ms: int) -> None:
         if not self._queue and (self._began_ms is None or abs(now_ms - self._began_ms) >= INTERVAL_MS):
             self._began_ms = now_ms

@@ -55,6 +55,7 @@ class LogStore:
         self._deleting: dict[LogName, Log | None] = {}
         self._emptied: list[LogName] = []
         self._found_damaged: list[Log] = []
+        self._damaged: dict[Log, None] = {}
         self._compactions: list[Compaction] = []
         self._compacted_ms: dict[LogName, int] = {}
         self._compaction_failed_ms: dict[LogName, int] = {}
@@ -80,6 +81,10 @@ class LogStore:
     def logs(self) -> Mapping[tuple[str, int], Log]:
         """By topic id and partition."""
         return self._logs
+
+    def damaged(self) -> list[Log]:
+        self._damaged = {log: None for log in self._damaged if log.damage and not log.durability.retired}
+        return list(self._damaged)
 
     def create(self, topic: str, topic_id: str, partition: int, config: TopicConfig | None) -> Log:
         """Touches no file. The log gets its directory when it is first written to."""
@@ -121,11 +126,12 @@ class LogStore:
 
         await for_each([log for log, since_ms in waiting.items() if is_due(log, since_ms)], flush)
 
-    async def maintain(self, now_ms: int) -> None:
-        """Does a bounded share of the background work."""
+    async def maintain(self, now_ms: int) -> bool:
+        """Does a bounded share of the background work. Returns whether there was any."""
         async with self._maintaining:
             if self._closed:
-                return
+                return False
+            checkpointed = self._checkpointed
             self._shared.reserve.look_again()
             while self._found_damaged:
                 log = self._found_damaged.pop(0)
@@ -142,6 +148,8 @@ class LogStore:
             await self._checkpoint()
             await self._compact(now_ms)
             await self._scrubber.advance(self._logs.values(), now_ms)
+            unfinished = self._deleting or self._compactions or self._troubles or self._scrubber.is_busy
+            return bool(unfinished) or self._checkpointed is not checkpointed
 
     async def close(self) -> bool:
         """Returns whether everything is durable. The logs cannot be used afterwards."""
@@ -210,9 +218,11 @@ class LogStore:
         if log.damage:
             _log_damage(log)
             self._found_damaged.append(log)
+            self._damaged[log] = None
 
     def _report_damage(self, log: Log) -> None:
         _log_damage(log)
+        self._damaged[log] = None
         # Not at once: the callback may truncate or delete the log under the read that found the damage.
         asyncio.get_running_loop().call_soon(self._deliver_damage, log)
 

@@ -91,7 +91,7 @@ class Admission:
         elif standing is Standing.RECOVERING:
             self._try_recovering(now)
         if not self.voting and now >= self._probe_at:
-            self._probe_at = now + self._timing.heartbeat
+            self._probe_at = now + self._timing.repeat
             for peer in self._links.peers:
                 self._links.post(peer, RaftMessage(probe=RaftProbe(wants_new_term=self._wants_new_term(now))))
 

@@ -100,7 +100,7 @@ class Leader:
                 self._hand_overs = current.index(max(current, key=lambda peer: self._followers[peer].heard_at))
             self._links.post(current[self._hand_overs % len(current)], RaftMessage(hand_over=RaftHandOver()))
             self._hand_overs += 1
-            self._hand_over_at = now + self._timing.heartbeat
+            self._hand_over_at = now + self._timing.repeat
 
     def _send_append(self, peer: int, progress: _Progress) -> None:
         progress.transfer = None

@@ -11,7 +11,7 @@ from skidway.coordinator.raft.api import Raft, RaftListener, StateMachine
 from skidway.coordinator.raft.member import RaftMember
 from skidway.coordinator.raft.sqlite_store import SqliteStore
 
-_TICK = 0.05
+_TICK = 0.1
 #: Voters take turns to stand at shorter intervals than a tick.
 _LEADERLESS_TICK = 0.02
 

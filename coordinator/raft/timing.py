@@ -7,7 +7,9 @@ from dataclasses import dataclass
 class Timing:
     """Durations are seconds."""
 
-    heartbeat: float = 0.1
+    heartbeat: float = 0.2
+    #: Between repeats of a question to the other voters, or of the offer of the leadership.
+    repeat: float = 0.1
     #: A follower gives its leader up after a silence drawn from this range.
     min_silence: float = 1.0
     max_silence: float = 1.6

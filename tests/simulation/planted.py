@@ -143,8 +143,8 @@ def confirm_a_commit_before_replication(patch):
 
 
 def rejoin_after_missing_a_tombstone(patch):
-    def follow(original, log, update, now_ms):
+    def follow(original, log, update, batches, now_ms):
         update.purged_below = 0
-        return original(log, update, now_ms)
+        return original(log, update, batches, now_ms)
 
     wrap(patch, fetcher, "follow", follow)

@@ -160,7 +160,7 @@ class Actor:
 
     def hide_watermark(self, follower: Machine) -> Hold:
         """Lets records through to a follower, but not the news that they are committed."""
-        return self.stall(follower, lambda reply: not any(update.batches for update in reply.updates))
+        return self.stall(follower, lambda reply: not any(reply.batches))
 
     async def led_by(self, machine: Machine) -> None:
         def leads() -> bool:

@@ -109,8 +109,11 @@ class ReplicateResponse(_message.Message):
 
     SESSION_LOST_FIELD_NUMBER: _builtins.int
     UPDATES_FIELD_NUMBER: _builtins.int
+    BATCHES_FIELD_NUMBER: _builtins.int
     session_lost: _builtins.bool
     """The leader does not know the session, or the follower's broker epoch is old: start another."""
+    batches: _builtins.bytes
+    """Whole batches, as stored: those of each update in turn."""
     @_builtins.property
     def updates(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaUpdate]:
         """Only partitions with news. One that gets batches or a divergence is silent until its position is sent again."""
@@ -120,10 +123,11 @@ class ReplicateResponse(_message.Message):
         *,
         session_lost: _builtins.bool = ...,
         updates: _abc.Iterable[Global___ReplicaUpdate] | None = ...,
+        batches: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["session_lost", b"session_lost", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "session_lost", b"session_lost", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -139,7 +143,7 @@ class ReplicaUpdate(_message.Message):
     PARTITION_FIELD_NUMBER: _builtins.int
     LEADER_EPOCH_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
-    BATCHES_FIELD_NUMBER: _builtins.int
+    BATCH_BYTES_FIELD_NUMBER: _builtins.int
     HIGH_WATERMARK_FIELD_NUMBER: _builtins.int
     LOG_START_OFFSET_FIELD_NUMBER: _builtins.int
     DIVERGENCE_FIELD_NUMBER: _builtins.int
@@ -150,8 +154,8 @@ class ReplicaUpdate(_message.Message):
     """The leader epoch of the position that this answers."""
     offset: _builtins.int
     """The offset of the position that this answers."""
-    batches: _builtins.bytes
-    """Whole batches, as stored."""
+    batch_bytes: _builtins.int
+    """Its share of the response's `batches`."""
     high_watermark: _builtins.int
     log_start_offset: _builtins.int
     purged_below: _builtins.int
@@ -167,7 +171,7 @@ class ReplicaUpdate(_message.Message):
         partition: _builtins.int = ...,
         leader_epoch: _builtins.int = ...,
         offset: _builtins.int = ...,
-        batches: _builtins.bytes = ...,
+        batch_bytes: _builtins.int = ...,
         high_watermark: _builtins.int = ...,
         log_start_offset: _builtins.int = ...,
         divergence: Global___Divergence | None = ...,
@@ -175,7 +179,7 @@ class ReplicaUpdate(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["divergence", b"divergence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "divergence", b"divergence", "high_watermark", b"high_watermark", "leader_epoch", b"leader_epoch", "log_start_offset", b"log_start_offset", "offset", b"offset", "partition", b"partition", "purged_below", b"purged_below", "topic_id", b"topic_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_bytes", b"batch_bytes", "divergence", b"divergence", "high_watermark", b"high_watermark", "leader_epoch", b"leader_epoch", "log_start_offset", b"log_start_offset", "offset", b"offset", "partition", b"partition", "purged_below", b"purged_below", "topic_id", b"topic_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

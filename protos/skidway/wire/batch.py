@@ -29,7 +29,9 @@ TRANSACTIONAL = 0x10
 CONTROL = 0x20
 DELETE_HORIZON = 0x40  # Set by compaction: the base timestamp is then the time at which tombstones may go.
 
-crc32c: Callable[[bytes], int] = google_crc32c.value
+Bytes = bytes | memoryview
+
+crc32c: Callable[[Bytes], int] = google_crc32c.value
 _extend_crc32c: Callable[[int, bytes], int] = google_crc32c.extend
 
 _HEADER = struct.Struct(">qiib4xhiqqqhii")
@@ -66,7 +68,7 @@ class BatchHeader(NamedTuple):
             ) from None
 
 
-def read_header(data: bytes, position: int = 0) -> BatchHeader:
+def read_header(data: Bytes, position: int = 0) -> BatchHeader:
     """Parses the header at `position`, or raises CORRUPT_BATCH. The records need not be present."""
     try:
         offset, length, epoch, magic, attributes, delta, first, last, producer, generation, sequence, count = (
@@ -86,7 +88,7 @@ def read_header(data: bytes, position: int = 0) -> BatchHeader:
     )
 
 
-def iter_batches(data: bytes) -> Iterator[tuple[int, BatchHeader]]:
+def iter_batches(data: Bytes) -> Iterator[tuple[int, BatchHeader]]:
     """Yields each batch's position and header. Raises CORRUPT_BATCH on reaching one that is not whole."""
     position, end = 0, len(data)
     while position < end:
@@ -101,12 +103,12 @@ def let_threads_run() -> None:
     """For compiled loops that can be long. They hold the interpreter's lock until they call interpreted code."""
 
 
-def checksum_matches(data: bytes, position: int, size: int) -> bool:
+def checksum_matches(data: Bytes, position: int, size: int) -> bool:
     start = position + CHECKED_FROM
-    return crc32c(data[start : position + size]) == int.from_bytes(data[start - 4 : start])
+    return crc32c(memoryview(data)[start : position + size]) == int.from_bytes(data[start - 4 : start])
 
 
-def verify_checksum(data: bytes, position: int, header: BatchHeader) -> None:
+def verify_checksum(data: Bytes, position: int, header: BatchHeader) -> None:
     if not checksum_matches(data, position, header.size):
         raise Fault(
             Code.CORRUPT_BATCH,
@@ -120,6 +122,14 @@ def read_body(data: bytes, position: int, header: BatchHeader) -> bytes:
     if header.attributes & CODEC_MASK:
         return decompress(header.codec, payload, MAX_DECOMPRESSED_BYTES)
     return payload
+
+
+def locate_body(data: bytes, position: int, header: BatchHeader) -> tuple[bytes, int, int]:
+    """As `read_body`, with no copy unless they are compressed: bytes that hold the records, and where they lie."""
+    if header.attributes & CODEC_MASK:
+        body = read_body(data, position, header)
+        return body, 0, len(body)
+    return data, position + HEADER_BYTES, position + header.size
 
 
 def assemble(header: BatchHeader, payload: bytes) -> bytes:

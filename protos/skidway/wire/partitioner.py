@@ -16,7 +16,10 @@ _MASK: Final = 0xFFFFFFFF
 
 
 def pure_murmur2(key: bytes) -> int:
-    """Every product is of a 32-bit and a 31-bit number, so compiled code cannot overflow its 64."""
+    """32-bit MurmurHash2 with Kafka's seed, unsigned.
+
+    Every product is of a 32-bit and a 31-bit number, so compiled code cannot overflow its 64.
+    """
     size: i64 = len(key)
     h: i64 = (_SEED ^ size) & _MASK
     at: i64 = 0
@@ -49,11 +52,6 @@ def _faster_hash() -> Callable[[bytes, int], int] | None:
 
 
 _library_hash: Final = _faster_hash()
-
-
-def murmur2(key: bytes) -> int:
-    """32-bit MurmurHash2 with Kafka's seed, unsigned."""
-    return pure_murmur2(key) if _library_hash is None else _library_hash(key, _SEED)
 
 
 def partition_for_key(key: bytes, count: int) -> int:

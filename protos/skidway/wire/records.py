@@ -6,10 +6,11 @@ one join, and decoding is inlined. A wheel holds this module compiled, where the
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Any, Final, NamedTuple, cast
 
-from skidway.wire.batch import LOG_APPEND_TIME, BatchHeader, iter_batches, let_threads_run, read_body, verify_checksum
+from skidway.wire.batch import LOG_APPEND_TIME, BatchHeader, iter_batches, let_threads_run, locate_body, verify_checksum
 from skidway.wire.errors import Code, Fault
 from skidway.wire.varint import encode_varint, read_varint, read_zigzag
 
@@ -89,30 +90,63 @@ def _encode_headers(headers: Headers) -> bytes:
 
 def decode_records(batches: bytes, topic: str = "", partition: int = 0, from_offset: int = 0) -> list[Record]:
     """The records at or after `from_offset` in whole batches. Raises CORRUPT_BATCH if one is damaged."""
-    records: list[Record] = []
-    for position, header in iter_batches(batches):
-        verify_checksum(batches, position, header)
-        if header.count == 0 or header.next_offset <= from_offset:
-            continue
-        try:
-            decoded = _decode_body(read_body(batches, position, header), header, topic, partition)
-        except (IndexError, ValueError) as error:
-            raise Fault(
-                Code.CORRUPT_BATCH, f"the batch at offset {header.base_offset} holds malformed records ({error})"
-            ) from None
-        if header.attributes & LOG_APPEND_TIME:
-            decoded = [record._replace(timestamp_ms=header.max_timestamp) for record in decoded]
-        if header.base_offset < from_offset:
-            decoded = [record for record in decoded if record.offset >= from_offset]
-        records.extend(decoded)
-    return records
+    return Decoder(batches, topic, partition, from_offset).take(sys.maxsize)
 
 
-def _decode_body(body: bytes, header: BatchHeader, topic: str, partition: int) -> list[Record]:
+class Decoder:
+    """As `decode_records`, a few at a time, so that they are gone again before the garbage collector walks them."""
+
+    def __init__(self, batches: bytes, topic: str, partition: int, from_offset: int) -> None:
+        self.consumed = 0  # Bytes of records, uncompressed.
+        self._batches = batches
+        self._topic = topic
+        self._partition = partition
+        self._from_offset = from_offset
+        self._coming: Iterator[tuple[int, BatchHeader]] = iter_batches(batches)
+        self._header: BatchHeader | None = None
+        self._body = b""
+        self._at = self._stop = self._left = 0
+
+    def take(self, limit: int) -> list[Record]:
+        """Fewer than `limit` only at the end. After an exception it must not be called again."""
+        records: list[Record] = []
+        while len(records) < limit and (header := self._header if self._left else self._begin_batch()) is not None:
+            count = min(self._left, limit - len(records))
+            try:
+                decoded, at = _decode(self._body, self._at, count, header, self._topic, self._partition)
+                self.consumed += at - self._at
+                self._at, self._left = at, self._left - count
+                if self._at > self._stop or (self._at < self._stop and not self._left):
+                    raise ValueError("the record count is wrong")
+            except (IndexError, ValueError) as error:
+                raise Fault(
+                    Code.CORRUPT_BATCH, f"the batch at offset {header.base_offset} holds malformed records ({error})"
+                ) from None
+            if header.attributes & LOG_APPEND_TIME:
+                decoded = [record._replace(timestamp_ms=header.max_timestamp) for record in decoded]
+            if header.base_offset < self._from_offset:
+                decoded = [record for record in decoded if record.offset >= self._from_offset]
+            records.extend(decoded)
+        return records
+
+    def _begin_batch(self) -> BatchHeader | None:
+        for position, header in self._coming:
+            verify_checksum(self._batches, position, header)
+            if header.count and header.next_offset > self._from_offset:
+                self._body, self._at, self._stop = locate_body(self._batches, position, header)
+                self._header, self._left = header, header.count
+                return header
+        return None
+
+
+def _decode(
+    body: bytes, at: int, count: int, header: BatchHeader, topic: str, partition: int
+) -> tuple[list[Record], int]:
+    if count < 0:
+        raise ValueError("the record count is negative")
     records: list[Record] = []
     base_offset: int = header.base_offset
     base_timestamp: int = header.base_timestamp
-    count: int = header.count
     # Typed loosely, so that compiled code keeps one object for each and does not make another for every record.
     new, kind, number = _new_tuple, cast(Any, Record), cast(object, partition)
     timestamp: object = base_timestamp
@@ -120,7 +154,6 @@ def _decode_body(body: bytes, header: BatchHeader, topic: str, partition: int) -
     key: bytes | None
     value: bytes | None
     headers: Headers
-    at = 0
     # Each `n` is a number in zigzag form: twice a length, or 1 for null.
     for _ in range(count):
         n = body[at]
@@ -182,9 +215,7 @@ def _decode_body(body: bytes, header: BatchHeader, topic: str, partition: int) -
         if at != end:
             raise ValueError("a record's length is wrong")
         records.append(new(kind, (topic, number, offset, timestamp, key, value, headers)))
-    if at != len(body):
-        raise ValueError("the record count is wrong")
-    return records
+    return records, at
 
 
 def decode_headers(body: bytes, at: int) -> tuple[Headers, int]:

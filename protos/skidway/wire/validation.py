@@ -15,7 +15,7 @@ from skidway.wire.batch import (
     TRANSACTIONAL,
     BatchHeader,
     assemble,
-    read_body,
+    locate_body,
     read_header,
     verify_checksum,
 )
@@ -45,7 +45,8 @@ def validate_batch(batch: bytes, *, max_bytes: int, needs_key: bool, now_ms: int
     verify_checksum(batch, 0, header)
     _check_header(header, len(batch))
     try:
-        lowest, highest = _walk(read_body(batch, 0, header), header.count, needs_key)
+        body, start, _ = locate_body(batch, 0, header)
+        lowest, highest = _walk(body, start, header.count, needs_key)
     except IndexError:
         raise _invalid(f"its data ends before the {header.count} records that it claims") from None
     except ValueError as error:
@@ -92,11 +93,10 @@ def _check_header(header: BatchHeader, size: int) -> None:
         raise _invalid("it has a producer id, so its producer epoch and sequence must not be negative")
 
 
-def _walk(body: bytes, count: int, needs_key: bool) -> tuple[int, int]:
+def _walk(body: bytes, at: int, count: int, needs_key: bool) -> tuple[int, int]:
     """Checks each record and returns the lowest and highest timestamp deltas."""
     stamps: set[int] = set()
     previous = -1
-    at = 0
     # Each `n` is a number in zigzag form: even for a length, 1 for null, and otherwise negative.
     for expected in range(0, 2 * count, 2):
         n = body[at]

@@ -6,7 +6,10 @@ from __future__ import annotations
 def encode_varint(value: int) -> bytes:
     if not -(1 << 63) <= value < 1 << 63:
         raise OverflowError(f"{value} does not fit in 64 bits")
-    rest = (value << 1) ^ (value >> 63)
+    return encode_unsigned((value << 1) ^ (value >> 63))
+
+
+def encode_unsigned(rest: int) -> bytes:
     encoded = bytearray()
     while rest > 0x7F:
         encoded.append(rest & 0x7F | 0x80)

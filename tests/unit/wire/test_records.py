@@ -9,7 +9,7 @@ from kafka.record.default_records import DefaultRecordBatch, DefaultRecordBatchB
 from skidway.wire.batch import crc32c, iter_batches, read_header, seal_batch, set_producer, stamp
 from skidway.wire.compression import Codec
 from skidway.wire.errors import Code, Fault
-from skidway.wire.partitioner import murmur2, partition_for_key, pure_murmur2
+from skidway.wire.partitioner import partition_for_key, pure_murmur2
 from skidway.wire.records import decode_records, encode_record, record_parts
 from skidway.wire.validation import validate_batch
 from tests.records import encode_values
@@ -102,14 +102,14 @@ def test_a_damaged_or_cut_batch_is_not_decoded():
     ],
 )
 def test_keys_hash_as_they_do_in_java(key, signed, partition):
-    assert murmur2(key) == pure_murmur2(key) == signed % 2**32
+    assert pure_murmur2(key) == signed % 2**32
     assert partition_for_key(key, 12) == partition
 
 
 @seeded
 @given(st.binary(max_size=40))
 def test_both_hashes_match_an_independent_one(key):
-    assert murmur2(key) == pure_murmur2(key) == their_murmur2(key)
+    assert pure_murmur2(key) == their_murmur2(key)
 
 
 @pytest.mark.parametrize("edge", [64, 8192, 2**20, 2**27])

@@ -1,0 +1,42 @@
+"""A leader's reply to `Replicate`, with its batches beside the message and not in it.
+
+Protobuf would copy them several times to encode a reply and twice to decode it. Here they are copied once in all, and
+what travels is still a `ReplicateResponse`, whose `batches` field comes first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from skidway.v1 import replication_pb2 as pb
+from skidway.wire.batch import Bytes
+from skidway.wire.varint import encode_unsigned, read_zigzag
+
+_BATCHES_TAG = bytes([pb.ReplicateResponse.BATCHES_FIELD_NUMBER << 3 | 2])
+
+
+class Shipment(NamedTuple):
+    news: pb.ReplicateResponse
+    batches: Sequence[Bytes] = ()
+    """One entry for each update."""
+
+    @staticmethod
+    def session_lost() -> Shipment:
+        return Shipment(pb.ReplicateResponse(session_lost=True))
+
+    def encode(self) -> bytes:
+        size = encode_unsigned(sum(map(len, self.batches)))
+        return b"".join([_BATCHES_TAG, size, *self.batches, self.news.SerializeToString()])
+
+    @staticmethod
+    def decode(data: bytes) -> Shipment:
+        """Takes the fields in any order. Raises ValueError, IndexError or DecodeError if the reply is malformed."""
+        size, start = read_zigzag(data, 1) if data.startswith(_BATCHES_TAG) else (0, 0)
+        news = pb.ReplicateResponse.FromString(data[start + size :])
+        batches = memoryview(news.batches) or memoryview(data)[start : start + size]
+        ends = list(accumulate((update.batch_bytes for update in news.updates), initial=0))
+        if ends[-1] != len(batches) or start + size > len(data):
+            raise ValueError(f"its updates claim {ends[-1]} bytes of batches, and it holds {len(batches)}")
+        return Shipment(news, [batches[first:end] for first, end in pairwise(ends)])
