@@ -14,7 +14,7 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Final, Generic, TypeVar
+from typing import Final, Generic, TypeVar
 
 from skidway.client import _checks as check
 from skidway.client._batch import Batch, Placement
@@ -41,8 +41,7 @@ Handle = TypeVar("Handle", bound=OneRecord)
 _SUSPECT_FUTURE_MS: Final = 30 * 60 * 1000
 _RECORD_OVERHEAD: Final = 10  # Typical.
 _PACK_RECORDS: Final = 256
-_allocate: Final[Any] = object.__new__
-_time_ns: Final = time.time_ns
+_time: Final = time.time
 
 
 class NoRoom(Exception):
@@ -112,19 +111,19 @@ class Accumulator(Generic[Handle]):
             partition = partition_for_key(key, table.count)
         else:
             partition = self.choose(table, key, value)
-        now_ms: int = _time_ns() // 1_000_000
+        now_ms = int(_time() * 1000)
         alone = timestamp is not None and timestamp > now_ms + _SUSPECT_FUTURE_MS
         stamp = now_ms if timestamp is None else timestamp
+        handle = self._handle()
         if not alone:
             with self._lock:
                 batch = table.open[partition]
                 if batch is not None and self._add(batch, stamp, key, value, headers):
-                    handle: Handle = _allocate(self._handle)  # Running __init__ would cost as much as the encoding.
                     handle._batch, handle._index = batch, batch.count - 1
                     return handle
-        return self._handle(
-            self._begin_batch(table, partition, encode_record(0, 0, key, value, headers), stamp, alone), 0
-        )
+        record = encode_record(0, 0, key, value, headers)
+        handle._batch, handle._index = self._begin_batch(table, partition, record, stamp, alone), 0
+        return handle
 
     def append_many(
         self,
@@ -136,7 +135,7 @@ class Accumulator(Generic[Handle]):
         into: list[Placement],
     ) -> int:
         """Takes records from `start` on, at least one, and returns where it stopped. Raises as `append` does."""
-        timestamp: int = _time_ns() // 1_000_000
+        timestamp = int(_time() * 1000)
         placement, at = Placement(), start
         with self._lock:
             self._visits = visit = self._visits + 1

@@ -44,9 +44,9 @@ async def _wait(unfinished: Callable[[], Batch | None], timeout: float | None) -
 class OneRecord:
     __slots__ = ("_batch", "_index")
 
-    def __init__(self, batch: Batch, index: int) -> None:
-        self._batch = batch
-        self._index = index
+    # Set by whoever makes the handle: running an __init__ would cost as much as encoding the record.
+    _batch: Batch
+    _index: int
 
     def done(self) -> bool:
         """Whether the outcome is known, so that `result` does not wait."""

@@ -206,7 +206,8 @@ class AsyncProducer(_Producer[AsyncDelivery]):
     _handle = AsyncDelivery
 
     def _send_slowly(self, call: One) -> AsyncDelivery:
-        delivery = AsyncDelivery(_UNPLACED, 0)
+        delivery = AsyncDelivery()
+        delivery._batch, delivery._index = _UNPLACED, 0
         size = total_bytes([call.key, call.value, *(value for _, value in call.headers)])
         self._intake.defer(call, delivery, size)
         return delivery

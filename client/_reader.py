@@ -40,7 +40,8 @@ Callback = Callable[[list[TopicPartition]], object] | None
 Partitions = Iterable[tuple[str, int]] | None
 
 _POLL_BYTES = 4 * 1024 * 1024
-_DECODED_RECORDS = 1000
+# Fewer than the 700 new objects that set the garbage collector off, so a loop that drops its records never does.
+_DECODED_RECORDS = 500
 _OPEN_PATIENCE = 3.0  # Longer than it takes to find that no broker is there, so that the first poll can say so.
 _LONGEST_SLEEP = 5.0
 _HURRIED_TIMEOUT = 3.0
@@ -93,7 +94,7 @@ class Reader:
 
     # Taking records
 
-    async def poll(self, timeout: float | None = 1.0, max_records: int | None = 1000) -> list[Record]:
+    async def poll(self, timeout: float | None = 1.0, max_records: int | None = 500) -> list[Record]:
         """Returns records as soon as there are any, or an empty list after `timeout` seconds. None means no limit.
 
         Calling it declares the records of the call before finished. Callbacks run inside it.

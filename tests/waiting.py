@@ -5,7 +5,7 @@ import time
 from skidway.client import ClosedError, InvalidArgumentError, SkidwayError
 
 
-def wait_for(condition, what, timeout=60.0):
+def wait_for(condition, what, timeout=60.0, step=0.02):
     """Return the first true value of `condition()`.
 
     A client error counts as not yet, unless it is a mistake of the caller's, which waiting cannot mend. So does a
@@ -24,7 +24,7 @@ def wait_for(condition, what, timeout=60.0):
                 return last
         if time.monotonic() > deadline:
             raise AssertionError(f"still waiting for {what} after {timeout} s; last saw {last!r}")
-        time.sleep(0.02)
+        time.sleep(step)
 
 
 def wait_until_in_sync(admin, topic):

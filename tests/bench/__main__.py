@@ -20,7 +20,6 @@ from tests.bench.session import QUICK, ROOT, Scale, Session
 STEPS = (
     (rows.send, "1 2 3"),
     (rows.bulk, "2 10 partitions"),
-    (rows.flushed, "10"),
     (rows.large, "4 9"),
     (rows.same_client, "5"),
     (rows.latency, "6"),
@@ -62,7 +61,7 @@ def main():
     add("--systems", type=_some_of(SYSTEMS), default=SYSTEMS, help=f"some of {','.join(SYSTEMS)}")
     add("--resume", action="store_true", help="keep the runs that succeeded, and take only the rest")
     add("--quick", action="store_true", help="a tiny scale, which shows that it works and measures nothing")
-    add("--runs", type=int, help="how often to take each measurement (3, and the scaling checks once)")
+    add("--runs", type=int, help="how often to take each measurement (3)")
     add("--seconds", type=float, help="the length of each write at full speed (2)")
     add("--results", type=Path, help="the JSON file (docs/performance.json; with --quick, build/quick.json)")
     add("--directory", type=Path, help="where the brokers keep their data (the temporary directory)")
@@ -71,8 +70,6 @@ def main():
         parser.error("it reads CPU time and memory from /proc, so it needs Linux")
 
     given = {name: value for name in ("runs", "seconds") if (value := getattr(options, name))}
-    if options.runs:
-        given["check_runs"] = options.runs
     scale = replace(QUICK if options.quick else Scale(), **given)
     path = options.results or ROOT / ("build/quick.json" if options.quick else "docs/performance.json")
     results = json.loads(path.read_text()) if path.exists() else {"versions": {}, "settings": {}, "runs": {}}

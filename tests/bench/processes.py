@@ -3,22 +3,34 @@
 import os
 import socket
 import subprocess
-import time
+from contextlib import suppress
 from pathlib import Path
 
+from tests import waiting
 
-def wait_for(condition, what, seconds=400.0, step=0.05):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {seconds:g} s for {what}")
-        time.sleep(step)
-    return result
+
+def wait_for(condition, what, step=0.05):
+    """With the patience for a JVM that starts on a busy machine."""
+    return waiting.wait_for(condition, what, 400.0, step)
+
+
+def _cpu_seconds(stat):
+    fields = stat.rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def cpu_seconds(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return _cpu_seconds(Path(f"/proc/{pid}/stat").read_text())
+
+
+def compiler_seconds(pid):
+    """The CPU time of a JVM's just-in-time compilers."""
+    total = 0.0
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(OSError):  # It has ended.
+            stat = (thread / "stat").read_text()
+            total += _cpu_seconds(stat) if " CompilerThre" in stat else 0.0
+    return total
 
 
 def peak_mib(pid):

@@ -14,7 +14,8 @@ _BATCHING = [
 ]
 _ONE_BY_ONE = {"skidway": _BATCHING, "confluent": _BATCHING, "nats": [{"in_flight": 4000}, {"in_flight": 500}]}
 _IN_BULK = {client: [settings | {"bulk": True} for settings in _BATCHING] for client in ("skidway", "confluent")}
-_PROMPTLY = {client: [{"linger": 0}, {"linger": 0.001}] for client in ("skidway", "confluent")} | {"nats": [{}]}
+_LINGERS = [{"linger": seconds} for seconds in (0, 0.002, 0.005, 0.01)]
+_PROMPTLY = {"skidway": _LINGERS, "confluent": _LINGERS, "nats": [{}]}
 _RATE = 1000
 
 
@@ -60,7 +61,10 @@ def send(session, brokers=3):
 
 
 def bulk(session, brokers=3):
-    session.alternate(_side_by_side(session, "bulk", brokers, ("skidway", "kafka"), 100, _IN_BULK))
+    measurements = _side_by_side(session, "bulk", brokers, ("skidway", "kafka"), 100, _IN_BULK)
+    if brokers == 3:
+        measurements["flushed/3/skidway"] = partial(like_bulk, session, "flushed", config={"flush.messages": "1"})
+    session.alternate(measurements)
 
 
 def large(session, brokers=3):
@@ -81,10 +85,6 @@ def like_bulk(session, work, **topic_options):
     """Skidway's bulk writes to another kind of topic, with the same settings."""
     settings = session.results["settings"].get("bulk/3/skidway", _IN_BULK["skidway"][0])
     return throughput(session, work, 3, "skidway", 100, {"skidway": [settings]}, **topic_options)
-
-
-def flushed(session):
-    session.alternate({"flushed/3/skidway": partial(like_bulk, session, "flushed", config={"flush.messages": "1"})})
 
 
 def latency(session):
@@ -110,7 +110,7 @@ def latency(session):
         settings = session.best(
             f"latency/3/{name}",
             _PROMPTLY[system.client],
-            lambda settings: -once(system, settings, scale.trial_seconds)["p99_ms"],
+            lambda settings: -once(system, settings, 2 * scale.trial_seconds)["p99_ms"],
         )
         return once(system, settings, scale.latency_seconds)
 

@@ -17,8 +17,10 @@ def _alone(session):
     return session.system("skidway", 3)
 
 
-def _check(session, measurements):
-    session.alternate(measurements, session.scale.check_runs)
+def _forget_pages(system, topic):
+    for path in system.directory.glob(f"*/logs/{topic}/*/*.log"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _fill(system, topic, size=1024, **until):
@@ -36,15 +38,13 @@ def partitions(session):
         system = _alone(session)
         with system.topic(count) as topic:
             _fill(system, topic, 100, records=1)
-            time.sleep(session.scale.seconds)  # For the first flush.
             session.settle()
             began, before = time.monotonic(), [cpu_seconds(pid) for pid in system.pids()]
             time.sleep(2 * session.scale.seconds)
             busiest = max(cpu_seconds(pid) - cpu for pid, cpu in zip(system.pids(), before, strict=True))
             return {"core_percent": 100 * busiest / (time.monotonic() - began)}
 
-    _check(
-        session,
+    session.alternate(
         {
             "wide/3/skidway": write,
             "wide-idle/3/skidway": idle,
@@ -62,6 +62,7 @@ def data(session):
             _fill(system, "stored", records=records)
             node = system.nodes[1]
             node.stop()
+            _forget_pages(system, "stored")  # Or only the smaller log might fit in memory.
             began = time.monotonic()
             system.start()
             run = {"restart_s": rows.first_record(system, "stored") - began}
@@ -69,8 +70,7 @@ def data(session):
             return run | {"peak_mib": peak_mib(node.pid)}
 
     records = session.scale.stored_records
-    _check(
-        session,
+    session.alternate(
         {"stored/1/skidway": partial(measure, records), "stored-tenfold/1/skidway": partial(measure, records * 10)},
     )
 
@@ -85,7 +85,7 @@ def consumers(session):
             return run_job("fan_out", **where, consumers=count, count=records)
 
     many = session.scale.consumers
-    _check(session, {"few/3/skidway": partial(measure, many // 10), "many/3/skidway": partial(measure, many)})
+    session.alternate({"few/3/skidway": partial(measure, many // 10), "many/3/skidway": partial(measure, many)})
 
 
 def old_reader(session):
@@ -94,9 +94,7 @@ def old_reader(session):
         with system.topic() as live, system.topic() as old:
             stored = _fill(system, old, records=session.scale.stored_records * 2)["tally"][0]
             session.settle()
-            for path in system.directory.glob(f"*/logs/{old}/*/*.log"):
-                with path.open("rb") as file:
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            _forget_pages(system, old)
             steady = {"address": system.address(), "topic": live, "rate": 1000}
             steady["count"] = round(session.scale.seconds * 1000)
             run = {"alone_p99_ms": run_job("acknowledge", **steady)["p99_ms"]}
@@ -105,7 +103,7 @@ def old_reader(session):
                 run |= run_job("acknowledge", **steady)
                 return run | reader.result()
 
-    _check(session, {"old-reader/3/skidway": measure})
+    session.alternate({"old-reader/3/skidway": measure})
 
 
 def saturation(session):

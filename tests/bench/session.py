@@ -18,6 +18,7 @@ from tests.bench.processes import forget_peak, peak_mib
 from tests.bench.systems import SYSTEMS
 
 ROOT = Path(__file__).parents[2]
+_WARM_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,12 @@ class Scale:
     runs: int = 3
     seconds: float = 2.0
     trial_seconds: float = 1.0
-    warm_seconds: float = 3.0
+    warm_seconds: float = 240.0  # At most.
     latency_seconds: float = 4.0
     partitions: int = 1000
     consumers: int = 200
     stored_records: int = 200_000  # Of 1 KiB; the larger log has ten times as many.
     saturation_seconds: float = 300.0
-    check_runs: int = 1  # Of the scaling checks, which are long.
 
 
 QUICK = Scale(1, 0.3, 0.0, 0.0, 0.5, 30, 10, 4000, 2.0)
@@ -79,8 +79,10 @@ def usage(system, into, prefix=""):
     """Notes the CPU time of all the brokers, and the peak memory of the largest."""
     for pid in system.pids():
         forget_peak(pid)
-    before = system.cpu_seconds()
+    before, compiling = system.cpu_seconds(), system.compiler_seconds()
     yield
+    if system.name == "kafka":
+        into[f"{prefix}compiler_cpu_s"] = system.compiler_seconds() - compiling
     into[f"{prefix}broker_cpu_s"] = system.cpu_seconds() - before
     into[f"{prefix}peak_mib"] = max(map(peak_mib, system.pids()))
 
@@ -120,12 +122,25 @@ class Session:
         return self._running[name]
 
     def _warm(self, system):
-        """Many small requests bring the broker's request path to the optimising compiler."""
-        for settings in ({"linger": 0, "batch_bytes": 2000}, {}):
+        """Repeats every kind of work until the JVM's compilers have little left to do."""
+        began, share = time.monotonic(), 1.0
+        while share > _WARM_SHARE and time.monotonic() - began < self.scale.warm_seconds:
+            cpu, compiling = system.cpu_seconds(), system.compiler_seconds()
             with system.topic() as topic:
                 where = {"client": system.client, "address": system.address(), "topic": topic}
-                sent = run_job("write", **where, size=100, settings=settings, seconds=self.scale.warm_seconds)
-                run_job("read", **where, expected=sent["tally"], with_keys=True)
+                with (
+                    Job("listen", **where, count=10_000, skip=0) as listener,
+                    Job("pace", **where, settings={"linger": 0.001}, rate=1000, count=10_000) as pacer,
+                ):
+                    listener.await_ready()
+                    pacer.result(), listener.result()
+            for size, settings in ((100, {"linger": 0, "batch_bytes": 2000}), (100, {"linger": 0.1}), (10_240, {})):
+                with system.topic() as topic:
+                    where["topic"] = topic
+                    sent = run_job("write", **where, size=size, settings=settings, seconds=2)
+                    run_job("read", **where, expected=sent["tally"], with_keys=True)
+            share = (system.compiler_seconds() - compiling) / (system.cpu_seconds() - cpu)
+            self.say(f"warming {system.name}: its compilers took {share:.0%} of its CPU time")
 
     def close(self, chosen=lambda system: True):
         for name, system in list(self._running.items()):

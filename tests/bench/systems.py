@@ -11,7 +11,7 @@ from pathlib import Path
 
 from skidway.broker.testing._ports import reserve_port
 from skidway.client import Admin
-from tests.bench.processes import Server, cpu_seconds, wait_for
+from tests.bench.processes import Server, compiler_seconds, cpu_seconds, wait_for
 from tests.interop.kafka import apache
 
 # Those of kafka-server-start.sh and kafka-run-class.sh.
@@ -67,6 +67,9 @@ class System:
     def cpu_seconds(self):
         return sum(map(cpu_seconds, self.pids()))
 
+    def compiler_seconds(self):
+        return sum(map(compiler_seconds, self.pids()))
+
     @contextmanager
     def topic(self, partitions=6, config=None):
         name = f"t{uuid.uuid4().hex[:12]}"
@@ -121,6 +124,8 @@ class Skidway(System):
     def delete_topic(self, name):
         with self.admin() as admin:
             admin.delete_topic(name)
+        # Removing many logs takes a while, which must not count against the next measurement.
+        wait_for(lambda: len(list(self.directory.glob(f"*/logs/{name}/*"))) < 100, "the topic's files to go", step=0.2)
 
 
 class Kafka(System):

@@ -205,14 +205,14 @@ def test_records_taken_by_an_interrupted_poll_are_not_committed(admin, address, 
     admin.create_topic(name)
     with Producer(address, compression="lz4", batch_bytes=1) as producer:
         producer.send_many(name, [b"first", b"second"])
-    decode = _reader.decode_records
+    decode = _reader.Decoder
 
     def interrupted(batches, topic, partition, offset):
         if offset:
             raise KeyboardInterrupt
         return decode(batches, topic, partition, offset)
 
-    monkeypatch.setattr(_reader, "decode_records", interrupted)
+    monkeypatch.setattr(_reader, "Decoder", interrupted)
     with Consumer(address, [name], group=name) as consumer:
         with pytest.raises(KeyboardInterrupt):
             consumer.poll(30)
