@@ -86,12 +86,40 @@ class Accumulator(Generic[Handle]):
         self._capacity = settings.buffer_bytes
         self._handle = handle
         self._lock = threading.Lock()
+        self._acquire: Callable[[], object] = self._lock.acquire
+        self._release: Callable[[], object] = self._lock.release
         self._visits = 0
         self._sender_due = math.inf
         self._first_error: SkidwayError | None = None
         self._not_written = self._unknown = 0
 
     # For application threads
+
+    def append_if_usual(self, topic: object, key: object, value: object) -> Handle | None:
+        """A short cut to `append` for bytes, a known topic and the default partitioner. For all else it returns None.
+
+        Only for compiled code, in which Ctrl-C cannot come between taking the lock and the `try`.
+        """
+        if type(topic) is not str or type(value) is not bytes or self._partitioner is not None:
+            return None
+        if (table := self.tables.get(topic)) is None:
+            return None
+        if type(key) is bytes:
+            partition = partition_for_key(key, table.count)
+        elif key is None and not table.compacted:
+            partition = next(table.turn) % table.count
+        else:
+            return None
+        timestamp, handle = int(_time() * 1000), self._handle()
+        self._acquire()
+        try:
+            batch = table.open[partition]
+            if batch is not None and self._add(batch, timestamp, key, value, ()):
+                handle._batch, handle._index = batch, batch.count - 1
+                return handle
+        finally:
+            self._release()
+        return self.append(table, key, value, (), partition, None)
 
     def append(
         self,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable
-from types import TracebackType
+from types import FunctionType, TracebackType
 from typing import Generic, Self
 
 from skidway.client import _checks as check
@@ -32,6 +32,7 @@ from skidway.client._settings import (
 # After Ctrl-C, the user wants the program to end more than to wait for a broker that is down.
 _INTERRUPTED_TIMEOUT = 2.0
 _UNPLACED = Batch("", -1)
+_COMPILED = not isinstance(total_bytes, FunctionType)
 
 
 class _Producer(Generic[Handle]):
@@ -81,6 +82,15 @@ class _Producer(Generic[Handle]):
 
         If this raises, the record was not written and no flush mentions it again.
         """
+        intake = self._intake
+        if _COMPILED and headers is None and partition is None and timestamp_ms is None and not intake.backlog_bytes:
+            try:
+                if (handle := intake.accumulator.append_if_usual(topic, key, value)) is not None:
+                    return handle
+            except NoRoom as full:
+                partition = full.partition
+            except (InvalidRecordError, UnknownTopicError):
+                pass
         if type(value) is not bytes:
             value = as_bytes("The value", value)
         if key is not None and type(key) is not bytes:
@@ -90,7 +100,6 @@ class _Producer(Generic[Handle]):
             partition = check.integer("partition", partition)
         if timestamp_ms is not None:
             timestamp_ms = check.integer("timestamp_ms", timestamp_ms, 0, check.INT64_MAX)
-        intake = self._intake
         accumulator = intake.accumulator
         if type(topic) is str and (table := accumulator.tables.get(topic)) is not None and not intake.backlog_bytes:
             try:

@@ -55,6 +55,18 @@ def test_each_receipt_names_its_own_record_however_sends_are_mixed(batch_bytes):
     assert accumulator.used == 0
 
 
+def test_the_short_cut_places_records_as_the_long_way_does():
+    (accumulator, table), keys = buffer(batch_bytes=200), [b"key-%d" % number for number in range(50)]
+    accumulator.tables["t"] = table
+    short = [accumulator.append_if_usual("t", key, b"v")._batch.partition for key in keys]
+    assert short == [accumulator.append(table, key, b"v", (), None, None)._batch.partition for key in keys]
+    turns = [accumulator.append_if_usual("t", None, b"v")._batch.partition for _ in range(60)]
+    assert turns == [(turns[0] + number) % 3 for number in range(60)]
+    unusual = [("other", None, b"v"), (b"t", None, b"v"), ("t", "k", b"v"), ("t", None, "v"), ("t", None, bytearray(1))]
+    assert [accumulator.append_if_usual(*call) for call in unusual] == [None] * 5
+    assert sum(batch.count for batch in accumulator.take_new()) == 160
+
+
 def test_small_records_are_not_kept_as_an_object_each():
     accumulator, table = buffer()
     append_all(accumulator, table, [0] * 10_000, None, [b"v"] * 10_000)

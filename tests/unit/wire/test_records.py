@@ -10,7 +10,7 @@ from skidway.wire.batch import crc32c, iter_batches, read_header, seal_batch, se
 from skidway.wire.compression import Codec
 from skidway.wire.errors import Code, Fault
 from skidway.wire.partitioner import partition_for_key, pure_murmur2
-from skidway.wire.records import decode_records, encode_record, record_parts
+from skidway.wire.records import Decoder, decode_records, encode_record, record_parts
 from skidway.wire.validation import validate_batch
 from tests.records import encode_values
 
@@ -119,3 +119,20 @@ def test_deltas_on_both_sides_of_a_varint_step_are_measured_and_encoded_rightly(
     assert [record_parts(delta, edge, b"k", b"v", ())[0] for delta in deltas] == [len(record) for record in singly]
     batch = seal_batch(b"".join(singly), 4, 0, edge)
     assert [(r.offset, r.timestamp_ms) for r in decode_records(batch)] == [(delta, edge) for delta in deltas]
+
+
+@pytest.mark.parametrize("codec", [Codec.NONE, Codec.LZ4])
+@pytest.mark.parametrize("limit", [1, 7, 10, 11])
+def test_decoding_a_few_at_a_time_gives_the_same_records(codec, limit):
+    batch = seal_batch(encode_values([b"%d" % n for n in range(10)]), 10, 5, 5, codec=codec)
+    decoder, taken = Decoder(stamp(batch, 0, 1) + stamp(batch, 10, 1) + stamp(batch, 20, 1), "t", 0, 3), []
+    while records := decoder.take(limit):
+        assert len(records) == min(limit, 27 - len(taken))
+        taken += records
+    assert [(record.offset, record.value) for record in taken] == [(n, b"%d" % (n % 10)) for n in range(3, 30)]
+
+
+def test_a_record_that_runs_into_the_next_batch_is_refused():
+    cut = seal_batch(encode_record(0, 0, None, b"value")[:-1], 1, 5, 5)  # The next batch begins with the missing zero.
+    with pytest.raises(Fault, match="malformed records"):
+        Decoder(cut + cut, "t", 0, 0).take(1)
