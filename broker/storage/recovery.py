@@ -114,6 +114,11 @@ class _Examination:
                 state.reshaped = True
             else:
                 self._found.leftovers.append(f"{state.name.directory}/{mark[0]}")
+        if state.start_offset > saved_start:
+            # The removed files may have been the only link from the saved state to segments that began since.
+            base = max((base for base in self._bases if base <= state.start_offset), default=state.start_offset)
+            if base > state.segments[-1].base_offset:
+                state.segments.append(Segment(state.name.directory, base, base))
 
     def _check_saved_segments(self) -> bool:
         """Reads only segments that are too short or were damaged. Returns whether the log may go on past them."""

@@ -155,6 +155,28 @@ def test_what_retention_removed_with_no_room_to_save_is_not_taken_for_damage(new
     assert (rig.store.intact, rig.offsets(), rig.paths(".start")) == (True, [3], [])
 
 
+@pytest.mark.parametrize("expired", [2, 4])
+def test_segments_begun_since_the_last_save_outlive_retention_on_a_full_disk(new_rig, expired):
+    rig = new_rig(segment_bytes=2048, retention_ms=10_000)
+    rig.fill(1, size=900)
+    rig.run(rig.log.save())
+    rig.maintain()
+    rig.fill(expired - 1, size=900)
+    rig.now += 9000
+    rig.fill(3, size=900)
+    rig.flush()
+    rig.disk.capacity = 0
+    rig.maintain(2000)
+    kept = list(range(expired, expired + 3))
+    assert rig.offsets() == kept
+    rig.power_cut()
+    assert (rig.store.intact, rig.log.damage, rig.offsets()) == (True, None, kept)
+    rig.disk.capacity = 1 << 30
+    rig.maintain()
+    rig.restart()
+    assert (rig.store.intact, rig.offsets(), rig.paths(".start")) == (True, kept, [])
+
+
 def test_a_write_that_runs_out_of_space_midway_changes_nothing(rig):
     rig.append(b"v", producer=(7, 0, 0))
     before = rig.disk.files()
