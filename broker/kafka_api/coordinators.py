@@ -58,6 +58,8 @@ async def coordinate(
     if group is not None:
         _check_name(group)
         session.require(needs, Resource.GROUP, group)
+        # The broker that named this one as the coordinator may have heard of the new commits topic first.
+        await session.node.admin.ensure_commits_topic(session.deadline())
     give_up_at = session.deadline(_LOAD_SECONDS)
     while True:
         try:

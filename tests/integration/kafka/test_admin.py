@@ -10,6 +10,7 @@ import pytest
 from confluent_kafka import ConsumerGroupState, ConsumerGroupTopicPartitions, KafkaException, TopicPartition
 from confluent_kafka import admin as confluent
 
+from skidway.broker.testing import Cluster
 from tests.integration.kafka import native
 from tests.integration.kafka.clients import NOW_MS, Row
 from tests.integration.kafka.wire import PATIENCE, Wire, batch
@@ -117,3 +118,11 @@ def test_only_leaders_and_coordinators_answer_and_nothing_is_forwarded(cluster, 
             ]
             assert [result.error_code for result in results] == [0 if node == leader else 6] * 3
     wait_for(lambda: len(native.read(cluster, name)) == 1, "the one write that was accepted")
+
+
+def test_a_coordinator_that_has_not_heard_of_the_commits_topic_takes_a_commit(tmp_path):
+    with Cluster(tmp_path, brokers=1) as cluster, Wire(cluster.kafka_address) as wire:
+        assert wire.create("t", 1).error_code == 0
+        topics = [{"name": "t", "partitions": [{"partition_index": 0, "committed_offset": 7}]}]
+        reply = wire.call("OffsetCommit", 7, group_id="g", generation_id_or_member_epoch=-1, topics=topics)
+        assert reply.topics[0].partitions[0].error_code == 0
