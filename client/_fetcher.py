@@ -129,7 +129,9 @@ class Fetcher:
             on_reply, on_end = functools.partial(self._on_reply, feed_id), functools.partial(self._on_end, feed_id)
             stream = Stream(route.link, pb.FetchStreamRequest, pb.FetchStreamResponse, on_reply, on_end)
             feed = self._feeds[feed_id] = _Feed(stream, deque())
-        wait = options.max_wait if options.min_bytes > 1 or options.to_end else max(options.max_wait, _IDLE_WAIT)
+        wait = options.max_wait
+        if options.min_bytes == 1 and not options.to_end and not any(slot.failing_since for slot in slots):
+            wait = max(wait, _IDLE_WAIT)
         if feed.requests:
             # A second request ends the wait of the first, after which all are asked for together.
             asking = {(asked.slot, asked.generation) for asked in feed.requests[0][1]}

@@ -124,6 +124,7 @@ class Intake(Generic[Handle]):
         # The application's function may raise, so it has its say on every record before any is taken.
         chosen = self._choose(table, keys, values, partition) if callable(self._settings.partitioner) else None
         placements: list[Placement] = []
+        refusals: dict[str, Batch] = {}
         looked = False
         try:
             for start in range(0, len(values), _SLICE_RECORDS):
@@ -137,14 +138,16 @@ class Intake(Generic[Handle]):
                         await run(self.sender.wait_for_room(max(full.size, self._settings.buffer_bytes // 8)))
                     except InvalidRecordError as error:
                         if looked:
-                            placements.append(self._refuse(Batch.refused(error), 1))
+                            self._refuse_one(error, refusals, placements)
                             at += 1
                         else:
                             looked = True
                             await self._second_look(table, run)
                 if run is _already_there:
                     await asyncio.sleep(0)  # Heartbeats share this thread.
-        except (BufferFullError, ClosedError) as error:
+        except SkidwayError as error:
+            if not placements and not isinstance(error, BufferFullError | ClosedError):
+                raise
             rest = len(values) - sum(len(placement.batches) for placement in placements)
             placements.append(self._refuse(Batch.refused(error), rest))
         return placements
@@ -160,6 +163,16 @@ class Intake(Generic[Handle]):
         if partitioner is None:
             return partitions_by_key(keys, count, table.turn)
         return [choose(table, key, value) for key, value in zip(keys, values, strict=True)]
+
+    def _refuse_one(self, error: SkidwayError, refusals: dict[str, Batch], placements: list[Placement]) -> None:
+        """A million records may fail alike, so they share what they can."""
+        if (refusal := refusals.get(str(error))) is None:
+            refusal = refusals[str(error)] = Batch.refused(error.with_traceback(None))
+        placement = self._refuse(refusal, 1)
+        if placements and placements[-1].batches[-1] is refusal:
+            placements[-1].batches.append(refusal)
+        else:
+            placements.append(placement)
 
     def _refuse(self, refusal: Batch, records: int) -> Placement:
         if refusal.error is not None:

@@ -167,7 +167,7 @@ class Producer(_Producer[Delivery]):
         bootstrap: A broker's HOST:PORT, or several joined by commas.
         acks: "all" waits for every in-sync replica and writes each record once however often it is retried. 1 waits for
             the leader and 0 for nobody; neither retries a batch that may have been written.
-        linger: The most seconds that a record waits for others to join its batch.
+        linger: The seconds that a record waits for others to join its batch. It also waits for earlier batches.
         batch_bytes: The size, before compression, at which a batch goes at once.
         compression: "gzip", "snappy", "lz4", "zstd" or None.
         partitioner: None hashes the key as Kafka does, and without a key takes each partition in turn. "round_robin"

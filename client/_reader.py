@@ -196,8 +196,8 @@ class Reader:
         while (slot := slots.next_ready()) is not None:
             if slot.decoded:
                 return slot
-            if (chunk := slots.take_chunk(slot)) is not None:
-                self._decode(slot, chunk)
+            if slot.chunks:
+                self._decode(slot)
             elif slot.error is not None:
                 if not may_raise:
                     return None
@@ -205,16 +205,12 @@ class Reader:
                 raise fresh(slot.error)
         return None
 
-    def _decode(self, slot: Slot, chunk: Chunk) -> None:
-        position, generation, next_offset = slot.position or 0, slot.generation, chunk.next_offset
+    def _decode(self, slot: Slot) -> None:
+        position, generation = slot.position or 0, slot.generation
         try:
-            decoder = chunk.begun or Decoder(chunk.batches, *slot.name, position)
-            consumed = decoder.consumed
-            records = decoder.take(_DECODED_RECORDS)
-            if len(records) == _DECODED_RECORDS and records[-1].offset + 1 < min(next_offset, slot.end):
-                self._slots.put_back(slot, generation, Chunk(b"", next_offset, decoder))
-                next_offset = records[-1].offset + 1
-        except BaseException as error:  # Ctrl-C too: the chunk has been taken, so it must be fetched again.
+            if (chunk := self._slots.take_chunk(slot)) is not None:
+                self._decode_some(slot, chunk, position, generation)
+        except BaseException as error:  # Ctrl-C too: the chunk may have been taken, so it must be fetched again.
             with self._slots.lock:
                 self._slots.move(slot, position)
                 if isinstance(error, Fault):
@@ -223,6 +219,14 @@ class Reader:
                     return
             self._slots.wake_io()
             raise
+
+    def _decode_some(self, slot: Slot, chunk: Chunk, position: int, generation: int) -> None:
+        decoder, next_offset = chunk.begun or Decoder(chunk.batches, *slot.name, position), chunk.next_offset
+        consumed = decoder.consumed
+        records = decoder.take(_DECODED_RECORDS)
+        if len(records) == _DECODED_RECORDS and records[-1].offset + 1 < min(next_offset, slot.end):
+            self._slots.put_back(slot, generation, Chunk(b"", next_offset, decoder))
+            next_offset = records[-1].offset + 1
         if next_offset > slot.end:
             records = [record for record in records if record.offset < slot.end]
             next_offset = max(position, int(slot.end))

@@ -223,6 +223,8 @@ class Slots:
 
     def end_turn(self, slot: Slot) -> None:
         with self.lock:
+            if slot.chunks and slot.chunks[0].begun:
+                return  # A begun chunk is outside the buffer's count, so there must not be one for every slot.
             self.ready.pop(slot, None)
             self.ready[slot] = None
 

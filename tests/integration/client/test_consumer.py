@@ -15,6 +15,7 @@ from skidway.client import (
     RecordsDeletedError,
     UnknownTopicError,
     _reader,
+    _slots,
 )
 from tests.integration.client.support import commits, read_all, take, write
 from tests.waiting import wait_for
@@ -258,3 +259,37 @@ def test_an_asyncio_consumer_loses_nothing_to_cancelled_polls(admin, address, to
 
     assert offsets(asyncio.run(main())) == list(range(10))
     assert (assigned, commits(admin, topic)) == ([(topic, 0)], [10])
+
+
+def test_only_one_partition_holds_a_half_decoded_batch(admin, address, name):
+    admin.create_topic(name, partitions=4)
+    with Producer(address, linger=5) as producer:
+        producer.send_many(name, [b"%d" % n for n in range(4 * 1700)])
+    with Consumer(address, [name]) as consumer:
+        records = take(consumer, 1)
+        slots = consumer._core._slots.all()
+        wait_for(lambda: all(slot.fetch_offset == 1700 for slot in slots), "every partition to be fetched")
+        while len(records) < 4 * 1700:
+            records += consumer.poll(30, max_records=300) or pytest.fail("records are missing")
+            assert sum(bool(slot.chunks and slot.chunks[0].begun) for slot in slots) <= 1
+    assert sorted(record[1:3] for record in records) == [(p, offset) for p in range(4) for offset in range(1700)]
+
+
+def test_polling_again_after_an_interrupt_skips_nothing(admin, address, name, monkeypatch):
+    admin.create_topic(name)
+    write(address, name, 1200)
+    take_chunk = _slots.Slots.take_chunk
+
+    def interrupted(*arguments):
+        take_chunk(*arguments)
+        raise KeyboardInterrupt
+
+    with Consumer(address, [name]) as consumer:
+        records = take(consumer, 1)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(_slots.Slots, "take_chunk", interrupted)
+            for _ in range(1200):
+                records += consumer.poll(30, max_records=1)
+        write(address, name, 1, first=1200)
+        records += take(consumer, 1201 - len(records))
+    assert [int(record.value) for record in records] == list(range(1201))

@@ -14,12 +14,14 @@ from skidway.client import (
     DeliveryError,
     InvalidArgumentError,
     InvalidRecordError,
+    PermissionDeniedError,
     Producer,
     Receipt,
     RecordTooLargeError,
     UnavailableError,
     UnknownTopicError,
 )
+from skidway.client._intake import Intake
 from skidway.wire.partitioner import pure_murmur2
 from tests.integration.client.support import read_all
 
@@ -203,3 +205,25 @@ def test_an_asyncio_producer_that_is_never_awaited_is_bounded(admin, address, na
 
     asyncio.run(main())
     assert len(values(address, name)) == 2
+
+
+def test_many_records_that_fail_alike_share_one_refusal(admin, address, name):
+    admin.create_topic(name, config={"cleanup.policy": "compact"})
+    with pytest.raises(DeliveryError, match="20000 records failed"), Producer(address) as producer:
+        delivery = producer.send_many(name, [b"v"] * 20_001, keys=[None] * 20_000 + [b"k"])
+    *refused, receipt = delivery.outcomes()
+    assert (len(refused), len(set(refused)), receipt.offset) == (20_000, 1, 0)
+    assert len(delivery._placements) == 2
+
+
+def test_send_many_does_not_raise_once_it_has_taken_a_record(admin, address, name, monkeypatch):
+    async def denied(*arguments):
+        raise PermissionDeniedError("revoked")
+
+    admin.create_topic(name, config={"cleanup.policy": "compact"})
+    monkeypatch.setattr(Intake, "_second_look", denied)
+    with pytest.raises(DeliveryError, match="2 records failed"), Producer(address) as producer:
+        with pytest.raises(PermissionDeniedError):
+            producer.send_many(name, [b"0"])
+        delivery = producer.send_many(name, [b"1", b"2", b"3"], keys=[b"a", None, b"b"])
+    assert [type(outcome).__name__ for outcome in delivery.outcomes()] == ["Receipt", *["PermissionDeniedError"] * 2]

@@ -61,7 +61,7 @@ def test_a_repeated_heartbeat_cuts_nothing_from_the_log():
     cluster = Cluster.led_by_1()
     cluster.split({1, 2})
     cluster.hold = lambda packet: packet.to == 2
-    cluster.run(0.1)
+    cluster.run(0.2)
     heartbeats = cluster.release()
     assert heartbeats
     cluster.commit(b"x")
