@@ -10,8 +10,8 @@ import asyncio
 from concurrent.futures import Future
 
 from skidway.client._errors import SkidwayError
-from skidway.wire.batch import HEADER_BYTES, seal_batch, set_producer
-from skidway.wire.compression import Codec
+from skidway.wire.batch import HEADER_BYTES, BatchHeader, encode_header
+from skidway.wire.compression import Codec, compress
 
 Identity = tuple[int, int, int]  # Producer id, epoch and first sequence.
 NO_IDENTITY: Identity = (-1, -1, -1)
@@ -37,7 +37,7 @@ class Batch:
         self.identity: Identity | None = None
         self.maybe_written = False
         self.finished = False  # The sender has no more to do. With acks=0 that is later than `done`.
-        self._sealed: tuple[Identity, bytes] | None = None
+        self._sealed: tuple[Codec, bytes] | None = None
 
         self.done = False
         self.base_offset: int | None = None
@@ -59,30 +59,19 @@ class Batch:
         self._packed += (piece,)
         self.parts = []
 
-    def seal(self, codec: Codec) -> bytes:
-        """The bytes to send, which are the same every time unless the identity has changed."""
-        identity = self.identity or NO_IDENTITY
+    def seal(self, codec: Codec) -> tuple[bytes, bytes]:
+        """The header and the payload to send, which are the same every time unless the identity has changed."""
         if self._sealed is None:
             body = b"".join(self._packed + self.parts)
-            data = self._seal(body, codec, identity)
-            if len(data) > self.limit >= self.size + HEADER_BYTES:  # Compression can make data larger.
-                data = self._seal(body, Codec.NONE, identity)
-            self._sealed, self._packed, self.parts = (identity, data), [], []
-        elif self._sealed[0] != identity:
-            self._sealed = identity, set_producer(self._sealed[1], *identity)
-        return self._sealed[1]
-
-    def _seal(self, body: bytes, codec: Codec, identity: Identity) -> bytes:
-        return seal_batch(
-            body,
-            self.count,
-            self.base_timestamp,
-            self.max_timestamp,
-            codec=codec,
-            producer_id=identity[0],
-            producer_epoch=identity[1],
-            base_sequence=identity[2],
-        )
+            payload = compress(codec, body)
+            if len(payload) > self.limit - HEADER_BYTES >= len(body):  # Compression can make data larger.
+                codec, payload = Codec.NONE, body
+            self._sealed, self._packed, self.parts = (codec, payload), [], []
+        codec, payload = self._sealed
+        count, (producer, epoch, sequence) = self.count, self.identity or NO_IDENTITY
+        first, latest = self.base_timestamp, self.max_timestamp
+        header = BatchHeader(0, 0, 0, codec, count - 1, first, latest, producer, epoch, sequence, count)
+        return encode_header(header, payload), payload
 
     def resolve(self, base_offset: int | None, error: SkidwayError | None) -> None:
         if not self.done:

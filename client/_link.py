@@ -125,8 +125,8 @@ def _reason(status: bytes) -> str | None:
     return None
 
 
-def _serialize(message: Message) -> bytes:
-    return message.SerializeToString()
+def _serialize(message: Message | bytes) -> bytes:
+    return message if isinstance(message, bytes) else message.SerializeToString()
 
 
 class Link:
@@ -215,13 +215,13 @@ class Stream(Generic[Reply]):
         on_end: Callable[[Fault], None],
     ) -> None:
         self.link = link
-        self._outbox: deque[tuple[Message, Callable[[], None] | None]] = deque()
+        self._outbox: deque[tuple[Message | bytes, Callable[[], None] | None]] = deque()
         self._filled = asyncio.Event()
         self._task = spawn(self._run(_PATHS[request.DESCRIPTOR.name], reply, on_reply, on_end))
         link._users += 1
         self._task.add_done_callback(lambda _: link._release())
 
-    def send(self, request: Message, on_sent: Callable[[], None] | None = None) -> None:
+    def send(self, request: Message | bytes, on_sent: Callable[[], None] | None = None) -> None:
         """Queues a request. The owner bounds the queue, by limiting how many requests are unanswered."""
         self._outbox.append((request, on_sent))
         self._filled.set()

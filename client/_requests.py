@@ -14,12 +14,16 @@ from skidway.client._batch import Batch
 from skidway.client._cluster import Cluster, Route
 from skidway.client._link import Link, Lost, Stream
 from skidway.v1 import broker_pb2 as pb
+from skidway.wire.batch import Bytes
 from skidway.wire.errors import Code, Fault
+from skidway.wire.fields import delimited, tag
 
 # After this long without a reply, ask the other brokers whether the leader is still the leader.
 _OVERDUE = 0.4
 # Time for a broker's own "timed out" to arrive.
 _GRACE = 2.0
+_BATCHES_TAG = tag(pb.ProduceStreamRequest.BATCHES_FIELD_NUMBER)
+_BATCH_TAG = tag(pb.PartitionBatch.BATCH_FIELD_NUMBER)
 
 
 @dataclass(slots=True)
@@ -27,11 +31,17 @@ class Request:
     id: int
     route: Route
     leader: int
-    message: pb.ProduceStreamRequest = field(default_factory=pb.ProduceStreamRequest)
+    pieces: list[Bytes] = field(default_factory=list)  # The encoded batches, until they are sent.
     batches: list[Batch] = field(default_factory=list)
     size: int = 0
     sent_at: float = 0.0
     timeout: float = 0.0
+
+    def add(self, batch: Batch, sealed: tuple[bytes, bytes]) -> None:
+        where = pb.PartitionBatch(topic=batch.topic, partition=batch.partition).SerializeToString()
+        self.pieces += delimited(_BATCHES_TAG, [where, *delimited(_BATCH_TAG, sealed)])
+        self.batches.append(batch)
+        self.size += sum(map(len, sealed))
 
 
 class Requests:
@@ -44,19 +54,19 @@ class Requests:
         self._on_result = on_result
         self._streams: dict[Link, Stream[pb.ProduceStreamResponse]] = {}
 
-    def send(self, request: Request, timeout: float) -> None:
+    def send(self, request: Request, acks: pb.Acks.ValueType, timeout: float) -> None:
         link = request.route.link
         if (stream := self._streams.get(link)) is None:
             on_end = functools.partial(self._drop_stream, link)
             stream = Stream(link, pb.ProduceStreamRequest, pb.ProduceStreamResponse, self._on_reply, on_end)
             self._streams[link] = stream
-        message, request.message = request.message, pb.ProduceStreamRequest()
-        message.request_id = request.id
-        message.leader_only = request.route.direct
-        message.timeout_ms = max(1, round(timeout * 1000))
+        head = pb.ProduceStreamRequest(
+            request_id=request.id, acks=acks, leader_only=request.route.direct, timeout_ms=max(1, round(timeout * 1000))
+        )
+        message, request.pieces = b"".join([head.SerializeToString(), *request.pieces]), []
         request.sent_at, request.timeout = time.monotonic(), timeout
         self.unanswered[request.id] = request
-        stream.send(message, functools.partial(_sent_is_done, request) if message.acks == pb.ACKS_NONE else None)
+        stream.send(message, functools.partial(_sent_is_done, request) if acks == pb.ACKS_NONE else None)
 
     def watch(self, now: float) -> None:
         """Gives up on requests that will not be answered, or not as soon as they would be elsewhere."""

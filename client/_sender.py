@@ -208,10 +208,7 @@ class Sender:
                     request = Request(next(self._request_ids), route, leader)
                 self._accumulator.close_batch(batch)
                 lane.sending(batch, request.id, leader_epoch)
-                data = batch.seal(self._settings.codec)
-                request.message.batches.add(topic=batch.topic, partition=batch.partition, batch=data)
-                request.batches.append(batch)
-                request.size += len(data)
+                request.add(batch, batch.seal(self._settings.codec))
         if request.batches:
             self._dispatch(request, now)
 
@@ -222,8 +219,8 @@ class Sender:
 
     def _dispatch(self, request: Request, now: float) -> None:
         left = max(batch.created for batch in request.batches) + self._settings.timeout - now
-        request.message.acks = self._settings.acks
-        self._requests.send(request, min(left, _ATTEMPT_TIMEOUT if self._settings.idempotent else math.inf))
+        timeout = min(left, _ATTEMPT_TIMEOUT if self._settings.idempotent else math.inf)
+        self._requests.send(request, self._settings.acks, timeout)
 
     # Outcomes
 

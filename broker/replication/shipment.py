@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from skidway.v1 import replication_pb2 as pb
 from skidway.wire.batch import Bytes
-from skidway.wire.varint import encode_unsigned, read_zigzag
+from skidway.wire.fields import delimited, tag
+from skidway.wire.varint import read_zigzag
 
-_BATCHES_TAG = bytes([pb.ReplicateResponse.BATCHES_FIELD_NUMBER << 3 | 2])
+_BATCHES_TAG = tag(pb.ReplicateResponse.BATCHES_FIELD_NUMBER)
 
 
 class Shipment(NamedTuple):
@@ -27,8 +28,7 @@ class Shipment(NamedTuple):
         return Shipment(pb.ReplicateResponse(session_lost=True))
 
     def encode(self) -> bytes:
-        size = encode_unsigned(sum(map(len, self.batches)))
-        return b"".join([_BATCHES_TAG, size, *self.batches, self.news.SerializeToString()])
+        return b"".join([*delimited(_BATCHES_TAG, self.batches), self.news.SerializeToString()])
 
     @staticmethod
     def decode(data: bytes) -> Shipment:

@@ -14,7 +14,7 @@ _BATCHING = [
 ]
 _ONE_BY_ONE = {"skidway": _BATCHING, "confluent": _BATCHING, "nats": [{"in_flight": 4000}, {"in_flight": 500}]}
 _IN_BULK = {client: [settings | {"bulk": True} for settings in _BATCHING] for client in ("skidway", "confluent")}
-_LINGERS = [{"linger": seconds} for seconds in (0, 0.002, 0.005, 0.01)]
+_LINGERS = [{"linger": seconds} for seconds in (0, 0.005, 0.01, 0.02)]
 _PROMPTLY = {"skidway": _LINGERS, "confluent": _LINGERS, "nats": [{}]}
 _RATE = 1000
 
@@ -110,7 +110,7 @@ def latency(session):
         settings = session.best(
             f"latency/3/{name}",
             _PROMPTLY[system.client],
-            lambda settings: -once(system, settings, 2 * scale.trial_seconds)["p99_ms"],
+            lambda settings: -once(system, settings, 1.5 * scale.trial_seconds)["p99_ms"],
         )
         return once(system, settings, scale.latency_seconds)
 

@@ -38,6 +38,7 @@ def partitions(session):
         system = _alone(session)
         with system.topic(count) as topic:
             _fill(system, topic, 100, records=1)
+            time.sleep(1.5 * session.scale.seconds)  # The logs are flushed after a second, which is not idling.
             session.settle()
             began, before = time.monotonic(), [cpu_seconds(pid) for pid in system.pids()]
             time.sleep(2 * session.scale.seconds)

@@ -157,12 +157,13 @@ class Session:
         os.sync()
 
     def best(self, key, candidates, score):
-        """The settings with the highest score in one short trial each."""
+        """The settings with the highest score over two short trials each, the second time in reverse order."""
         chosen = self.results["settings"]
         if not self.scale.trial_seconds or len(candidates) == 1:
             return candidates[0]
         if key not in chosen:
-            scores = [score(settings) for settings in candidates]
+            first, second = [score(one) for one in candidates], [score(one) for one in reversed(candidates)]
+            scores = [(one + other) / 2 for one, other in zip(first, reversed(second), strict=True)]
             chosen[key] = candidates[scores.index(max(scores))]
             self.say(f"{key}: chose {chosen[key]} from scores {[round(score, 1) for score in scores]}")
         return chosen[key]

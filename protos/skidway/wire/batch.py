@@ -132,14 +132,16 @@ def locate_body(data: bytes, position: int, header: BatchHeader) -> tuple[bytes,
     return data, position + HEADER_BYTES, position + header.size
 
 
-def assemble(header: BatchHeader, payload: bytes) -> bytes:
-    """A batch with these header fields round an already compressed payload. Size and checksum are computed."""
+def encode_header(header: BatchHeader, payload: bytes) -> bytes:
+    """What goes before an already compressed payload. Size and checksum are computed."""
     checked = _CHECKED.pack(*header[3:])
     length = HEADER_BYTES - LENGTH_PREFIX_BYTES + len(payload)
     checksum = _extend_crc32c(crc32c(checked), payload)
-    return b"".join(
-        (_UNCHECKED.pack(header.base_offset, length, header.leader_epoch, MAGIC, checksum), checked, payload)
-    )
+    return _UNCHECKED.pack(header.base_offset, length, header.leader_epoch, MAGIC, checksum) + checked
+
+
+def assemble(header: BatchHeader, payload: bytes) -> bytes:
+    return encode_header(header, payload) + payload
 
 
 def seal_batch(
@@ -158,14 +160,6 @@ def seal_batch(
         0, 0, 0, codec, count - 1, base_timestamp, max_timestamp, producer_id, producer_epoch, base_sequence, count
     )
     return assemble(header, compress(codec, body))
-
-
-def set_producer(batch: bytes, producer_id: int, producer_epoch: int, base_sequence: int) -> bytes:
-    """The same records under another producer identity, without compressing them again."""
-    header = read_header(batch)._replace(
-        producer_id=producer_id, producer_epoch=producer_epoch, base_sequence=base_sequence
-    )
-    return assemble(header, batch[HEADER_BYTES:])
 
 
 def stamp(batch: bytes, base_offset: int, leader_epoch: int) -> bytes:

@@ -7,6 +7,7 @@ from skidway.client._accumulator import Accumulator, NoRoom, Table
 from skidway.client._delivery import BulkDelivery
 from skidway.client._settings import checked_settings
 from skidway.v1 import broker_pb2 as pb
+from skidway.wire.batch import read_header
 from skidway.wire.compression import Codec
 from skidway.wire.records import decode_records
 from skidway.wire.validation import validate_batch
@@ -42,7 +43,7 @@ def test_each_receipt_names_its_own_record_however_sends_are_mixed(batch_bytes):
     logs = {partition: [] for partition in range(3)}
     for batch in accumulator.take_new():
         accumulator.close_batch(batch)
-        data = batch.seal(Codec.NONE)
+        data = b"".join(batch.seal(Codec.NONE))
         assert len(data) <= batch_bytes or batch.count == 1
         validate_batch(data, max_bytes=1 << 20, needs_key=False, now_ms=1 << 50)
         batch.resolve(len(logs[batch.partition]), None)
@@ -65,6 +66,18 @@ def test_the_short_cut_places_records_as_the_long_way_does():
     unusual = [("other", None, b"v"), (b"t", None, b"v"), ("t", "k", b"v"), ("t", None, "v"), ("t", None, bytearray(1))]
     assert [accumulator.append_if_usual(*call) for call in unusual] == [None] * 5
     assert sum(batch.count for batch in accumulator.take_new()) == 160
+
+
+def test_a_batch_gets_a_new_producer_and_keeps_its_records():
+    accumulator, table = buffer()
+    batch = accumulator.append(table, b"k", b"v" * 1000, (), 0, None)._batch
+    batch.identity = (7, 0, 5)
+    first, again = (b"".join(batch.seal(Codec.ZSTD)) for _ in range(2))
+    batch.identity = (8, 2, 0)
+    renamed = b"".join(batch.seal(Codec.ZSTD))
+    assert first == again and len(first) < 200
+    assert read_header(renamed) == read_header(first)._replace(producer_id=8, producer_epoch=2, base_sequence=0)
+    assert decode_records(renamed) == decode_records(first)
 
 
 def test_small_records_are_not_kept_as_an_object_each():

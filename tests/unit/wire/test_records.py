@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from kafka.partitioner.default import murmur2 as their_murmur2
 from kafka.record.default_records import DefaultRecordBatch, DefaultRecordBatchBuilder
 
-from skidway.wire.batch import crc32c, iter_batches, read_header, seal_batch, set_producer, stamp
+from skidway.wire.batch import crc32c, iter_batches, seal_batch, stamp
 from skidway.wire.compression import Codec
 from skidway.wire.errors import Code, Fault
 from skidway.wire.partitioner import partition_for_key, pure_murmur2
@@ -69,13 +69,6 @@ def test_many_batches_are_decoded_from_an_offset():
     assert [(at, header.next_offset) for at, header in iter_batches(data)] == [(0, 10_100), (len(batch), 20_100)]
     records = decode_records(data, from_offset=10_099)
     assert [(r.offset, r.value) for r in records] == list(enumerate([b"9999", *values], 10_099))
-
-
-def test_a_batch_gets_a_new_producer_and_keeps_its_records():
-    batch = ours([(1, b"k", b"v", ())], Codec.ZSTD)
-    restamped = set_producer(batch, 8, 2, 0)
-    assert read_header(restamped) == read_header(batch)._replace(producer_id=8, producer_epoch=2, base_sequence=0)
-    assert decode_records(restamped) == decode_records(batch)
 
 
 def test_a_damaged_or_cut_batch_is_not_decoded():
