@@ -17,6 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
+from skidway.broker.storage import writeback
+
 T = TypeVar("T")
 
 
@@ -111,6 +113,11 @@ class RealDisk:
             written = os.pwrite(descriptor.number, data, position)
             while written < len(data):
                 written += os.pwrite(descriptor.number, memoryview(data)[written:], position + written)
+            start, length = writeback.completed(position, written)
+            if length:
+                with self._lock:
+                    descriptor.users += 1
+                writeback.begin(descriptor.number, start, length, lambda: self._give_back(descriptor))
         finally:
             self._give_back(descriptor)
 

@@ -143,7 +143,9 @@ def _comparison(results, lines, other_name):
         ours, other, ratio, outcome = judge(results, line)
         target = f"{'≤' if line.at_most else '≥'} {line.target:g}{'x' if line.others else ''}"
         figures = [_number(ours, line.unit), _number(other), *[_number(figure(results, line.nats))] * with_nats]
-        rows.append([line.label, *figures, "" if ratio is None else f"{ratio:.2f}x", target, outcome])
+        rows.append(
+            [line.label, *figures, "" if ratio is None else f"{ratio:.{2 if ratio >= 0.1 else 3}f}x", target, outcome]
+        )
     return _table(["Work", "Skidway", other_name, *["NATS"] * with_nats, "Ratio", "Target", "Result"], rows)
 
 
@@ -178,7 +180,7 @@ def tables(results):
     return "\n\n".join(
         [
             f"Hardware: {results['hardware']}, shared by the brokers and the clients. Versions: {versions}. "
-            f"Skidway's {build} build. Numbered rows are medians of {results['scale']['runs']} runs.",
+            f"Skidway's {build} build. Each figure is the median of {results['scale']['runs']} runs, but for the saturation.",
             *(f"### {title}\n\n{table}" for title, table in sections.items()),
         ]
     )

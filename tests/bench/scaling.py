@@ -1,6 +1,7 @@
 """Checks that Skidway's cost grows no faster than the job."""
 
 import os
+import statistics
 import time
 from contextlib import closing
 from functools import partial
@@ -61,12 +62,14 @@ def data(session):
             system.start()
             system.create_topic("stored", 1, {})
             _fill(system, "stored", records=records)
-            node = system.nodes[1]
-            node.stop()
-            _forget_pages(system, "stored")  # Or only the smaller log might fit in memory.
-            began = time.monotonic()
-            system.start()
-            run = {"restart_s": rows.first_record(system, "stored") - began}
+            node, restarts = system.nodes[1], []
+            for _ in range(5):
+                node.stop()
+                _forget_pages(system, "stored")  # Or only the smaller log might fit in memory.
+                began = time.monotonic()
+                system.start()
+                restarts.append(rows.first_record(system, "stored") - began)
+            run = {"restart_s": statistics.median(restarts)}
             run |= run_job("seek", address=system.address(), topic="stored", records=records, times=40)
             return run | {"peak_mib": peak_mib(node.pid)}
 
