@@ -39,6 +39,6 @@ def draw(title, bars):
             f'<text x="12" y="{y + 13}">{escape(bar.label)}</text>',
             f'<rect x="{start}" y="{y}" width="{max(end - start, 1):.1f}" height="16" fill="{colour}"/>',
             f'<path d="M{x(bar.target)} {y - 3}v22" stroke="#000" stroke-width="2"/>',
-            f'<text x="{width - 12}" y="{y + 13}" text-anchor="end">{bar.ratio:.3g}x</text>',
+            f'<text x="{width - 12}" y="{y + 13}" text-anchor="end">{bar.ratio:.2f}x</text>',
         ]
     return "\n".join([*parts, "</svg>\n"])

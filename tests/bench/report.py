@@ -180,7 +180,7 @@ def tables(results):
     return "\n\n".join(
         [
             f"Hardware: {results['hardware']}, shared by the brokers and the clients. Versions: {versions}. "
-            f"Skidway's {build} build. Each figure is the median of {results['scale']['runs']} runs, but for the saturation.",
+            f"Skidway's {build} build. Medians of {results['scale']['runs']} runs; the saturation runs once.",
             *(f"### {title}\n\n{table}" for title, table in sections.items()),
         ]
     )
