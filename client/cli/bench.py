@@ -88,7 +88,7 @@ def bench(
                 connection.bootstrap, [topic], timeout=connection.seconds, security=connection.security
             ) as consumer:
                 speeds["read"] = run.read(consumer)
-                latency = run.latency(consumer, rate)
+                latency = run.latency(consumer, rate, partitions)
         finally:
             try:
                 admin.delete_topic(topic)
@@ -143,21 +143,22 @@ class _Run:
             raise CommandFailed("what was read is not what was written: `skidway verify` shows the differences")
         return self._speed(records, began)
 
-    def latency(self, consumer: Consumer, rate: int) -> dict[str, float]:
+    def latency(self, consumer: Consumer, rate: int, partitions: int) -> dict[str, float]:
         """Timed from when each record was due, so that a stall counts against all the records that it holds up."""
         count = math.ceil(rate * self._seconds)
         delays: list[float] = []
 
         def receive() -> None:
-            while len(delays) <= count:
-                values = self._next_values(consumer, count + 1 - len(delays))
+            while len(delays) < count + partitions:
+                values = self._next_values(consumer, count + partitions - len(delays))
                 now = time.monotonic()
                 delays.extend((now - _DUE.unpack_from(value)[0]) * 1000 for value in values)
 
         pool = ThreadPoolExecutor(1, "skidway-bench")
         try:
             with self._producer(linger=0) as producer:
-                producer.send(self._topic, _DUE.pack(0)).result()  # Connects, and is left out of the figures.
+                # These connect to every leader. They sort last, and are left out of the figures.
+                producer.send_many(self._topic, [_DUE.pack(0)] * partitions).result()
                 receiving, began = pool.submit(receive), time.monotonic()
                 for number, key in zip(range(count), itertools.cycle(self._keys)):
                     due = began + number / rate
