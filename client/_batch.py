@@ -100,7 +100,7 @@ class Placement:
 
     @classmethod
     def within(cls, batch: Batch, records: int) -> Placement:
-        """For records that all share the outcome of a batch that is never sent."""
+        """For the first records of one batch, or for those that a stand-in speaks for."""
         placement = cls()
         placement.batches, placement.firsts = [batch] * records, {batch: 0}
         return placement

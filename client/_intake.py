@@ -149,7 +149,9 @@ class Intake(Generic[Handle]):
             if not placements and not isinstance(error, BufferFullError | ClosedError):
                 raise
             rest = len(values) - sum(len(placement.batches) for placement in placements)
-            placements.append(self._refuse(Batch.refused(error), rest))
+            abandoned = Batch.refused(error)
+            self._note_refusal(abandoned, rest)
+            placements.append(Placement.within(abandoned, rest))
         return placements
 
     def _choose(self, table: Table, keys: Column | None, values: Column, partition: int | None) -> list[int]:
@@ -168,16 +170,15 @@ class Intake(Generic[Handle]):
         """A million records may fail alike, so they share what they can."""
         if (refusal := refusals.get(str(error))) is None:
             refusal = refusals[str(error)] = Batch.refused(error.with_traceback(None))
-        placement = self._refuse(refusal, 1)
+        self._note_refusal(refusal, 1)
         if placements and placements[-1].batches[-1] is refusal:
             placements[-1].batches.append(refusal)
         else:
-            placements.append(placement)
+            placements.append(Placement.within(refusal, 1))
 
-    def _refuse(self, refusal: Batch, records: int) -> Placement:
+    def _note_refusal(self, refusal: Batch, records: int) -> None:
         if refusal.error is not None:
             self.accumulator.note_failure(refusal.error, records)
-        return Placement.within(refusal, records)
 
     # The backlog
 
@@ -210,7 +211,7 @@ class Intake(Generic[Handle]):
                 refusal = hopeless.get(call.topic) or await self._put_deferred(call, handle, hopeless)
                 if refusal is not None:
                     records = len(call.values) if isinstance(call, Many) else 1
-                    self._refuse(refusal, records)
+                    self._note_refusal(refusal, records)
                     _point(handle, refusal, records)
                 if number % 4096 == 0:
                     await asyncio.sleep(0)

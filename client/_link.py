@@ -22,6 +22,7 @@ from skidway.client._credentials import Credentials
 from skidway.client._tasks import spawn
 from skidway.v1 import access_pb2, admin_pb2, broker_pb2, group_pb2
 from skidway.wire.errors import ERROR_DOMAIN, Code, Fault
+from skidway.wire.fields import serialize
 
 Reply = TypeVar("Reply", bound=Message)
 
@@ -125,10 +126,6 @@ def _reason(status: bytes) -> str | None:
     return None
 
 
-def _serialize(message: Message | bytes) -> bytes:
-    return message if isinstance(message, bytes) else message.SerializeToString()
-
-
 class Link:
     """A channel, and who answered on it."""
 
@@ -158,7 +155,7 @@ class Link:
         """Makes the unary call that takes this type of request. Raises Fault."""
         self._users += 1
         try:
-            invoke = self._require_channel().unary_unary(_PATHS[request.DESCRIPTOR.name], _serialize, reply.FromString)
+            invoke = self._require_channel().unary_unary(_PATHS[request.DESCRIPTOR.name], serialize, reply.FromString)
             answer: Reply | None = await invoke(request, timeout=timeout, metadata=self._metadata())
             if answer is not None:
                 return answer
@@ -235,7 +232,7 @@ class Stream(Generic[Reply]):
         address = self.link.address
         fault: Fault = Lost(address, "connection closed")
         if self.link._channel is not None:
-            call = self.link._channel.stream_stream(path, _serialize, reply.FromString)(metadata=self.link._metadata())
+            call = self.link._channel.stream_stream(path, serialize, reply.FromString)(metadata=self.link._metadata())
             writer = spawn(self._write(call))
             try:
                 while isinstance(answer := await call.read(), reply):

@@ -15,9 +15,10 @@ from typing import Any
 import grpc
 from google.protobuf import descriptor_pool
 from google.protobuf.descriptor import Descriptor
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 
 from skidway.wire.errors import Code, Fault
+from skidway.wire.fields import serialize
 
 MAX_FIELDS = 1_000_000
 """In one request, at every depth. A record with a key and a value has three, and each header three more."""
@@ -38,17 +39,12 @@ class CountingServer:
         methods = descriptor_pool.Default().FindServiceByName(service).methods_by_name
         counting = {
             name: handler._replace(
-                request_deserializer=_counting(handler, methods[name].input_type), response_serializer=_encoded
+                request_deserializer=_counting(handler, methods[name].input_type), response_serializer=serialize
             )
             for name, handler in handlers.items()
         }
         self._server.add_generic_rpc_handlers((grpc.method_handlers_generic_handler(service, counting),))
         self._server.add_registered_method_handlers(service, counting)
-
-
-def _encoded(response: Message | bytes) -> bytes:
-    """A handler may have encoded its reply itself."""
-    return response if isinstance(response, bytes) else response.SerializeToString()
 
 
 def _counting(handler: Any, descriptor: Descriptor) -> Callable[[bytes], object]:

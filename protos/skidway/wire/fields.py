@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from google.protobuf.message import Message
+
 from skidway.wire.batch import Bytes
 from skidway.wire.varint import encode_unsigned
 
@@ -20,3 +22,8 @@ def tag(number: int) -> bytes:
 def delimited(field_tag: bytes, pieces: Sequence[Bytes]) -> list[Bytes]:
     """A field of bytes, or one that holds a message, in pieces."""
     return [field_tag + encode_unsigned(sum(map(len, pieces))), *pieces]
+
+
+def serialize(message: Message | bytes) -> bytes:
+    """For gRPC, whose caller may have joined the message itself."""
+    return message if isinstance(message, bytes) else message.SerializeToString()
