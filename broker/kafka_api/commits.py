@@ -11,7 +11,7 @@ from skidway.broker.kafka_api.coordinators import coordinate, group_error
 from skidway.broker.kafka_api.errors import Error
 from skidway.broker.kafka_api.session import Session
 from skidway.coordinator.groups import Offset
-from skidway.coordinator.groups.classic_model import Caller
+from skidway.coordinator.groups.classic_model import MemberIdentity
 from skidway.coordinator.metadata.access import Action, Resource
 from skidway.wire.errors import Code, Fault
 
@@ -20,7 +20,9 @@ _FIRST_WITH_GROUP_ERROR = 2
 
 async def offset_commit(session: Session, request: Request) -> Struct:
     body = request.body
-    caller = Caller(body.group_id, body.member_id, body.generation_id_or_member_epoch, body.group_instance_id or "")
+    caller = MemberIdentity(
+        body.group_id, body.member_id, body.generation_id_or_member_epoch, body.group_instance_id or ""
+    )
     offsets = [
         Offset(
             topic.name, p.partition_index, p.committed_offset, "", p.committed_metadata or "", p.committed_leader_epoch

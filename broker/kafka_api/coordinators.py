@@ -14,7 +14,7 @@ from skidway.broker.kafka_api.metadata import kafka_addresses
 from skidway.broker.kafka_api.produce import NO_TRANSACTIONS, transactions_error
 from skidway.broker.kafka_api.session import Session
 from skidway.coordinator.groups import check_group_name
-from skidway.coordinator.groups.classic_model import Rejected, Why
+from skidway.coordinator.groups.classic_model import Rejected, RejectionReason
 from skidway.coordinator.metadata.access import Action, Resource
 from skidway.wire.errors import Code, Fault
 
@@ -24,14 +24,14 @@ _RETRY_SECONDS = 0.02
 _T = TypeVar("_T")
 
 _REJECTIONS = {
-    Why.UNKNOWN_MEMBER: Error.UNKNOWN_MEMBER_ID,
-    Why.OTHER_GENERATION: Error.ILLEGAL_GENERATION,
-    Why.REBALANCING: Error.REBALANCE_IN_PROGRESS,
-    Why.REPLACED: Error.FENCED_INSTANCE_ID,
-    Why.NO_COMMON_PROTOCOL: Error.INCONSISTENT_GROUP_PROTOCOL,
-    Why.BAD_SESSION_TIMEOUT: Error.INVALID_SESSION_TIMEOUT,
-    Why.GROUP_FULL: Error.GROUP_MAX_SIZE_REACHED,
-    Why.SUBSCRIBED: Error.GROUP_SUBSCRIBED_TO_TOPIC,
+    RejectionReason.UNKNOWN_MEMBER: Error.UNKNOWN_MEMBER_ID,
+    RejectionReason.OTHER_GENERATION: Error.ILLEGAL_GENERATION,
+    RejectionReason.REBALANCING: Error.REBALANCE_IN_PROGRESS,
+    RejectionReason.REPLACED: Error.FENCED_INSTANCE_ID,
+    RejectionReason.NO_COMMON_PROTOCOL: Error.INCONSISTENT_GROUP_PROTOCOL,
+    RejectionReason.BAD_SESSION_TIMEOUT: Error.INVALID_SESSION_TIMEOUT,
+    RejectionReason.GROUP_FULL: Error.GROUP_MAX_SIZE_REACHED,
+    RejectionReason.SUBSCRIBED: Error.GROUP_SUBSCRIBED_TO_TOPIC,
 }
 
 log = structlog.get_logger()
@@ -40,7 +40,7 @@ log = structlog.get_logger()
 def group_error(fault: Fault | None) -> Error:
     """Group clients retry only on the coordinator's own codes, so every passing fault becomes one of those."""
     if isinstance(fault, Rejected):
-        return _REJECTIONS[fault.why]
+        return _REJECTIONS[fault.reason]
     if (
         fault is not None
         and fault.code.retriable

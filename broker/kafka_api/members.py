@@ -12,7 +12,7 @@ from skidway.broker.kafka_api.codec import Request, Struct
 from skidway.broker.kafka_api.coordinators import coordinate, group_error
 from skidway.broker.kafka_api.errors import Error
 from skidway.broker.kafka_api.session import Session
-from skidway.coordinator.groups.classic_model import Caller, Join
+from skidway.coordinator.groups.classic_model import Join, MemberIdentity
 from skidway.wire.errors import Fault
 
 _FIRST_WITH_ID_FIRST = 4
@@ -88,7 +88,7 @@ async def heartbeat(session: Session, request: Request) -> Struct:
 async def leave_group(session: Session, request: Request) -> Struct:
     group, batched = request.body.group_id, request.version >= _FIRST_WITH_BATCHED_LEAVE
     named = request.body.members if batched else [Struct(member_id=request.body.member_id, group_instance_id=None)]
-    callers = [Caller(group, m.member_id, instance_id=m.group_instance_id or "") for m in named]
+    callers = [MemberIdentity(group, m.member_id, instance_id=m.group_instance_id or "") for m in named]
     try:
         faults = await coordinate(session, group, partial(session.node.groups.classic.leave, group, callers))
     except Fault as fault:
@@ -108,8 +108,8 @@ async def consumer_group_heartbeat(session: Session, request: Request) -> Struct
     return Struct(error_code=Error.UNSUPPORTED_VERSION, error_message=_ONLY_CLASSIC)
 
 
-def _caller(body: Any) -> Caller:
-    return Caller(body.group_id, body.member_id, body.generation_id, body.group_instance_id or "")
+def _caller(body: Any) -> MemberIdentity:
+    return MemberIdentity(body.group_id, body.member_id, body.generation_id, body.group_instance_id or "")
 
 
 def _explained(session: Session, group: str, fault: Fault) -> Error:

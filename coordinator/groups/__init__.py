@@ -1,12 +1,17 @@
 """Consumer groups as pure logic: events and the time go in, replies and records to store come out."""
 
-from skidway.coordinator.groups.limits import check_beat, check_group_name, processing_timeout_ms, session_timeout_ms
+from skidway.coordinator.groups.limits import (
+    check_group_name,
+    check_heartbeat,
+    processing_timeout_ms,
+    session_timeout_ms,
+)
 from skidway.coordinator.groups.model import (
     Assigned,
     Assignment,
-    Beat,
     GroupState,
     GroupView,
+    Heartbeat,
     MemberView,
     Offset,
     Partition,
@@ -22,9 +27,9 @@ __all__ = [
     "PROBE_INTERVAL",
     "Assigned",
     "Assignment",
-    "Beat",
     "GroupState",
     "GroupView",
+    "Heartbeat",
     "MemberView",
     "Offset",
     "Partition",
@@ -34,8 +39,8 @@ __all__ = [
     "StateRecord",
     "Summary",
     "TopicShape",
-    "check_beat",
     "check_group_name",
+    "check_heartbeat",
     "processing_timeout_ms",
     "session_timeout_ms",
 ]

@@ -15,16 +15,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from skidway.coordinator.groups import limits
 from skidway.coordinator.groups.classic_model import (
-    Caller,
     Candidate,
     ClassicMember,
     Generation,
     Join,
     Joined,
+    MemberIdentity,
     Phase,
     Rejected,
+    RejectionReason,
     Ticket,
-    Why,
 )
 from skidway.coordinator.groups.consumer_protocol import CONSUMER, subscribed_topics
 from skidway.coordinator.groups.journal import Journal, Removal
@@ -72,7 +72,7 @@ class ClassicGroup:
     def join(self, join: Join, now: float) -> Ticket[Joined]:
         if not join.member_id or (join.member_id in self._invited and not join.instance_id):
             return self._admit(join, now)
-        member = self._find(Caller(self.name, join.member_id, instance_id=join.instance_id))
+        member = self._find(MemberIdentity(self.name, join.member_id, instance_id=join.instance_id))
         self._check_protocols(join, member)
         unchanged = list(member.protocols.items()) == list(join.protocols.items())
         _renew(member, now)
@@ -83,7 +83,7 @@ class ClassicGroup:
         member.session_timeout_ms, member.rebalance_timeout_ms = join.session_timeout_ms, join.rebalance_timeout_ms
         return self._hold_join(member, join, now)
 
-    def sync(self, caller: Caller, assignments: Mapping[str, bytes], now: float) -> Ticket[bytes]:
+    def sync(self, caller: MemberIdentity, assignments: Mapping[str, bytes], now: float) -> Ticket[bytes]:
         member = self._check(caller)
         _renew(member, now)
         if self.phase is Phase.JOINING:
@@ -101,19 +101,19 @@ class ClassicGroup:
                 self._answer_sync(other, other.assignment, now)
         return ticket
 
-    def heartbeat(self, caller: Caller, now: float) -> None:
+    def heartbeat(self, caller: MemberIdentity, now: float) -> None:
         _renew(self._check(caller), now)
         if self.phase is Phase.JOINING:
             raise self._rebalancing()
 
-    def check_commit(self, caller: Caller, now: float) -> None:
+    def check_commit(self, caller: MemberIdentity, now: float) -> None:
         """Members commit what they are giving up while the group is JOINING; once it is SYNCING they own nothing."""
         member = self._check(caller)
         if self.phase is Phase.SYNCING:
             raise self._rebalancing()
         _renew(member, now)
 
-    def leave(self, caller: Caller, now: float) -> None:
+    def leave(self, caller: MemberIdentity, now: float) -> None:
         """An operator removes a static member by its instance id alone."""
         if self._invited.pop(caller.member_id, None) is not None:
             self._finish_joining_if_all_came(now)
@@ -154,7 +154,9 @@ class ClassicGroup:
         self._check_protocols(join, before)
         invited = self._invited.pop(join.member_id, None) is not None
         if not invited and before is None and len(self.members) + len(self._invited) >= limits.MAX_MEMBERS_PER_GROUP:
-            raise Rejected(Why.GROUP_FULL, f"group {self.name!r} has {limits.MAX_MEMBERS_PER_GROUP} members, the limit")
+            raise Rejected(
+                RejectionReason.GROUP_FULL, f"group {self.name!r} has {limits.MAX_MEMBERS_PER_GROUP} members, the limit"
+            )
         member_id = join.member_id or join.fresh_id
         if not invited and join.id_first and not join.instance_id:
             self._invited[member_id] = now + join.session_timeout_ms / 1000
@@ -288,7 +290,7 @@ class ClassicGroup:
     def _instance(self, instance_id: str) -> ClassicMember | None:
         return next((m for m in self.members.values() if m.instance_id == instance_id), None) if instance_id else None
 
-    def _find(self, caller: Caller) -> ClassicMember:
+    def _find(self, caller: MemberIdentity) -> ClassicMember:
         member = self._instance(caller.instance_id) if caller.instance_id else self.members.get(caller.member_id)
         if member is None:
             raise self._unknown(caller.member_id)
@@ -296,11 +298,11 @@ class ClassicGroup:
             raise self._replaced(caller.instance_id)
         return member
 
-    def _check(self, caller: Caller) -> ClassicMember:
+    def _check(self, caller: MemberIdentity) -> ClassicMember:
         member = self._find(caller)
         if caller.generation != self._generation:
             message = f"group {self.name!r} is at generation {self._generation}, not {caller.generation}: join again"
-            raise Rejected(Why.OTHER_GENERATION, message)
+            raise Rejected(RejectionReason.OTHER_GENERATION, message)
         return member
 
     def _check_protocols(self, join: Join, own: ClassicMember | None) -> None:
@@ -309,19 +311,23 @@ class ClassicGroup:
         shared = any(all(name in member.protocols for member in others) for name in join.protocols)
         if not shared or not join.protocol_type or (others and join.protocol_type != self.protocol_type):
             raise Rejected(
-                Why.NO_COMMON_PROTOCOL,
+                RejectionReason.NO_COMMON_PROTOCOL,
                 f"the members of group {self.name!r} have no protocol in common with this one: give them all the same "
                 "partition.assignment.strategy",
             )
 
     def _unknown(self, member_id: str) -> Rejected:
-        return Rejected(Why.UNKNOWN_MEMBER, f"member {member_id[:300]!r} is not in group {self.name!r}: join again")
+        return Rejected(
+            RejectionReason.UNKNOWN_MEMBER, f"member {member_id[:300]!r} is not in group {self.name!r}: join again"
+        )
 
     def _replaced(self, instance_id: str) -> Rejected:
-        return Rejected(Why.REPLACED, f"another process has joined group {self.name!r} as instance {instance_id!r}")
+        return Rejected(
+            RejectionReason.REPLACED, f"another process has joined group {self.name!r} as instance {instance_id!r}"
+        )
 
     def _rebalancing(self) -> Rejected:
-        return Rejected(Why.REBALANCING, f"group {self.name!r} is rebalancing: join again")
+        return Rejected(RejectionReason.REBALANCING, f"group {self.name!r} is rebalancing: join again")
 
 
 def _renew(member: ClassicMember, now: float) -> None:

@@ -7,17 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from skidway.coordinator.groups import limits
 from skidway.coordinator.groups.classic import ClassicGroup
 from skidway.coordinator.groups.classic_model import (
-    Caller,
     ClassicMember,
     ClassicMemberView,
     ClassicView,
     Generation,
     Join,
     Joined,
+    MemberIdentity,
     Phase,
     Rejected,
+    RejectionReason,
     Ticket,
-    Why,
 )
 from skidway.coordinator.groups.consumer_protocol import (
     CONSUMER,
@@ -79,17 +79,17 @@ class ClassicGroups:
         self._keep(group)
         return ticket
 
-    def sync(self, caller: Caller, assignments: Mapping[str, bytes], now: float) -> Ticket[bytes]:
+    def sync(self, caller: MemberIdentity, assignments: Mapping[str, bytes], now: float) -> Ticket[bytes]:
         _check_size("an assignment", max(map(len, assignments.values()), default=0))
         return self._group(caller.group).sync(caller, assignments, now)
 
-    def heartbeat(self, caller: Caller, now: float) -> None:
+    def heartbeat(self, caller: MemberIdentity, now: float) -> None:
         self._group(caller.group).heartbeat(caller, now)
 
-    def check_commit(self, caller: Caller, now: float) -> None:
+    def check_commit(self, caller: MemberIdentity, now: float) -> None:
         self._group(caller.group).check_commit(caller, now)
 
-    def leave(self, callers: Sequence[Caller], now: float) -> list[Rejected | None]:
+    def leave(self, callers: Sequence[MemberIdentity], now: float) -> list[Rejected | None]:
         results: list[Rejected | None] = []
         for caller in callers:
             group = self._group(caller.group)
@@ -174,7 +174,7 @@ def _check_join(join: Join) -> None:
     try:
         limits.session_timeout_ms(join.session_timeout_ms or -1)  # Here 0 does not stand for the default.
     except Fault as fault:
-        raise Rejected(Why.BAD_SESSION_TIMEOUT, fault.message) from None
+        raise Rejected(RejectionReason.BAD_SESSION_TIMEOUT, fault.message) from None
     if len(join.protocols) > MAX_PROTOCOLS:
         raise Fault(Code.LIMIT_EXCEEDED, f"a member offers {len(join.protocols)} protocols: offer {MAX_PROTOCOLS}")
     for name in join.protocols:

@@ -21,7 +21,7 @@ class Phase(Enum):
     STABLE = "Stable"
 
 
-class Why(Enum):
+class RejectionReason(Enum):
     """Each makes a client do something different."""
 
     UNKNOWN_MEMBER = auto()
@@ -35,12 +35,12 @@ class Why(Enum):
 
 
 class Rejected(Fault):
-    def __init__(self, why: Why, message: str) -> None:
+    def __init__(self, reason: RejectionReason, message: str) -> None:
         super().__init__(Code.FENCED_MEMBER, message)
-        self.why = why
+        self.reason = reason
 
 
-class Caller(NamedTuple):
+class MemberIdentity(NamedTuple):
     """Who a request says that it is from. A dynamic member has no instance id."""
 
     group: str

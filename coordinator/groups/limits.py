@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from skidway.coordinator.groups.model import Beat
+from skidway.coordinator.groups.model import Heartbeat
 from skidway.wire.errors import Code, Fault
 
 MAX_NAME_BYTES = 255
@@ -51,7 +51,7 @@ def _timeout_ms(what: str, value_ms: int, most_ms: int) -> int:
     return value_ms
 
 
-def check_beat(beat: Beat) -> None:
+def check_heartbeat(beat: Heartbeat) -> None:
     check_group_name(beat.group)
     check_name("member id", beat.member_id)
     check_name("instance id", beat.instance_id, required=False)

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from skidway.coordinator.groups import limits
 from skidway.coordinator.groups.assignor import assign
 from skidway.coordinator.groups.journal import Journal, Removal
-from skidway.coordinator.groups.model import Beat, GroupState, Holding, Member, Partition, TopicShape
+from skidway.coordinator.groups.model import GroupState, Heartbeat, Holding, Member, Partition, TopicShape
 from skidway.wire.errors import Code, Fault
 
 
@@ -61,7 +61,7 @@ class Membership:
             raise fenced(self._group, member_id)
         return member
 
-    def heartbeat(self, beat: Beat, now: float) -> None:
+    def heartbeat(self, beat: Heartbeat, now: float) -> None:
         topics = tuple(sorted(set(beat.topics)))
         if beat.epoch == 0 and beat.member_id not in self.members:
             self._join(beat, topics, now)
@@ -123,7 +123,7 @@ class Membership:
         if self.state is GroupState.REBALANCING or any(not changed.isdisjoint(m.topics) for m in self.members.values()):
             self._rebalance(now)
 
-    def _join(self, beat: Beat, topics: tuple[str, ...], now: float) -> None:
+    def _join(self, beat: Heartbeat, topics: tuple[str, ...], now: float) -> None:
         before = next((m for m in self.members.values() if m.instance_id and m.instance_id == beat.instance_id), None)
         if before is not None and not before.away:
             raise Fault(

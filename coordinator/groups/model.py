@@ -23,7 +23,7 @@ class TopicShape(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Beat:
+class Heartbeat:
     """A heartbeat: the whole state of a member, as the member sees it. A timeout of 0 means the default."""
 
     group: str

@@ -16,16 +16,24 @@ from itertools import chain
 
 from skidway.coordinator.groups import limits, records
 from skidway.coordinator.groups.classic_groups import ClassicGroups, as_classic, outline
-from skidway.coordinator.groups.classic_model import Caller, ClassicView, Join, Joined, Rejected, Ticket, Why
+from skidway.coordinator.groups.classic_model import (
+    ClassicView,
+    Join,
+    Joined,
+    MemberIdentity,
+    Rejected,
+    RejectionReason,
+    Ticket,
+)
 from skidway.coordinator.groups.commits import Commits
 from skidway.coordinator.groups.journal import Journal, Ready
 from skidway.coordinator.groups.membership import Membership, fenced
 from skidway.coordinator.groups.model import (
     Assigned,
     Assignment,
-    Beat,
     Commit,
     GroupView,
+    Heartbeat,
     Member,
     MemberView,
     Offset,
@@ -111,9 +119,9 @@ class Shard:
         memberships = (membership.deadlines() for membership in self._memberships.values())
         return min(chain(self.classic.deadlines(), self._retention.deadlines(), *memberships), default=None)
 
-    def heartbeat(self, beat: Beat, now: float) -> int:
+    def heartbeat(self, beat: Heartbeat, now: float) -> int:
         """Returns the member's epoch. If that is the one it sent, it has nothing new to learn from `assignment`."""
-        limits.check_beat(beat)
+        limits.check_heartbeat(beat)
         if (beat.group, beat.member_id) in self._leavers:
             raise fenced(beat.group, beat.member_id)
         if beat.epoch == 0:
@@ -191,12 +199,16 @@ class Shard:
         self._retention.reset(join.group)
         return self.classic.join(join, now)
 
-    def commit_classic(self, caller: Caller, offsets: Sequence[Offset], now: float, wall_ms: int) -> list[Fault | None]:
+    def commit_classic(
+        self, caller: MemberIdentity, offsets: Sequence[Offset], now: float, wall_ms: int
+    ) -> list[Fault | None]:
         """Ownership is not checked, as only the members know it. A negative offset means "no commit" to them."""
         group = caller.group
         limits.check_group_name(group)
         if caller.generation >= 0 and not self._exists(group):
-            raise Rejected(Why.OTHER_GENERATION, f"group {group!r} has no generation {caller.generation}: join again")
+            raise Rejected(
+                RejectionReason.OTHER_GENERATION, f"group {group!r} has no generation {caller.generation}: join again"
+            )
         if caller.generation >= 0 or self._live(group):
             self.classic.check_commit(caller, now)
         self._check_room(group)
@@ -222,7 +234,9 @@ class Shard:
             try:
                 partition = self._check_offset(Offset(topic, number, 0))
                 if topic in read:
-                    raise Rejected(Why.SUBSCRIBED, f"group {group!r} reads topic {topic!r}: stop its consumers first")
+                    raise Rejected(
+                        RejectionReason.SUBSCRIBED, f"group {group!r} reads topic {topic!r}: stop its consumers first"
+                    )
             except Fault as fault:
                 results.append(fault)
                 continue

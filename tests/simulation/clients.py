@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from skidway.broker.node.node import Node
 from skidway.broker.node.partitions import Patience, Position
 from skidway.broker.node.writes import Acks
-from skidway.coordinator.groups import Assigned, Beat, Partition
+from skidway.coordinator.groups import Assigned, Heartbeat, Partition
 from skidway.wire.batch import iter_batches, seal_batch
 from skidway.wire.errors import Code, Fault
 from skidway.wire.records import encode_record
@@ -274,7 +274,7 @@ class Member(Client):
     async def _take_turn(self, coordinator: int):
         commits = self.cluster.checker.commits
         owned = {Partition(assigned.topic_id, assigned.partition): None for assigned in self.partitions}
-        beat = Beat(self.group, self._id, self._epoch, self._topics, owned, session_timeout_ms=3000)
+        beat = Heartbeat(self.group, self._id, self._epoch, self._topics, owned, session_timeout_ms=3000)
         answer = await self.call(coordinator, lambda node: commits.heartbeat(node, beat, node.env.now() + 2))
         if isinstance(answer, Exception):
             if isinstance(answer, Fault) and answer.code is Code.FENCED_MEMBER:

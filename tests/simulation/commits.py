@@ -10,7 +10,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from skidway.broker.node.node import Node
-from skidway.coordinator.groups import Assignment, Beat, Offset, Partition
+from skidway.coordinator.groups import Assignment, Heartbeat, Offset, Partition
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
 from skidway.wire.errors import Fault
 from skidway.wire.partitioner import partition_for_key
@@ -36,7 +36,7 @@ class CommitLedger:
         topic = self._checker.image.topics[COMMITS_TOPIC]
         return self._checker.ledgers[topic.id, partition_for_key(group.encode(), len(topic.partitions))]
 
-    async def heartbeat(self, node: Node, beat: Beat, deadline: float) -> Assignment:
+    async def heartbeat(self, node: Node, beat: Heartbeat, deadline: float) -> Assignment:
         assignment = await node.groups.heartbeat(beat, 0, deadline)
         for assigned in assignment.partitions:
             key = (beat.group, Partition(assigned.topic_id, assigned.partition))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from skidway.broker.grpc_api.groups.forwarding import Forwarder
 from skidway.broker.grpc_api.router import Router
 from skidway.broker.node.node import Node
-from skidway.coordinator.groups import Beat, Offset, Partition
+from skidway.coordinator.groups import Heartbeat, Offset, Partition
 from skidway.v1 import group_pb2 as pb
 from skidway.v1.group_pb2_grpc import GroupServiceStub
 from skidway.wire.errors import Code, Fault
@@ -76,8 +76,8 @@ class MemberCalls:
         )
 
 
-def _beat(request: pb.HeartbeatRequest) -> Beat:
-    return Beat(
+def _beat(request: pb.HeartbeatRequest) -> Heartbeat:
+    return Heartbeat(
         group=request.group,
         member_id=request.member_id,
         epoch=request.member_epoch,

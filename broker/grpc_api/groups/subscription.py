@@ -20,7 +20,7 @@ from skidway.broker.grpc_api.groups.outbox import Outbox
 from skidway.broker.grpc_api.router import OffsetQuery, Router
 from skidway.broker.node.node import Node
 from skidway.broker.node.waiting import Signal
-from skidway.coordinator.groups import Beat, Partition, check_beat, processing_timeout_ms, session_timeout_ms
+from skidway.coordinator.groups import Heartbeat, Partition, check_heartbeat, processing_timeout_ms, session_timeout_ms
 from skidway.v1 import group_pb2 as pb
 from skidway.wire.errors import Code, Fault
 
@@ -32,8 +32,8 @@ _FAREWELL_SECONDS = 1.0
 
 
 def check_subscription(asked: pb.Subscription) -> None:
-    check_beat(
-        Beat(
+    check_heartbeat(
+        Heartbeat(
             group=asked.group,
             member_id="-",
             epoch=0,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.groups.tenure import Tenure
 from skidway.coordinator.groups import Offset
-from skidway.coordinator.groups.classic_model import Caller, ClassicView, Join, Joined, Rejected
+from skidway.coordinator.groups.classic_model import ClassicView, Join, Joined, MemberIdentity, Rejected
 from skidway.wire.errors import Fault
 
 
@@ -23,19 +23,19 @@ class ClassicCalls:
         """The time that the group takes to gather its members does not count against the deadline."""
         return await self._tenure_of(join.group).hold(lambda shard: shard.join_classic(join, self._env.now()), deadline)
 
-    async def sync(self, caller: Caller, assignments: Mapping[str, bytes], deadline: float) -> bytes:
+    async def sync(self, caller: MemberIdentity, assignments: Mapping[str, bytes], deadline: float) -> bytes:
         tenure = self._tenure_of(caller.group)
         return await tenure.hold(lambda shard: shard.classic.sync(caller, assignments, self._env.now()), deadline)
 
-    async def heartbeat(self, caller: Caller, deadline: float) -> None:
+    async def heartbeat(self, caller: MemberIdentity, deadline: float) -> None:
         await self._tenure_of(caller.group).ask(
             lambda shard: shard.classic.heartbeat(caller, self._env.now()), deadline
         )
 
-    async def leave(self, group: str, callers: Sequence[Caller], deadline: float) -> list[Rejected | None]:
+    async def leave(self, group: str, callers: Sequence[MemberIdentity], deadline: float) -> list[Rejected | None]:
         return await self._tenure_of(group).ask(lambda shard: shard.classic.leave(callers, self._env.now()), deadline)
 
-    async def commit(self, caller: Caller, offsets: Sequence[Offset], deadline: float) -> list[Fault | None]:
+    async def commit(self, caller: MemberIdentity, offsets: Sequence[Offset], deadline: float) -> list[Fault | None]:
         return await self._tenure_of(caller.group).ask(
             lambda shard: shard.commit_classic(caller, offsets, self._env.now(), self._env.wall_ms()), deadline
         )

@@ -13,7 +13,7 @@ from skidway.broker.node.groups.classic import ClassicCalls
 from skidway.broker.node.groups.coordinator import Coordinator
 from skidway.broker.node.groups.state_log import StateLog
 from skidway.broker.node.groups.tenure import Tenure
-from skidway.coordinator.groups import Assignment, Beat, GroupView, Offset, Summary, TopicShape, check_group_name
+from skidway.coordinator.groups import Assignment, GroupView, Heartbeat, Offset, Summary, TopicShape, check_group_name
 from skidway.coordinator.metadata.image import Topic
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
 from skidway.wire.errors import Code, Fault
@@ -57,7 +57,7 @@ class Groups:
             )
         return leader
 
-    async def heartbeat(self, beat: Beat, max_wait: float, deadline: float) -> Assignment:
+    async def heartbeat(self, beat: Heartbeat, max_wait: float, deadline: float) -> Assignment:
         return await self._tenure(beat.group).heartbeat(beat, max_wait, deadline)
 
     async def leave(self, group: str, member_id: str, deadline: float, *, for_good: bool = False) -> None:

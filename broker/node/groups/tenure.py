@@ -16,7 +16,7 @@ import structlog
 
 from skidway.broker.node.groups.state_log import StateLog
 from skidway.broker.node.writes import Write
-from skidway.coordinator.groups import PROBE, PROBE_INTERVAL, Assignment, Beat, Shard
+from skidway.coordinator.groups import PROBE, PROBE_INTERVAL, Assignment, Heartbeat, Shard
 from skidway.coordinator.groups.classic_model import Rejected, Ticket
 from skidway.wire.errors import Code, Fault
 
@@ -72,7 +72,7 @@ class Tenure:
         await self._await_replication(deadline)
         return answer
 
-    async def heartbeat(self, beat: Beat, max_wait: float, deadline: float) -> Assignment:
+    async def heartbeat(self, beat: Heartbeat, max_wait: float, deadline: float) -> Assignment:
         key, changed = (beat.group, beat.member_id), asyncio.Event()
         epoch = await self._decide(lambda shard: shard.heartbeat(beat, self._now()), deadline)
         if epoch == beat.epoch and max_wait > 0 and self.failure is None:

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from skidway.coordinator.groups import Beat, Offset, Partition, Shard, TopicShape
+from skidway.coordinator.groups import Heartbeat, Offset, Partition, Shard, TopicShape
 from skidway.wire.errors import Fault
 
 GROUP = "g"
@@ -80,7 +80,7 @@ class Client:
         return sorted(partition.number for partition in self.reading)
 
     def request(self):
-        return Beat(GROUP, self.id, self.epoch, self.topics, dict.fromkeys(sorted(self.held)), **self.options)
+        return Heartbeat(GROUP, self.id, self.epoch, self.topics, dict.fromkeys(sorted(self.held)), **self.options)
 
     def take_in(self, reply):
         if reply.epoch >= self.epoch:

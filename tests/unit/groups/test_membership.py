@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from skidway.coordinator.groups import PROBE_INTERVAL, Beat, GroupState, Partition, TopicShape, limits
+from skidway.coordinator.groups import PROBE_INTERVAL, GroupState, Heartbeat, Partition, TopicShape, limits
 from skidway.wire.errors import Code
 from tests.unit.groups.harness import GROUP, Client, Coordinator, refused, settle
 
@@ -223,7 +223,7 @@ def test_describe_shows_owner_position_and_commit():
 def test_a_bad_heartbeat_is_refused_and_leaves_nothing(change, code, says):
     coordinator = Coordinator(t=1)
     with refused(code, says):
-        coordinator.heartbeat(replace(Beat(GROUP, "x", 0, ("t",)), **change))
+        coordinator.heartbeat(replace(Heartbeat(GROUP, "x", 0, ("t",)), **change))
     assert coordinator.shard.summaries() == coordinator.shard.take().records == []
 
 
@@ -234,7 +234,7 @@ def test_a_full_group_or_shard_refuses_newcomers_and_serves_the_rest(monkeypatch
     with refused(Code.LIMIT_EXCEEDED, "2 members"):
         Client(coordinator, "z").beat()
     with refused(Code.LIMIT_EXCEEDED, "group delete"):
-        coordinator.heartbeat(Beat("other", "z", 0, ("t",)))
+        coordinator.heartbeat(Heartbeat("other", "z", 0, ("t",)))
     with refused(Code.LIMIT_EXCEEDED):
         coordinator.commit(("t", 0, 1), group="other")
     assert x.commit(("t", 0, 1)) == [None]

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skidway.coordinator.groups import Offset, TopicShape
-from skidway.coordinator.groups.classic_model import Caller
+from skidway.coordinator.groups.classic_model import MemberIdentity
 from tests.unit.groups.harness import GROUP, Client, Coordinator
 from tests.unit.kafka.test_classic_groups import Member, form, pass_time
 
@@ -68,7 +68,7 @@ def test_a_commit_from_outside_starts_the_time_again(classic):
     coordinator = committed()
     wait(coordinator, RETENTION - 1)
     if classic:
-        coordinator.shard.commit_classic(Caller(GROUP, ""), [Offset("t", 0, 7)], coordinator.now, 0)
+        coordinator.shard.commit_classic(MemberIdentity(GROUP, ""), [Offset("t", 0, 7)], coordinator.now, 0)
     else:
         coordinator.commit(("t", 0, 7))
     assert_expires_in(coordinator, RETENTION)

@@ -7,7 +7,7 @@ import pytest
 
 from skidway.broker.node.groups import Groups
 from skidway.broker.node.writes import Write
-from skidway.coordinator.groups import PROBE_INTERVAL, Beat, Offset
+from skidway.coordinator.groups import PROBE_INTERVAL, Heartbeat, Offset
 from skidway.coordinator.metadata.image import Image, Partition, Topic
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
 from skidway.wire.batch import read_header, seal_batch, stamp
@@ -102,7 +102,7 @@ def on_a_node(test):
 async def test_neither_a_commit_nor_a_read_of_it_is_answered_before_replication(node):
     node.replicating = False
     commit = node.commit(5)
-    join = asyncio.ensure_future(node.groups.heartbeat(Beat("g", "x", 0, ("t",)), 0, NEVER))
+    join = asyncio.ensure_future(node.groups.heartbeat(Heartbeat("g", "x", 0, ("t",)), 0, NEVER))
     await idle()
     assert (commit.done(), join.done()) == (False, False)
     node.replicate()
@@ -148,10 +148,10 @@ async def test_a_write_of_unknown_outcome_counts_if_the_log_keeps_it(node):
 
 @on_a_node
 async def test_a_coordinator_that_cannot_replicate_stops_renewing_sessions(node):
-    epoch = (await node.groups.heartbeat(Beat("g", "x", 0, ("t",)), 0, NEVER)).epoch
+    epoch = (await node.groups.heartbeat(Heartbeat("g", "x", 0, ("t",)), 0, NEVER)).epoch
     node.replicating = False
     node.skew += PROBE_INTERVAL
-    beat = asyncio.ensure_future(node.groups.heartbeat(Beat("g", "x", epoch, ("t",)), 0, NEVER))
+    beat = asyncio.ensure_future(node.groups.heartbeat(Heartbeat("g", "x", epoch, ("t",)), 0, NEVER))
     await idle()
     assert not beat.done()
     node.elect(2)
@@ -161,9 +161,9 @@ async def test_a_coordinator_that_cannot_replicate_stops_renewing_sessions(node)
 
 @on_a_node
 async def test_losing_leadership_ends_a_waiting_heartbeat(node):
-    join = Beat("g", "x", 0, ("t",), session_timeout_ms=600_000)
+    join = Heartbeat("g", "x", 0, ("t",), session_timeout_ms=600_000)
     epoch = (await node.groups.heartbeat(join, 0, NEVER)).epoch
-    beat = asyncio.ensure_future(node.groups.heartbeat(Beat("g", "x", epoch, ("t",)), 100, NEVER))
+    beat = asyncio.ensure_future(node.groups.heartbeat(Heartbeat("g", "x", epoch, ("t",)), 100, NEVER))
     await idle()
     node.elect(2)
     with refused(Code.NOT_COORDINATOR):

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skidway.coordinator.groups import Beat, Offset, limits
+from skidway.coordinator.groups import Heartbeat, Offset, limits
 from skidway.coordinator.groups.classic import INITIAL_DELAY
 from skidway.coordinator.groups.classic_groups import MAX_MEMBER_BYTES
-from skidway.coordinator.groups.classic_model import Caller, Join, Joined, Phase, Rejected, Why
+from skidway.coordinator.groups.classic_model import Join, Joined, MemberIdentity, Phase, Rejected, RejectionReason
 from skidway.coordinator.groups.consumer_protocol import assigned_partitions, subscribed_topics, write_subscription
 from skidway.wire.errors import Code
 from tests.unit.groups.harness import GROUP, Coordinator, refused
@@ -20,10 +20,10 @@ _ids = itertools.count()
 
 
 @contextmanager
-def rejected(why):
+def rejected(reason):
     with pytest.raises(Rejected) as caught:
         yield
-    assert caught.value.why is why
+    assert caught.value.reason is reason
 
 
 class Member:
@@ -35,7 +35,7 @@ class Member:
     @property
     def caller(self):
         joined = self.joining and self.joining.reply
-        return Caller(
+        return MemberIdentity(
             GROUP, self.id, joined.generation if isinstance(joined, Joined) else self.generation, self.instance
         )
 
@@ -101,7 +101,7 @@ def pass_time(coordinator, seconds, *alive):
             try:
                 member.heartbeat()
             except Rejected as error:
-                assert error.why is Why.REBALANCING
+                assert error.reason is RejectionReason.REBALANCING
         coordinator.advance(1)
 
 
@@ -132,7 +132,7 @@ def test_a_member_that_leaves_during_the_initial_delay_leaves_nothing(coordinato
     member = Member(coordinator)
     member.join()
     member.leave()
-    assert member.joining.reply.why is Why.UNKNOWN_MEMBER
+    assert member.joining.reply.reason is RejectionReason.UNKNOWN_MEMBER
     assert (coordinator.shard.summaries(), coordinator.shard.next_deadline()) == ([], None)
 
 
@@ -144,7 +144,7 @@ def test_a_member_that_waits_to_join_outlives_its_session_and_one_that_never_joi
     assert waiting.joining.reply is None
     pass_time(coordinator, 1, busy)
     assert [member.member_id for member in waiting.joining.reply.members] == [waiting.id]
-    with rejected(Why.UNKNOWN_MEMBER):
+    with rejected(RejectionReason.UNKNOWN_MEMBER):
         busy.commit(20)
 
 
@@ -156,7 +156,7 @@ def test_a_leader_that_never_syncs_causes_another_rebalance(coordinator, heartbe
     pass_time(coordinator, seconds - 1, *[leader] * heartbeats)
     assert held.reply is None
     coordinator.advance(1)
-    assert held.reply.why is Why.REBALANCING
+    assert held.reply.reason is RejectionReason.REBALANCING
     assert follower.join().reply.leader == follower.id
 
 
@@ -191,7 +191,7 @@ def test_the_protocol_that_most_prefer_among_those_that_all_have_is_chosen(coord
     offers = [("own", "range", "sticky"), ("sticky", "range"), ("sticky", "range")]
     members = form(*(Member(coordinator, protocols=offer) for offer in offers))
     assert members[0].joining.reply.protocol == "sticky"
-    with rejected(Why.NO_COMMON_PROTOCOL):
+    with rejected(RejectionReason.NO_COMMON_PROTOCOL):
         Member(coordinator, protocols=("own",)).join()
 
 
@@ -209,7 +209,7 @@ def test_an_absent_static_member_is_still_assigned_to_until_its_session_ends(coo
 def test_a_static_member_that_returns_with_other_topics_causes_a_rebalance(coordinator):
     other, _ = form(Member(coordinator), Member(coordinator, "box"))
     assert Member(coordinator, "box", topics=("u",)).join().reply is None
-    with rejected(Why.REBALANCING):
+    with rejected(RejectionReason.REBALANCING):
         other.heartbeat()
 
 
@@ -221,10 +221,10 @@ def test_a_new_coordinator_carries_on_with_the_generation_and_its_fencing(coordi
     coordinator.fail_over(compacted=compacted)
     leader.commit(7)
     assert (leader.sync().reply, follower.sync().reply) == (replaced.id.encode(), follower.id.encode())
-    with rejected(Why.REPLACED):
+    with rejected(RejectionReason.REPLACED):
         replaced.commit(1)
     with refused(Code.GROUP_PROTOCOL_MISMATCH):
-        coordinator.heartbeat(Beat(GROUP, "native", 0, ("t",)))
+        coordinator.heartbeat(Heartbeat(GROUP, "native", 0, ("t",)))
     assert leader.join().reply is None  # It is known to lead, so its join asks for a rebalance.
     coordinator.advance(SESSION + 1)
     assert view(coordinator) == (Phase.SYNCING, [leader.id])
@@ -258,7 +258,7 @@ def test_what_is_too_large_to_store_or_too_many_is_refused_and_changes_nothing(c
     with refused(Code.LIMIT_EXCEEDED, "an assignment has"):
         leader.sync({leader.id: bytes(MAX_MEMBER_BYTES + 1)})
     monkeypatch.setattr(limits, "MAX_MEMBERS_PER_GROUP", 1)
-    with rejected(Why.GROUP_FULL):
+    with rejected(RejectionReason.GROUP_FULL):
         Member(coordinator).join(id_first=True)
     assert view(coordinator) == (Phase.SYNCING, [leader.id])
 
@@ -290,7 +290,7 @@ def test_whatever_happens_every_held_request_is_answered_and_a_silent_group_goes
                 tickets.clear()
                 coordinator.fail_over(compacted=bool(n % 2))
         except Rejected as error:
-            if error.why in (Why.UNKNOWN_MEMBER, Why.REPLACED):
+            if error.reason in (RejectionReason.UNKNOWN_MEMBER, RejectionReason.REPLACED):
                 member.id = ""
     for _ in range(100):
         if (deadline := coordinator.shard.next_deadline()) is not None:
