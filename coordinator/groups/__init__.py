@@ -19,12 +19,11 @@ from skidway.coordinator.groups.model import (
     Summary,
     TopicShape,
 )
-from skidway.coordinator.groups.records import PROBE, StateRecord
-from skidway.coordinator.groups.shard import PROBE_INTERVAL, Ready, Shard
+from skidway.coordinator.groups.records import PROBE
+from skidway.coordinator.groups.shard import Shard
 
 __all__ = [
     "PROBE",
-    "PROBE_INTERVAL",
     "Assigned",
     "Assignment",
     "GroupState",
@@ -34,9 +33,7 @@ __all__ = [
     "Offset",
     "Partition",
     "PartitionView",
-    "Ready",
     "Shard",
-    "StateRecord",
     "Summary",
     "TopicShape",
     "check_group_name",

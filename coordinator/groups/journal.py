@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from skidway.coordinator.groups.model import Commit, Member, Partition
-from skidway.coordinator.groups.records import StateRecord, commit_record, member_record
+from skidway.coordinator.groups.records import commit_record, member_record
+from skidway.coordinator.state_machine import Notice, StateRecord
 
 
 class Removal(NamedTuple):
@@ -21,6 +23,14 @@ class Ready(NamedTuple):
     changed: list[tuple[str, str]]  # The group and id of each member whose waiting heartbeat should look again.
     expelled: list[Removal]  # For the log: members removed against their will.
     expired: list[str]  # For the log: groups whose commits have expired.
+
+    def notices(self) -> Iterator[Notice]:
+        for group, member, reason in self.expelled:
+            yield Notice("group member removed", {"group": group, "member": member, "reason": reason})
+        for group in self.expired:
+            yield Notice(
+                "commits expired", {"group": group, "reason": "the group was idle for all of --commit-retention"}
+            )
 
 
 class Journal:

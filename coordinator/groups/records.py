@@ -12,15 +12,11 @@ from google.protobuf.message import DecodeError
 
 from skidway.coordinator.groups.classic_model import ClassicMember, Generation
 from skidway.coordinator.groups.model import Commit, Holding, Member, Partition
+from skidway.coordinator.state_machine import StateRecord
 from skidway.internal.v1 import group_state_pb2 as pb
 from skidway.wire.errors import Code, Fault
 
 _VERSION = b"\x01"
-
-
-class StateRecord(NamedTuple):
-    key: bytes
-    value: bytes | None
 
 
 class CommitChange(NamedTuple):

@@ -1,11 +1,7 @@
 """The groups that live in one partition of the commits topic.
 
-Use: `replay` every stored record, `start`, then feed events. State changes at once, ahead of the log, so after each
-event the caller must `take` the records, append them in order, and hold every reply, refusals too, until all records so
-far are replicated. If a write fails, the shard is ahead of the log for good: throw it away and replay a new one.
-
-A coordinator that was replaced without knowing it must not keep members alive, so the caller also answers a heartbeat
-only on the strength of a write begun at most PROBE_INTERVAL before it arrived; `start` adds that much to every session.
+This is a state machine as `coordinator.state_machine` describes. A coordinator that was replaced without knowing it can
+go on answering heartbeats for PROBE_INTERVAL, so `start` adds that much to every session.
 """
 
 from __future__ import annotations
@@ -43,11 +39,9 @@ from skidway.coordinator.groups.model import (
     TopicShape,
 )
 from skidway.coordinator.groups.retention import Retention
+from skidway.coordinator.state_machine import PROBE_INTERVAL, StateRecord
 from skidway.wire.errors import Code, Fault
 
-__all__ = ["PROBE_INTERVAL", "Ready", "Shard"]
-
-PROBE_INTERVAL = 1.0
 _LEAVERS_KEPT = 1024
 
 
@@ -64,7 +58,7 @@ class Shard:
         # A join can be overtaken by its own leave, and would then hold partitions for a whole session.
         self._leavers: dict[tuple[str, str], None] = {}
 
-    def replay(self, record: records.StateRecord) -> None:
+    def replay(self, record: StateRecord) -> None:
         change = records.decode(record)
         if isinstance(change, records.CommitChange):
             self._commits.replay(*change)

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from skidway.broker.node import feeds, fetcher
-from skidway.broker.node.groups.tenure import Tenure
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.replicas import Replicas
+from skidway.broker.node.runtime import ActiveShard
 from skidway.broker.node.writes import WaitingWrites
 from skidway.broker.replication.following import cut
 from skidway.broker.replication.leadership import Leadership
@@ -139,7 +139,7 @@ def confirm_a_commit_before_replication(patch):
     async def await_replication(self, deadline):
         pass
 
-    patch.setattr(Tenure, "_await_replication", await_replication)
+    patch.setattr(ActiveShard, "await_replication", await_replication)
 
 
 def rejoin_after_missing_a_tombstone(patch):

@@ -3,54 +3,70 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from skidway.broker.node.environment import Environment
-from skidway.broker.node.groups.tenure import Tenure
-from skidway.coordinator.groups import Offset
-from skidway.coordinator.groups.classic_model import ClassicView, Join, Joined, MemberIdentity, Rejected
+from skidway.broker.node.runtime import CoordinatorRuntime
+from skidway.coordinator.groups import Offset, Shard
+from skidway.coordinator.groups.classic_model import ClassicView, Join, Joined, MemberIdentity, Rejected, Ticket
 from skidway.wire.errors import Fault
+
+_Reply = TypeVar("_Reply")
 
 
 class ClassicCalls:
-    def __init__(
-        self, env: Environment, tenure_of: Callable[[str], Tenure], tenures: Callable[[], Mapping[int, Tenure]]
-    ) -> None:
+    def __init__(self, env: Environment, runtime: CoordinatorRuntime[Shard]) -> None:
         self._env = env
-        self._tenure_of = tenure_of
-        self._tenures = tenures
+        self._runtime = runtime
 
     async def join(self, join: Join, deadline: float) -> Joined:
         """The time that the group takes to gather its members does not count against the deadline."""
-        return await self._tenure_of(join.group).hold(lambda shard: shard.join_classic(join, self._env.now()), deadline)
+        return await self._hold(join.group, lambda shard: shard.join_classic(join, self._env.now()), deadline)
 
     async def sync(self, caller: MemberIdentity, assignments: Mapping[str, bytes], deadline: float) -> bytes:
-        tenure = self._tenure_of(caller.group)
-        return await tenure.hold(lambda shard: shard.classic.sync(caller, assignments, self._env.now()), deadline)
+        return await self._hold(
+            caller.group, lambda shard: shard.classic.sync(caller, assignments, self._env.now()), deadline
+        )
 
     async def heartbeat(self, caller: MemberIdentity, deadline: float) -> None:
-        await self._tenure_of(caller.group).ask(
+        await self._runtime.shard_of(caller.group).ask(
             lambda shard: shard.classic.heartbeat(caller, self._env.now()), deadline
         )
 
     async def leave(self, group: str, callers: Sequence[MemberIdentity], deadline: float) -> list[Rejected | None]:
-        return await self._tenure_of(group).ask(lambda shard: shard.classic.leave(callers, self._env.now()), deadline)
+        return await self._runtime.shard_of(group).ask(
+            lambda shard: shard.classic.leave(callers, self._env.now()), deadline
+        )
 
     async def commit(self, caller: MemberIdentity, offsets: Sequence[Offset], deadline: float) -> list[Fault | None]:
-        return await self._tenure_of(caller.group).ask(
+        return await self._runtime.shard_of(caller.group).ask(
             lambda shard: shard.commit_classic(caller, offsets, self._env.now(), self._env.wall_ms()), deadline
         )
 
     async def delete_commits(
         self, group: str, partitions: Sequence[tuple[str, int]], deadline: float
     ) -> list[Fault | None]:
-        return await self._tenure_of(group).ask(lambda shard: shard.delete_commits(group, partitions), deadline)
+        return await self._runtime.shard_of(group).ask(lambda shard: shard.delete_commits(group, partitions), deadline)
 
     async def describe(self, group: str, deadline: float) -> ClassicView:
-        return await self._tenure_of(group).ask(lambda shard: shard.describe_classic(group), deadline)
+        return await self._runtime.shard_of(group).ask(lambda shard: shard.describe_classic(group), deadline)
 
     async def outlines(self, deadline: float) -> list[ClassicView]:
         """The groups that this node coordinates. Their members may be left out."""
         views = []
-        for tenure in self._tenures().values():
-            views += await tenure.ask(lambda shard: shard.outlines(), deadline)
+        for active in self._runtime.shards().values():
+            views += await active.ask(lambda shard: shard.outlines(), deadline)
         return views
+
+    async def _hold(self, group: str, event: Callable[[Shard], Ticket[_Reply]], deadline: float) -> _Reply:
+        """For a reply that a later event gives. The group's own timeouts bound the wait for that event."""
+        active = self._runtime.shard_of(group)
+        allowed = deadline - self._env.now()
+        ticket = await active.decide(event, deadline)
+        while ticket.reply is None:
+            active.check()
+            await active.await_change((ticket.group, ticket.member_id))
+        await active.await_replication(self._env.now() + allowed)
+        if isinstance(ticket.reply, Rejected):
+            raise ticket.reply
+        return ticket.reply

@@ -5,19 +5,24 @@ A group belongs to the partition of the commits topic that its name hashes to, w
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from skidway.broker.node.groups.classic import ClassicCalls
-from skidway.broker.node.groups.coordinator import Coordinator
-from skidway.broker.node.groups.state_log import StateLog
-from skidway.broker.node.groups.tenure import Tenure
-from skidway.coordinator.groups import Assignment, GroupView, Heartbeat, Offset, Summary, TopicShape, check_group_name
-from skidway.coordinator.metadata.image import Topic
+from skidway.broker.node.runtime import ActiveShard, CoordinatorRuntime, MachineDefinition
+from skidway.coordinator.groups import (
+    PROBE,
+    Assignment,
+    GroupView,
+    Heartbeat,
+    Offset,
+    Shard,
+    Summary,
+    TopicShape,
+    check_group_name,
+)
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
-from skidway.wire.errors import Code, Fault
-from skidway.wire.partitioner import partition_for_key
+from skidway.wire.errors import Fault
 
 if TYPE_CHECKING:
     from skidway.broker.node.node import Node
@@ -28,101 +33,72 @@ class Groups:
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._tasks: asyncio.TaskGroup | None = None
-        self._coordinators: dict[int, tuple[Coordinator, asyncio.Task[None]]] = {}
         self._topics: Mapping[str, TopicShape] = {}
-        self.classic = ClassicCalls(node.env, self._tenure, self._tenures)
+        definition = MachineDefinition(
+            topic=COMMITS_TOPIC,
+            noun="group",
+            probe=PROBE,
+            create=lambda: Shard(node.config.commit_retention),
+            start=lambda shard, end_offset: shard.start(self._topics, end_offset, node.env.now()),
+        )
+        self._runtime = CoordinatorRuntime(node, definition)
+        self.classic = ClassicCalls(node.env, self._runtime)
 
     async def run(self) -> None:
-        try:
-            async with asyncio.TaskGroup() as self._tasks:
-                self._node.on_image(self._follow_image)
-                self._follow_image()
-                await asyncio.Event().wait()
-        finally:
-            self._tasks = None
-            self._coordinators.clear()
+        self._node.on_image(self._follow_topics)
+        self._follow_topics()
+        await self._runtime.run()
 
     async def find_coordinator(self, group: str, deadline: float) -> int:
         """Its node id. Creates the commits topic on first use."""
         check_group_name(group)
-        topic = await self._node.admin.ensure_commits_topic(deadline)
-        index = _partition_of(group, topic)
-        leader = topic.partitions[index].leader
-        if leader is None:
-            raise Fault(
-                Code.COORDINATOR_LOADING,
-                f"group {group!r} has no coordinator, as partition {index} of the commits topic has no leader: "
-                "try again, and see `skidway cluster status` if this lasts",
-            )
-        return leader
+        return self._runtime.coordinator_of(group, await self._node.admin.ensure_commits_topic(deadline))
 
     async def heartbeat(self, beat: Heartbeat, max_wait: float, deadline: float) -> Assignment:
-        return await self._tenure(beat.group).heartbeat(beat, max_wait, deadline)
+        """If the member has nothing new to learn, waits up to `max_wait` for that to change."""
+        active, now, member = self._shard_of(beat.group), self._node.env.now, (beat.group, beat.member_id)
+
+        def renew(shard: Shard) -> float:
+            if shard.heartbeat(beat, now()) != beat.epoch:
+                return 0.0
+            return min(max_wait, shard.member(*member).session_timeout_ms / 1000 / 3, (deadline - now()) / 2)
+
+        if (seconds := await active.decide(renew, deadline)) > 0:
+            await active.await_change(member, seconds)
+        return await active.ask(lambda shard: shard.assignment(*member), deadline)
 
     async def leave(self, group: str, member_id: str, deadline: float, *, for_good: bool = False) -> None:
         now = self._node.env.now()
-        await self._tenure(group).ask(lambda shard: shard.leave(group, member_id, now, for_good=for_good), deadline)
+        await self._shard_of(group).ask(lambda shard: shard.leave(group, member_id, now, for_good=for_good), deadline)
 
     async def commit(
         self, group: str, member_id: str, epoch: int, offsets: Sequence[Offset], deadline: float, *, whole: bool = False
     ) -> list[Fault | None]:
         wall_ms = self._node.env.wall_ms()
-        return await self._tenure(group).ask(
+        return await self._shard_of(group).ask(
             lambda shard: shard.commit(group, member_id, epoch, offsets, wall_ms, whole=whole), deadline
         )
 
     async def commits(self, group: str, deadline: float) -> list[Offset]:
-        return await self._tenure(group).ask(lambda shard: shard.commits(group), deadline, newest=True)
+        return await self._shard_of(group).ask(lambda shard: shard.commits(group), deadline, newest=True)
 
     async def describe(self, group: str, deadline: float) -> GroupView:
-        return await self._tenure(group).ask(lambda shard: shard.describe(group), deadline)
+        return await self._shard_of(group).ask(lambda shard: shard.describe(group), deadline)
 
     async def delete(self, group: str, deadline: float) -> None:
-        await self._tenure(group).ask(lambda shard: shard.delete(group), deadline)
+        await self._shard_of(group).ask(lambda shard: shard.delete(group), deadline)
 
     async def summaries(self, deadline: float) -> dict[int, list[Summary]]:
         """The groups that this node coordinates, by partition of the commits topic."""
-        tenures = self._tenures()
-        return {index: await tenure.ask(lambda shard: shard.summaries(), deadline) for index, tenure in tenures.items()}
+        shards = self._runtime.shards()
+        return {index: await active.ask(lambda shard: shard.summaries(), deadline) for index, active in shards.items()}
 
-    def _tenures(self) -> dict[int, Tenure]:
-        return {index: coordinator.tenure() for index, (coordinator, _) in sorted(self._coordinators.items())}
-
-    def _tenure(self, group: str) -> Tenure:
+    def _shard_of(self, group: str) -> ActiveShard[Shard]:
         check_group_name(group)
-        topic = self._node.image.topics.get(COMMITS_TOPIC)
-        running = None if topic is None else self._coordinators.get(_partition_of(group, topic))
-        if running is None:
-            raise Fault(
-                Code.NOT_COORDINATOR, f"broker {self._node.node_id} does not coordinate group {group!r}: try again"
-            )
-        return running[0].tenure()
+        return self._runtime.shard_of(group)
 
-    def _follow_image(self) -> None:
-        if self._tasks is None:
-            return
-        image = self._node.image
-        commits = image.topics.get(COMMITS_TOPIC)
-        partitions = () if commits is None else commits.partitions
-        led = {p.index: p.leader_epoch for p in partitions if p.leader == self._node.node_id}
-        for index, (coordinator, task) in list(self._coordinators.items()):
-            if led.get(index) != coordinator.log.epoch:
-                task.cancel()
-                del self._coordinators[index]
-
-        topics = {name: TopicShape(topic.id, len(topic.partitions)) for name, topic in image.topics.items()}
+    def _follow_topics(self) -> None:
+        topics = {name: TopicShape(topic.id, len(topic.partitions)) for name, topic in self._node.image.topics.items()}
         if topics != self._topics:
             self._topics = topics
-            for coordinator, _ in self._coordinators.values():
-                coordinator.set_topics(topics)
-
-        for index, epoch in led.items():
-            if index not in self._coordinators:
-                log = StateLog(self._node, index, epoch)
-                coordinator = Coordinator(log, topics, self._node.env.now, self._node.config.commit_retention)
-                self._coordinators[index] = coordinator, self._tasks.create_task(coordinator.run())
-
-
-def _partition_of(group: str, commits: Topic) -> int:
-    return partition_for_key(group.encode(), len(commits.partitions))
+            self._runtime.broadcast(lambda shard: shard.set_topics(topics, self._node.env.now()))

@@ -14,9 +14,10 @@ from skidway.broker.storage.inspect import read_batches
 from skidway.broker.storage.layout import STATE, find_logs
 from skidway.broker.storage.state import LogState
 from skidway.client import Admin
-from skidway.coordinator.groups import StateRecord, records
+from skidway.coordinator.groups import records
 from skidway.coordinator.metadata.changes import apply_change, decode_snapshot
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
+from skidway.coordinator.state_machine import StateRecord
 from skidway.v1 import group_pb2, group_pb2_grpc
 from skidway.wire.records import decode_records
 from tests.integration.broker.serving import Stubs

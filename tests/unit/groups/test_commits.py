@@ -1,6 +1,7 @@
 import pytest
 
-from skidway.coordinator.groups import PROBE, Offset, Shard, StateRecord, TopicShape
+from skidway.coordinator.groups import PROBE, Offset, Shard, TopicShape
+from skidway.coordinator.state_machine import StateRecord
 from skidway.wire.errors import Code
 from tests.unit.groups.harness import GROUP, Client, Coordinator, refused
 

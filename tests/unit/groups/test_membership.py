@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from skidway.coordinator.groups import PROBE_INTERVAL, GroupState, Heartbeat, Partition, TopicShape, limits
+from skidway.coordinator.groups import GroupState, Heartbeat, Partition, TopicShape, limits
+from skidway.coordinator.state_machine import PROBE_INTERVAL
 from skidway.wire.errors import Code
 from tests.unit.groups.harness import GROUP, Client, Coordinator, refused, settle
 

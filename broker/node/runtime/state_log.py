@@ -1,4 +1,4 @@
-"""One partition of the commits topic, in one leader epoch, as a log of group records."""
+"""One partition of a state topic, in one leader epoch, as a log of keys and values."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.writes import Write
-from skidway.coordinator.groups import StateRecord
-from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
+from skidway.coordinator.state_machine import StateRecord
 from skidway.wire.batch import iter_batches, seal_batch
 from skidway.wire.errors import Code, Fault
 from skidway.wire.records import decode_records, encode_record
@@ -21,15 +20,17 @@ _READ_BYTES = 128 * 1024  # A few milliseconds of decoding, during which the loo
 
 
 class StateLog:
-    def __init__(self, node: Node, partition: int, epoch: int) -> None:
+    def __init__(self, node: Node, topic: str, partition: int, epoch: int) -> None:
         self._node = node
+        self.topic = topic
         self.partition = partition
+        self.name = f"partition {partition} of {topic}"
         self.epoch = epoch
 
     def replica(self) -> LeaderReplica:
-        replica = self._node.partitions.leader(COMMITS_TOPIC, self.partition)
+        replica = self._node.partitions.leader(self.topic, self.partition)
         if replica.epoch != self.epoch:  # Another may have led, and written, in between.
-            raise Fault(Code.NOT_LEADER, f"partition {self.partition} of the commits topic has changed leader")
+            raise Fault(Code.NOT_LEADER, f"{self.name} has changed leader")
         return replica
 
     def batches(self, records: Sequence[StateRecord]) -> Iterator[bytes]:
@@ -48,7 +49,7 @@ class StateLog:
 
     def append(self, batch: bytes) -> Write:
         self.replica()
-        return self._node.partitions.append(COMMITS_TOPIC, self.partition, batch, internal=True)
+        return self._node.partitions.append(self.topic, self.partition, batch, internal=True)
 
     def read(self, offset: int) -> tuple[list[StateRecord], int]:
         """Some replicated records from `offset` on, and the offset to read next: the same one if there are none."""
