@@ -80,11 +80,21 @@ lint: .venv/dev.stamp check-generated
 record-api: lint
 	$(BIN)/buf build protos --exclude-source-info --output tests/released_api.binpb
 
-generate: .venv/dev.stamp
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iprotos \
-		--python_out=$(OUT) --mypy_out=quiet:$(OUT) $(PROTOS)
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iprotos \
-		--grpc_python_out=$(OUT) --mypy_grpc_out=quiet:$(OUT) $(shell grep -l '^service ' $(PROTOS))
+# Generated code refuses a protobuf or grpcio older than its generator, so the generator is as old as the floors in
+# pyproject.toml, and is kept apart from .venv. It has wheels up to Python 3.12: on a later one, set PROTOC_PYTHON.
+PROTOC_VERSION := 1.62.3
+PROTOC_PYTHON ?= $(BIN)/python
+PROTOC_HOME := build/protoc-$(PROTOC_VERSION)
+PROTOC := PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH=$(PROTOC_HOME) $(PROTOC_PYTHON) -m grpc_tools.protoc -Iprotos
+
+generate: .venv/dev.stamp $(PROTOC_HOME)/install.stamp
+	$(PROTOC) --python_out=$(OUT) --mypy_out=quiet:$(OUT) $(PROTOS)
+	$(PROTOC) --grpc_python_out=$(OUT) --mypy_grpc_out=quiet:$(OUT) $(shell grep -l '^service ' $(PROTOS))
+
+$(PROTOC_HOME)/install.stamp: | .venv/dev.stamp
+	$(PROTOC_PYTHON) -m pip install --quiet --disable-pip-version-check --upgrade --no-deps --target $(PROTOC_HOME) \
+		grpcio-tools==$(PROTOC_VERSION)
+	@touch $@
 
 check-generated: .venv/dev.stamp
 	rm -rf build/generated && mkdir -p build/generated

@@ -9,7 +9,8 @@ would answer an exception there with UNKNOWN and log a traceback.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import grpc
@@ -32,19 +33,15 @@ class CountingServer:
     def __init__(self, server: grpc.aio.Server) -> None:
         self._server: Any = server
 
-    def add_generic_rpc_handlers(self, handlers: object) -> None:
-        """Generated code passes the same handlers to the next method too, where they can be changed."""
-
-    def add_registered_method_handlers(self, service: str, handlers: Mapping[str, Any]) -> None:
-        methods = descriptor_pool.Default().FindServiceByName(service).methods_by_name
-        counting = {
-            name: handler._replace(
-                request_deserializer=_counting(handler, methods[name].input_type), response_serializer=serialize
-            )
-            for name, handler in handlers.items()
-        }
-        self._server.add_generic_rpc_handlers((grpc.method_handlers_generic_handler(service, counting),))
-        self._server.add_registered_method_handlers(service, counting)
+    def add_generic_rpc_handlers(self, services: Iterable[Any]) -> None:
+        for service in services:
+            name, counting = service.service_name(), {}
+            for method in descriptor_pool.Default().FindServiceByName(name).methods:
+                handler = service.service(SimpleNamespace(method=f"/{name}/{method.name}"))
+                counting[method.name] = handler._replace(
+                    request_deserializer=_counting(handler, method.input_type), response_serializer=serialize
+                )
+            self._server.add_generic_rpc_handlers((grpc.method_handlers_generic_handler(name, counting),))
 
 
 def _counting(handler: Any, descriptor: Descriptor) -> Callable[[bytes], object]:
