@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from skidway.broker.testing._ports import reserve_port
+from tests.chaos.sickness import Sickness
 from tests.integration.broker.serving import SKIDWAY, clean_environment
 from tests.waiting import wait_for
 
@@ -24,7 +25,7 @@ _TETHER = ["setpriv", "--pdeathsig", "KILL"] if shutil.which("setpriv") else []
 
 
 class Server:
-    def __init__(self, node, address, directory, command):
+    def __init__(self, node, address, directory, command, sickly=False):
         self.node = node
         self.address = address
         self.data_dir = directory / f"node-{node}"
@@ -32,6 +33,7 @@ class Server:
         self._command = [*command, "--node-id", str(node), "--listen", address, "--data-dir", str(self.data_dir)]
         self._process = None
         self._starts = 0
+        self.sickness = Sickness(directory / f"node-{node}.sickness", self.data_dir) if sickly else None
 
     def launch(self):
         self._starts = self.log().count('"event": "starting"')
@@ -41,7 +43,7 @@ class Server:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=clean_environment(SKIDWAY_INSECURE="true"),
+                env=clean_environment(SKIDWAY_INSECURE="true", **(self.sickness.environment if self.sickness else {})),
                 start_new_session=True,
             )
 
@@ -99,7 +101,8 @@ class Server:
 
 
 class Servers:
-    def __init__(self, directory, count=3, network=None, program=(SKIDWAY,)):
+    def __init__(self, directory, count=3, network=None, program=(SKIDWAY,), sickly=False):
+        """With `sickly`, each node has a `sickness`, which steers its disk and its clock."""
         self.network = network
         self._cleanup = ExitStack()
         self._probe = None
@@ -107,7 +110,7 @@ class Servers:
         voters = ",".join(f"{node}@{address}" for node, address in addresses.items())
         self.bootstrap = ",".join(addresses.values())
         self.nodes = {
-            node: Server(node, address, directory, [*self._enter(node), *program, "serve", "--voters", voters])
+            node: Server(node, address, directory, [*self._enter(node), *program, "serve", "--voters", voters], sickly)
             for node, address in addresses.items()
         }
 
