@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from skidway.broker.config import NodeConfig
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.membership import Membership
-from skidway.coordinator.controller import plans
+from skidway.coordinator.controller import plans, upgrades
 from skidway.coordinator.metadata.image import Partition, Topic
 from skidway.coordinator.metadata.topic_config import (
     COMMITS_TOPIC,
@@ -40,6 +40,13 @@ class Admin:
         if not await membership.changed.until(lambda: membership.epoch, min(deadline, self._env.now() + _JOIN_SECONDS)):
             reason = membership.obstacle()
             raise Fault(Code.UNAVAILABLE, f"node {self._config.node_id} has not joined its cluster: {reason}")
+
+    def require_level(self, level: int, feature: str) -> None:
+        """Refuse `feature` unless the cluster has the feature level, and name the brokers that it waits for."""
+        membership = self._membership
+        if membership.image.feature_level < level and not membership.is_current:
+            raise Fault(Code.UNAVAILABLE, f"node {self._config.node_id} is not in touch with its cluster")
+        upgrades.require_level(membership.image, membership.peers.sessions, level, feature, self._env.now())
 
     async def find_topic(self, name: str, deadline: float, *, auto_create: bool = False) -> Topic:
         await self.joined(deadline)

@@ -10,6 +10,7 @@ import structlog
 from skidway.broker.config import NodeConfig, NodeError
 from skidway.broker.storage.disk import Disk
 from skidway.broker.storage.files import DamagedFile, read_checked, write_checked
+from skidway.coordinator.metadata.levels import FIRST_LEVEL
 
 IDENTITY_FILE = "identity"
 CLEAN_STOP_FILE = "clean-stop"
@@ -23,6 +24,8 @@ class Identity:
     cluster_id: str
     node_id: int
     voters: tuple[int, ...]
+    feature_level: int = FIRST_LEVEL
+    """It is the file's format too, so a release that is too old for the cluster refuses the whole directory."""
 
     def check(self, config: NodeConfig) -> None:
         if self.node_id != config.node_id:
@@ -43,12 +46,15 @@ def read_identity(disk: Disk) -> Identity | None:
     if payload is None:
         return None
     fields = json.loads(payload)
-    return Identity(fields["cluster_id"], fields["node_id"], tuple(fields["voters"]))
+    level = fields.get("feature_level", FIRST_LEVEL)
+    return Identity(fields["cluster_id"], fields["node_id"], tuple(fields["voters"]), level)
 
 
 def write_identity(disk: Disk, identity: Identity) -> None:
     fields = {"cluster_id": identity.cluster_id, "node_id": identity.node_id, "voters": identity.voters}
-    write_checked(disk, IDENTITY_FILE, json.dumps(fields).encode())
+    if identity.feature_level > FIRST_LEVEL:
+        fields["feature_level"] = identity.feature_level
+    write_checked(disk, IDENTITY_FILE, json.dumps(fields).encode(), identity.feature_level)
 
 
 def take_clean_epoch(disk: Disk) -> int:

@@ -18,6 +18,7 @@ from skidway.broker.node.lease import Lease
 from skidway.broker.node.peers import Peers
 from skidway.broker.node.voter import Voter
 from skidway.broker.node.waiting import Signal
+from skidway.broker.version import VERSION
 from skidway.coordinator.metadata.changes import decode_snapshot, encode_snapshot
 from skidway.coordinator.metadata.image import BrokerState, Image, Outcome, Topic
 from skidway.internal.v1 import peer_pb2 as pb
@@ -210,6 +211,8 @@ class Membership:
         before, self.image = self.image, image
         self.lease.renew(image.version, self._env.now())
         if self.epoch:
+            if image.feature_level > before.feature_level:
+                log.info("feature level rose", feature_level=image.feature_level)
             _log_broker_changes(before, image)
             self._member.apply(image)
         self.beat_soon()
@@ -245,6 +248,8 @@ class Membership:
             address=self._config.advertise,
             kafka_address=self._config.kafka_advertise,
             rack=self._config.rack,
+            known_level=self.peers.known_level,
+            release=VERSION,
             seed=None if self.image.version else self.seed,
             version=self.image.version,
             known_epoch=me.epoch if me else 0,

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Collection
+from contextlib import suppress
 
 import structlog
 
@@ -92,7 +93,7 @@ class Node:
             found, is_new = None, False
         if found is not None:
             found.check(self.config)
-            self._cluster_id = found.cluster_id
+            self._cluster_id, self.membership.peers.stored_level = found.cluster_id, found.feature_level
         seed = self.membership.seed = identity.read_seed(env.disk)
         clean_epoch = identity.take_clean_epoch(env.disk)
         store = self._store = await LogStore.open(env.disk, env.offload, env.wall_ms())
@@ -157,6 +158,7 @@ class Node:
     def apply(self, image: Image) -> None:
         if not self._cluster_id:
             self._claim_directory(image)
+        self._store_level()
         if self.membership.seed is not None:
             identity.remove_seed(self.env.disk)
             self.membership.seed = None
@@ -183,9 +185,18 @@ class Node:
                 "the data directory has no identity file, and holds logs that this cluster does not know: "
                 "use this node's own directory, or an empty one"
             )
-        voters = tuple(sorted(self.config.voters))
-        identity.write_identity(self.env.disk, identity.Identity(image.cluster_id, self.node_id, voters))
-        self._cluster_id = image.cluster_id
+        self._write_identity(image)
+
+    def _store_level(self) -> None:
+        """Close the directory to earlier releases. A full disk, which takes no records either, only puts that off."""
+        if self.membership.epoch and self.image.feature_level > self.membership.peers.stored_level:
+            with suppress(OSError):
+                self._write_identity(self.image)
+
+    def _write_identity(self, image: Image) -> None:
+        voters, level = tuple(sorted(self.config.voters)), image.feature_level
+        identity.write_identity(self.env.disk, identity.Identity(image.cluster_id, self.node_id, voters, level))
+        self._cluster_id, self.membership.peers.stored_level = image.cluster_id, level
 
     async def _flush(self, store: LogStore) -> None:
         while True:
@@ -196,6 +207,7 @@ class Node:
         pause = _MAINTENANCE_SECONDS
         while True:
             await asyncio.sleep(pause)
+            self._store_level()
             busy = await store.maintain(self.env.wall_ms())
             idle_pause = min(_IDLE_MAINTENANCE_SECONDS, len(store.logs) / _IDLE_LOGS_PER_SECOND)
             pause = _MAINTENANCE_SECONDS if busy else max(_MAINTENANCE_SECONDS, idle_pause)

@@ -12,7 +12,8 @@ from contextlib import suppress
 from skidway.broker.storage.disk import Disk
 from skidway.wire.batch import crc32c
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The highest that this release reads. A file has format 1 unless an earlier release must refuse it."""
 
 _FIRST_LINE = re.compile(rb"skidway ([0-9]{1,9}) ([0-9a-f]{8})\n")
 
@@ -33,20 +34,20 @@ class NewerFormat(Exception):
         self.version = version
 
 
-def envelop(payload: bytes, version: int = FORMAT_VERSION) -> bytes:
+def envelop(payload: bytes, version: int = 1) -> bytes:
     return b"skidway %d %08x\n%b" % (version, crc32c(b"%d\n%b" % (version, payload)), payload)
 
 
-def stage_checked(disk: Disk, path: str, payload: bytes) -> None:
+def stage_checked(disk: Disk, path: str, payload: bytes, version: int = 1) -> None:
     """Writes and syncs a file that the caller then renames into place."""
     disk.create(path)
-    disk.write(path, 0, envelop(payload))
+    disk.write(path, 0, envelop(payload, version))
     disk.sync(path)
 
 
-def write_checked(disk: Disk, path: str, payload: bytes) -> None:
+def write_checked(disk: Disk, path: str, payload: bytes, version: int = 1) -> None:
     """Replaces the file atomically and durably. Its directory must exist."""
-    stage_checked(disk, path + ".tmp", payload)
+    stage_checked(disk, path + ".tmp", payload, version)
     disk.rename(path + ".tmp", path)
     disk.sync_dir(parent_of(path))
 

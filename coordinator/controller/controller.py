@@ -10,11 +10,12 @@ import random
 from collections.abc import Mapping
 from dataclasses import replace
 
-from skidway.coordinator.controller import access, brokers, elections, plans, topics
+from skidway.coordinator.controller import access, brokers, elections, plans, topics, upgrades
 from skidway.coordinator.controller.reports import Reports
 from skidway.coordinator.controller.sessions import Sessions
-from skidway.coordinator.metadata.changes import decode_snapshot
+from skidway.coordinator.metadata.changes import change_between, decode_snapshot
 from skidway.coordinator.metadata.image import Broker, BrokerState, Image, Outcome
+from skidway.coordinator.metadata.levels import LATEST_LEVEL, beyond_level, knows_code
 from skidway.internal.v1 import peer_pb2 as pb
 from skidway.wire.errors import Code, Fault
 
@@ -50,10 +51,12 @@ class Controller:
         self._decided_at = now
 
         if not image.cluster_id:
-            return self._found()
+            return self._found(now)
         new = image
         for node in sorted({*new.brokers, *self._sessions.nodes()}):
             new = self._review_broker(new, node, now)
+        if new.feature_level < LATEST_LEVEL:
+            new = upgrades.raise_level(new, self._sessions, now)
         reports = Reports(new, self._sessions)
         if reports or new is not image:
             new = new.map_partitions(reports.settle)
@@ -63,13 +66,13 @@ class Controller:
         for request_id in list(self._requests)[:_REQUESTS_PER_CHANGE]:
             request = self._requests.pop(request_id)
             if request_id not in new.outcomes:
-                new = self._answer(new, request, reports)
+                new = self._answer(new, request, reports, now)
         if new is not image and new.moving():
             new = new.map_partitions(reports.finish_move)
         new = brokers.remove_drained(new, self._gone(new, now))
         return None if new is image else replace(new, version=image.version + 1)
 
-    def _found(self) -> Image | None:
+    def _found(self, now: float) -> Image | None:
         """The first image: a new cluster's, or that of an old one whose voters were changed while it was stopped."""
         sessions = [self._sessions.get(node) for node in sorted(self._voters)]
         statuses = [session.status for session in sessions if session is not None and session.status.sequence]
@@ -78,7 +81,11 @@ class Controller:
         if len(statuses) < len(self._voters) or not old.cluster_id:
             return None
         members = {node: Broker(node, address) for node, address in self._voters.items()} | dict(old.brokers)
-        return replace(old, version=old.version + 1, brokers=dict(sorted(members.items())))
+        first = replace(old, version=old.version + 1, brokers=dict(sorted(members.items())))
+        if old.version:
+            too_old = any(session and upgrades.known_level(session) < old.feature_level for session in sessions)
+            return None if too_old else first
+        return replace(first, feature_level=min(LATEST_LEVEL, upgrades.common_level(first, self._sessions, now)))
 
     def _gone(self, image: Image, now: float) -> list[int]:
         """The brokers without a vote that have been down for a while."""
@@ -93,7 +100,9 @@ class Controller:
             # Naming the epoch to be replaced keeps a dead process's late heartbeat from ousting its successor.
             status = session.status
             current = status.version > 0 and status.known_epoch == (broker.epoch if broker else 0)
-            if current and not (refusing or silent or status.stopping):
+            # One that is too old may have been heard while the level was rising. It is about to be rejected.
+            too_old = upgrades.known_level(session) < image.feature_level
+            if current and not (refusing or silent or status.stopping or too_old):
                 return brokers.register(image, node, session, epoch=image.version + 1)
             session, refusing = None, True
         if broker is None:
@@ -109,13 +118,16 @@ class Controller:
             return brokers.relieve(image, broker)
         return image
 
-    def _answer(self, image: Image, request: pb.Request, reports: Reports) -> Image:
+    def _answer(self, image: Image, request: pb.Request, reports: Reports, now: float) -> Image:
         """A refusal is committed like a change, because only a commit proves that it was judged on current metadata."""
         try:
-            image, number = self._carry_out(image, request, reports)
-            outcome = Outcome(number=number)
+            changed, number = self._carry_out(image, request, reports)
+            if image.feature_level < LATEST_LEVEL and (part := beyond_level(change_between(image, changed))):
+                upgrades.require_level(image, self._sessions, image.feature_level + 1, part, now)
+            image, outcome = changed, Outcome(number=number)
         except Fault as fault:
-            outcome = Outcome(fault.code, fault.message)
+            code = fault.code if knows_code(image.feature_level, fault.code) else Code.INVALID_ARGUMENT
+            outcome = Outcome(code, fault.message)
         return replace(image, outcomes={**image.outcomes, request.id: outcome})
 
     def _carry_out(self, image: Image, request: pb.Request, reports: Reports) -> tuple[Image, int]:

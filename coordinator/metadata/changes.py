@@ -2,6 +2,8 @@
 
 The controller decides and the log records only the new values. Replay therefore needs no clock, no random number and
 none of the controller's logic, and a later release that decides differently still replays an old log to the same image.
+
+A change's format is the feature level of the image that it leads to, so a release too old for that level stops at it.
 """
 
 from __future__ import annotations
@@ -9,12 +11,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from skidway.coordinator.metadata.image import Broker, BrokerState, Image, Outcome, Partition, Topic
+from skidway.coordinator.metadata.levels import LATEST_LEVEL, beyond_level
 from skidway.coordinator.metadata.user_records import user_from, user_record
 from skidway.internal.v1 import metadata_pb2 as pb
 from skidway.v1 import errors_pb2
 from skidway.wire.errors import Code
 
-FORMAT = 1
 OUTCOMES_KEPT = 1024
 
 
@@ -23,8 +25,15 @@ class NewerMetadata(Exception):
 
 
 def encode_change(old: Image, new: Image) -> bytes:
+    change = change_between(old, new)
+    if part := beyond_level(change):
+        raise RuntimeError(f"{part} was about to enter the metadata at feature level {new.feature_level}")
+    return change.SerializeToString(deterministic=True)
+
+
+def change_between(old: Image, new: Image) -> pb.Change:
     change = pb.Change(
-        format=FORMAT,
+        format=new.feature_level,
         base_version=old.version,
         version=new.version,
         cluster_id=new.cluster_id,
@@ -45,15 +54,15 @@ def encode_change(old: Image, new: Image) -> bytes:
         if request_id not in old.outcomes:
             code = errors_pb2.ErrorCode.ValueType(outcome.code or 0)
             change.outcomes.add(request_id=request_id, code=code, message=outcome.message, number=outcome.number)
-    return change.SerializeToString(deterministic=True)
+    return change
 
 
 def apply_change(image: Image, payload: bytes) -> Image:
     """The image after a change; the same image if the change was decided on another version."""
     change = pb.Change.FromString(payload)
-    if change.format > FORMAT:
+    if change.format > LATEST_LEVEL:
         raise NewerMetadata(
-            f"the metadata has format {change.format}, and this release reads {FORMAT}: upgrade Skidway"
+            f"the metadata has format {change.format}, and this release reads {LATEST_LEVEL}: upgrade Skidway"
         )
     if change.base_version != image.version:
         return image
@@ -83,6 +92,7 @@ def apply_change(image: Image, payload: bytes) -> Image:
         outcomes=outcomes,
         move_throttle=change.move_throttle,
         users=users,
+        feature_level=max(image.feature_level, change.format),
     )
 
 

@@ -8,6 +8,7 @@ from enum import IntEnum
 from functools import cached_property
 
 from skidway.coordinator.metadata.access import User
+from skidway.coordinator.metadata.levels import FIRST_LEVEL
 from skidway.coordinator.metadata.topic_config import TopicConfig, default_min_isr, effective_config
 from skidway.wire.errors import Code, Fault
 
@@ -115,6 +116,8 @@ class Image:
     move_throttle: int = 0
     """Bytes a second that each leader may send to the new replicas of moves; 0 has no limit."""
     users: Mapping[str, User] = field(default_factory=dict)
+    feature_level: int = FIRST_LEVEL
+    """Every node knows it, and nothing of a higher level may reach Raft, a peer or a disk. It never falls."""
 
     @cached_property
     def topics_by_id(self) -> Mapping[str, Topic]:

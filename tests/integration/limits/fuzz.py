@@ -18,6 +18,7 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 from skidway.broker.commands.directory import read_raft
 from skidway.broker.testing import Cluster
 from skidway.client import Admin, Producer
+from skidway.coordinator.metadata.levels import LATEST_LEVEL
 from skidway.internal.v1 import metadata_pb2, peer_pb2, raft_pb2
 from skidway.v1 import broker_pb2, replication_pb2
 from skidway.wire.batch import HEADER_BYTES, assemble, read_header
@@ -127,6 +128,7 @@ def _link(nonsense, cluster_id, voter, receiver, sequence):
     rng = nonsense.rng
     sender = rng.choice([3] * 8 + [-1, 2**31 - 1])
     message = peer_pb2.LinkRequest(cluster_id=cluster_id, sender=sender, incarnation="fuzz", receiver=receiver)
+    message.known_level = LATEST_LEVEL
     match rng.choice(["raft", "raft", "status", "request", "request", "snapshot", "rejection"]):
         case "raft":
             raft = raft_pb2.RaftMessage(voters=voter.voters, recipient=receiver, founders=voter.founders, voting=True)

@@ -7,6 +7,7 @@ from skidway.broker.node.lease import Lease
 from skidway.broker.testing import Cluster
 from skidway.client import Admin
 from skidway.coordinator.controller.sessions import Sessions
+from skidway.coordinator.metadata.levels import LATEST_LEVEL
 from skidway.internal.v1 import metadata_pb2, peer_pb2
 from tests.integration.limits.fuzz import LINK, check_unharmed, deliver, fuzz
 from tests.waiting import wait_for
@@ -31,6 +32,7 @@ def test_messages_that_would_stop_a_node_or_enter_the_metadata_are_dropped(tmp_p
         ]
         for node, broker in cluster.nodes.items():
             envelope = {"cluster_id": cluster_id, "sender": 7, "incarnation": "test", "receiver": node}
+            envelope["known_level"] = LATEST_LEVEL
             deliver(broker, LINK, [peer_pb2.LinkRequest(**envelope, **body).SerializeToString() for body in bodies])
         assert [topic.name for topic in wait_for(admin.list_topics, "the one sound request")] == ["sound"]
         assert [broker.node_id for broker in admin.describe_cluster().brokers] == [1, 2]

@@ -7,11 +7,12 @@ from skidway.coordinator.controller.controller import Controller
 from skidway.coordinator.controller.sessions import Sessions
 from skidway.coordinator.metadata.changes import apply_change, decode_snapshot, encode_change, encode_snapshot
 from skidway.coordinator.metadata.image import Image
+from skidway.coordinator.metadata.levels import LATEST_LEVEL
 from skidway.internal.v1 import peer_pb2 as pb
 
 
 class Office:
-    def __init__(self, brokers=3):
+    def __init__(self, brokers=3, level=LATEST_LEVEL):
         self.now = 0.0
         self.image = Image()
         self.sessions = Sessions(0, self.now)
@@ -21,11 +22,12 @@ class Office:
         self.reports = {}
         self._numbers = itertools.count(1)
         for node in voters:
-            self.start(node)
+            self.start(node, level=level)
 
-    def start(self, node, clean=False):
+    def start(self, node, clean=False, level=LATEST_LEVEL):
         clean_epoch = self.image.brokers[node].epoch if clean else 0
         self.running[node] = {"incarnation": f"process {next(self._numbers)}", "clean_epoch": clean_epoch}
+        self.running[node]["known_level"] = level
         self.reports[node] = {}
         self.sessions.connected(node)
         self.settle()
@@ -82,7 +84,7 @@ class Office:
     def beat(self, node, incarnation, **fields):
         broker = self.image.brokers.get(node)
         usual = {"version": self.image.version, "known_epoch": broker.epoch if broker else 0, "hears": [0]}
-        usual["echoes"] = {0: self.now}
+        usual |= {"echoes": {0: self.now}, "known_level": LATEST_LEVEL}
         if self.sessions.admit(node, incarnation, self.now):
             self.sessions.record(node, pb.Status(sequence=next(self._numbers), **usual | fields), self.now)
 

@@ -7,6 +7,7 @@ from skidway.coordinator.controller.brokers import fence
 from skidway.coordinator.controller.topics import MAX_PARTITIONS
 from skidway.coordinator.metadata.changes import NewerMetadata, apply_change, encode_change
 from skidway.coordinator.metadata.image import Partition, Topic
+from skidway.coordinator.metadata.levels import LATEST_LEVEL
 from skidway.coordinator.metadata.topic_config import SETTINGS
 from skidway.coordinator.raft.api import MAX_PAYLOAD_BYTES
 from skidway.internal.v1 import metadata_pb2
@@ -69,7 +70,7 @@ def test_a_change_decided_on_another_version_does_nothing():
 
 def test_metadata_of_a_newer_format_is_refused():
     with pytest.raises(NewerMetadata):
-        apply_change(Office().image, metadata_pb2.Change(format=2).SerializeToString())
+        apply_change(Office().image, metadata_pb2.Change(format=LATEST_LEVEL + 1).SerializeToString())
 
 
 def test_the_largest_change_fits_in_one_raft_entry():

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from skidway.broker.storage import scrub
-from skidway.broker.storage.files import DamagedFile, NewerFormat, envelop, read_checked, write_checked
+from skidway.broker.storage.files import FORMAT_VERSION, DamagedFile, NewerFormat, envelop, read_checked, write_checked
 from skidway.wire.batch import stamp
 from skidway.wire.errors import Code, Fault
 from tests.simulation.disk import SimulatedDisk
@@ -204,9 +204,9 @@ def test_a_newer_format_is_refused_untouched(rig, name):
     rig.disk.write(rig.paths()[-1], SIZE, b"a torn tail that would be repaired")
     path = rig.paths(name)[0]
     rig.disk.create(path)
-    rig.disk.write(path, 0, envelop(b"who knows", version=2))
+    rig.disk.write(path, 0, envelop(b"who knows", version=FORMAT_VERSION + 1))
     before = rig.disk.files()
-    with pytest.raises(NewerFormat, match="format 2"):
+    with pytest.raises(NewerFormat, match=f"format {FORMAT_VERSION + 1}"):
         rig.open()
     assert rig.disk.files() == before
 

@@ -27,6 +27,8 @@ class LinkRequest(_message.Message):
     SENDER_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
     RECEIVER_FIELD_NUMBER: _builtins.int
+    KNOWN_LEVEL_FIELD_NUMBER: _builtins.int
+    GATE_FIELD_NUMBER: _builtins.int
     RAFT_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     REQUEST_FIELD_NUMBER: _builtins.int
@@ -38,9 +40,16 @@ class LinkRequest(_message.Message):
     incarnation: _builtins.str
     """Random for each start of the sender's process."""
     receiver: _builtins.int
+    """-1 if there is a gate, so that the first release, which knows of no gates, takes the message for another node's."""
+    known_level: _builtins.int
+    """The highest feature level that the sender knows; 0 from the first release, which knows level 1."""
     raft: _builtins.bytes
     snapshot: _builtins.bytes
     """A snapshot of the metadata, for a broker that is not a voter."""
+    @_builtins.property
+    def gate(self) -> Global___Gate:
+        """Set once the cluster is past level 1."""
+
     @_builtins.property
     def status(self) -> Global___Status: ...
     @_builtins.property
@@ -54,21 +63,48 @@ class LinkRequest(_message.Message):
         sender: _builtins.int = ...,
         incarnation: _builtins.str = ...,
         receiver: _builtins.int = ...,
+        known_level: _builtins.int = ...,
+        gate: Global___Gate | None = ...,
         raft: _builtins.bytes = ...,
         status: Global___Status | None = ...,
         request: Global___Request | None = ...,
         snapshot: _builtins.bytes = ...,
         rejection: Global___Rejection | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "raft", b"raft", "rejection", b"rejection", "request", b"request", "snapshot", b"snapshot", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "gate", b"gate", "raft", b"raft", "rejection", b"rejection", "request", b"request", "snapshot", b"snapshot", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cluster_id", b"cluster_id", "incarnation", b"incarnation", "raft", b"raft", "receiver", b"receiver", "rejection", b"rejection", "request", b"request", "sender", b"sender", "snapshot", b"snapshot", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cluster_id", b"cluster_id", "gate", b"gate", "incarnation", b"incarnation", "known_level", b"known_level", "raft", b"raft", "receiver", b"receiver", "rejection", b"rejection", "request", b"request", "sender", b"sender", "snapshot", b"snapshot", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["raft", "status", "request", "snapshot", "rejection"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
 Global___LinkRequest: _TypeAlias = LinkRequest  # noqa: Y015
+
+@_typing.final
+class Gate(_message.Message):
+    """Keeps a message from a node that is too old for the cluster, even one that has only just taken the receiver's place."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEVEL_FIELD_NUMBER: _builtins.int
+    RECEIVER_FIELD_NUMBER: _builtins.int
+    level: _builtins.int
+    """The cluster's feature level. A node that does not know it drops the message."""
+    receiver: _builtins.int
+    def __init__(
+        self,
+        *,
+        level: _builtins.int = ...,
+        receiver: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["level", b"level", "receiver", b"receiver"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Gate: _TypeAlias = Gate  # noqa: Y015
 
 @_typing.final
 class LinkResponse(_message.Message):
@@ -125,6 +161,8 @@ class Status(_message.Message):
     RACK_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     TRAFFIC_FIELD_NUMBER: _builtins.int
+    KNOWN_LEVEL_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
     PROPOSALS_FIELD_NUMBER: _builtins.int
     LOG_ENDS_FIELD_NUMBER: _builtins.int
     DAMAGE_FIELD_NUMBER: _builtins.int
@@ -148,6 +186,10 @@ class Status(_message.Message):
     """Set while a voter of a cluster whose voters were changed waits for it to be founded again: the old metadata, as a
     snapshot, or empty if this voter has no copy.
     """
+    known_level: _builtins.int
+    """As in LinkRequest."""
+    release: _builtins.str
+    """Such as "0.2.0". Empty from the first release."""
     @_builtins.property
     def hears(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The nodes whose heartbeats reach the sender."""
@@ -181,13 +223,15 @@ class Status(_message.Message):
         rack: _builtins.str = ...,
         seed: _builtins.bytes | None = ...,
         traffic: Global___Traffic | None = ...,
+        known_level: _builtins.int = ...,
+        release: _builtins.str = ...,
         proposals: _abc.Iterable[Global___IsrProposal] | None = ...,
         log_ends: _abc.Iterable[Global___LogEnd] | None = ...,
         damage: _abc.Iterable[Global___DamageReport] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "controller_term", b"controller_term", "seed", b"seed", "traffic", b"traffic"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "address", b"address", "clean_epoch", b"clean_epoch", "controller_term", b"controller_term", "damage", b"damage", "echoes", b"echoes", "hears", b"hears", "kafka_address", b"kafka_address", "known_epoch", b"known_epoch", "log_ends", b"log_ends", "proposals", b"proposals", "rack", b"rack", "seed", b"seed", "sent_at", b"sent_at", "sequence", b"sequence", "stopping", b"stopping", "traffic", b"traffic", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "address", b"address", "clean_epoch", b"clean_epoch", "controller_term", b"controller_term", "damage", b"damage", "echoes", b"echoes", "hears", b"hears", "kafka_address", b"kafka_address", "known_epoch", b"known_epoch", "known_level", b"known_level", "log_ends", b"log_ends", "proposals", b"proposals", "rack", b"rack", "release", b"release", "seed", b"seed", "sent_at", b"sent_at", "sequence", b"sequence", "stopping", b"stopping", "traffic", b"traffic", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__controller_term: _TypeAlias = _typing.Literal["controller_term"]  # noqa: Y015
     _WhichOneofArgType__controller_term: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term"]  # noqa: Y015
