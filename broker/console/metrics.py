@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 
 from skidway.broker.console.own_api import OwnApi
 from skidway.broker.console.watch import Watch
+from skidway.broker.node.health import Ailment
 from skidway.broker.node.meters import BUCKET_SECONDS, Timings
 from skidway.broker.node.node import Node
 from skidway.coordinator.metadata.image import BrokerState
@@ -98,6 +99,8 @@ def _replication(node: Node, watch: Watch) -> Iterator[Metric]:
     led = [leader.leadership for leader in node.replicas.leaders.values()]
     image = node.image
     yield _gauge("ready", "1 while this broker is live.", node.is_ready)
+    ailments: _Samples = {(ailment.value,): ailment in node.health.ailments for ailment in Ailment}
+    yield _gauge("unhealthy", "1 for each reason why this broker is not well.", ailments, "reason")
     yield _gauge("replicas", "Replicas held here.", len(node.logs()))
     yield _gauge("led_partitions", "Partitions led here.", len(led))
     under = sum(leadership.partition.is_under_replicated for leadership in led)

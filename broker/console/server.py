@@ -54,7 +54,8 @@ class ConsoleServer:
         if request.path == "/healthz":
             return Response(200, b"alive\n")
         if request.path == "/readyz":
-            return Response(200, b"ready\n") if self._node.is_in_sync else Response(503, self._why_unready().encode())
+            reason = self._why_unready()
+            return Response(503, f"not ready: {reason}\n".encode()) if reason else Response(200, b"ready\n")
         # A web page can point its own name at 127.0.0.1, and would then be allowed to read an open console.
         if self._local_only and not is_loopback(request.host.removesuffix(":" + request.host.rpartition(":")[2])):
             return _error(403, "this console listens on loopback: open it as localhost or 127.0.0.1")
@@ -79,9 +80,14 @@ class ConsoleServer:
         return _error(404, "there is no such page: try /, /metrics, /healthz or /readyz")
 
     def _why_unready(self) -> str:
-        if not self._node.is_recovered:
-            return "not ready: recovering its logs\n"
-        return f"not ready: {'catching up with the leaders' if self._node.is_ready else 'not a live broker yet'}\n"
+        node = self._node
+        if node.health.ailments:
+            return "; ".join(node.health.ailments.values())
+        if not node.is_recovered:
+            return "recovering its logs"
+        if not node.is_ready:
+            return "not a live broker yet"
+        return "" if node.is_in_sync else "catching up with the leaders"
 
     async def _metrics(self) -> Response:
         from skidway.broker.console.metrics import render_metrics  # Slow to import.

@@ -20,7 +20,7 @@ from skidway.broker.config import NodeError, parse_address
 from skidway.broker.grpc_api.tls import member_credentials
 from skidway.broker.node.environment import LinkWatcher
 from skidway.broker.node.waiting import Signal, Tasks
-from skidway.broker.replication.shipment import Shipment
+from skidway.broker.replication.replicate_reply import ReplicateReply
 from skidway.broker.security.keyring import Keyring
 from skidway.internal.v1 import peer_pb2, peer_pb2_grpc
 from skidway.v1 import replication_pb2
@@ -194,7 +194,7 @@ class _ReplicaStream:
         encode = replication_pb2.ReplicateRequest.SerializeToString
         self._call: grpc.aio.StreamStreamCall[Any, Any] = channel.stream_stream(_REPLICATE, encode, None)()
 
-    async def exchange(self, request: replication_pb2.ReplicateRequest) -> Shipment:
+    async def exchange(self, request: replication_pb2.ReplicateRequest) -> ReplicateReply:
         try:
             await self._call.write(request)
             response = await self._call.read()
@@ -207,7 +207,7 @@ class _ReplicaStream:
         if not isinstance(response, bytes):
             raise ConnectionError("the leader ended the stream")
         try:
-            return Shipment.decode(response)
+            return ReplicateReply.decode(response)
         except (ValueError, IndexError, DecodeError) as error:
             raise ConnectionError(f"the leader's reply is malformed: {error}") from None
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from skidway.broker.replication.shipment import Shipment
+from skidway.broker.replication.replicate_reply import ReplicateReply
 from skidway.broker.storage.disk import Disk, Offload
 from skidway.coordinator.raft.api import Raft, RaftListener, StateMachine
 from skidway.internal.v1.peer_pb2 import LinkRequest
@@ -23,7 +23,7 @@ class LinkWatcher(Protocol):
 
 
 class ReplicaStream(Protocol):
-    async def exchange(self, request: ReplicateRequest) -> Shipment:
+    async def exchange(self, request: ReplicateRequest) -> ReplicateReply:
         """Raises `ConnectionError` if the stream breaks."""
 
     def close(self) -> None: ...

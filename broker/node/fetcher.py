@@ -92,10 +92,10 @@ class Fetcher:
                 )
                 await self._add_positions(request, unsent)
                 async with asyncio.timeout(_MAX_WAIT_SECONDS + _REPLY_SECONDS):
-                    news, shipped = await stream.exchange(request)
-                if self._stopped or news.session_lost:
+                    response, payloads = await stream.exchange(request)
+                if self._stopped or response.session_lost:
                     return
-                for update, batches in zip(news.updates, shipped, strict=True):
+                for update, batches in zip(response.updates, payloads, strict=True):
                     key = (update.topic_id, update.partition)
                     if self._apply(key, update, batches):
                         unsent[key] = None

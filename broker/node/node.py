@@ -16,11 +16,12 @@ from skidway.broker.node import identity
 from skidway.broker.node.admin import Admin
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.groups import Groups
+from skidway.broker.node.health import Health
 from skidway.broker.node.membership import Membership
 from skidway.broker.node.partitions import Partitions
 from skidway.broker.node.replicas import Replicas
 from skidway.broker.node.waiting import Tasks
-from skidway.broker.replication.shipment import Shipment
+from skidway.broker.replication.replicate_reply import ReplicateReply
 from skidway.broker.storage.files import DamagedFile
 from skidway.broker.storage.log import Log
 from skidway.broker.storage.store import FLUSH_INTERVAL_MS, LogStore
@@ -44,6 +45,7 @@ class Node:
         self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         """Done once the node cannot go on. Its owner must then `close` it."""
         self.tasks = Tasks(self._fail)
+        self.health = Health()
         self.membership = Membership(config, env, self)
         self.replicas = Replicas(config.node_id, env, self.membership, self.tasks)
         self.partitions = Partitions(config.node_id, env, self.membership, self.replicas.leaders)
@@ -134,10 +136,10 @@ class Node:
     def receive(self, message: peer_pb2.LinkRequest) -> None:
         self.guard(self.membership.receive, message)
 
-    async def replicate(self, request: ReplicateRequest) -> Shipment:
+    async def replicate(self, request: ReplicateRequest) -> ReplicateReply:
         if not self._running or (request.cluster_id, request.leader) != (self.image.cluster_id, self.node_id):
-            return Shipment.session_lost()
-        return await self.replicas.feeds.serve(request)
+            return ReplicateReply.session_lost()
+        return await self.replicas.follower_sessions.serve(request)
 
     # The rest is what `Membership` asks of its node.
 

@@ -13,8 +13,8 @@ import structlog
 
 from skidway.broker.config import NodeError
 from skidway.broker.node.environment import Environment
-from skidway.broker.node.feeds import Feeds
 from skidway.broker.node.fetcher import Fetcher, Followed
+from skidway.broker.node.follower_sessions import FollowerSessions
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.membership import Membership
 from skidway.broker.node.waiting import Tasks
@@ -37,7 +37,7 @@ class Replicas:
         self.leaders: dict[PartitionKey, LeaderReplica] = {}
         self.has_caught_up = False
         """Once true it stays so, or a lagging follower would take its broker out of a load balancer."""
-        self.feeds = Feeds(env, self.leaders, lambda: membership.image)
+        self.follower_sessions = FollowerSessions(env, self.leaders, lambda: membership.image)
         self._node_id = node_id
         self._env = env
         self._membership = membership
@@ -69,7 +69,7 @@ class Replicas:
             elif key in self.leaders:
                 self.leaders[key].on_metadata(image, topic, partition)
                 if before[key].replicas != partition.replicas:
-                    self.feeds.began_leading(key)
+                    self.follower_sessions.began_leading(key)
             if partition.leader is not None and partition.leader != self._node_id:
                 followed[partition.leader][key] = Followed(log, partition.leader_epoch)
         self._follow(followed)
@@ -122,13 +122,13 @@ class Replicas:
                 leader.tick()
                 if self._log_starts.get(key) != leader.log.start_offset:
                     self._log_starts[key] = leader.log.start_offset
-                    self.feeds.offsets_moved(key)
+                    self.follower_sessions.offsets_moved(key)
 
     def appended(self, key: PartitionKey) -> None:
-        self.feeds.appended(key)
+        self.follower_sessions.appended(key)
 
     def offsets_moved(self, key: PartitionKey) -> None:
-        self.feeds.offsets_moved(key)
+        self.follower_sessions.offsets_moved(key)
 
     def proposed(self) -> None:
         self._membership.beat_soon()
@@ -138,7 +138,7 @@ class Replicas:
         self._resign(key)
         if partition.leader == self._node_id:
             self.leaders[key] = LeaderReplica(image, topic, partition, log, self._env, self._tasks, self)
-            self.feeds.began_leading(key)
+            self.follower_sessions.began_leading(key)
         elif partition.leader is not None and self._node_id not in partition.isr + partition.eligible:
             # Only now is it safe to drop records: nobody counts on them, and this epoch's leader has not heard of them.
             _drop_damage(topic, log)

@@ -16,10 +16,10 @@ from skidway.broker.storage.disk import Disk
 from skidway.broker.storage.epochs import Epochs
 from skidway.broker.storage.files import remove_if_present
 from skidway.broker.storage.log import Log
+from skidway.broker.storage.record_filter import RECORDS_PER_PAUSE, RecordFilter, Tombstones, emptied, entries
 from skidway.broker.storage.reserve import reserve_bytes
 from skidway.broker.storage.scan import Batch, walk_segment
 from skidway.broker.storage.segment import Segment, fillers
-from skidway.broker.storage.sieve import RECORDS_PER_PAUSE, Sieve, Tombstones, emptied, entries
 from skidway.broker.storage.work import Worker
 from skidway.coordinator.metadata.topic_config import TopicConfig
 from skidway.wire.batch import read_body, read_header
@@ -132,7 +132,7 @@ class Compaction:
         self._compacted_below = state.compacted_below
         self._epochs = Epochs(state.epochs.entries)
         self._retriable = state.producers.retriable_offsets()
-        self._sieve = Sieve(now_ms, config.delete_retention_ms, _keep_tombstones_from(log))
+        self._filter = RecordFilter(now_ms, config.delete_retention_ms, _keep_tombstones_from(log))
         self._version = state.next_serial()
         self._output: _Output | None = None
         self._steps = self._run()
@@ -185,8 +185,8 @@ class Compaction:
             self.log.reader.forget_positions()
         segment.purge_due_ms, segment.held_tombstone = output.tombstones.next_due_ms, output.tombstones.first_held
         state.reshaped = True
-        if segment.next_offset >= self._sieve.mapped_below:
-            state.compacted_below = self._sieve.mapped_below
+        if segment.next_offset >= self._filter.mapped_below:
+            state.compacted_below = self._filter.mapped_below
             self.finished = True
         if output.changed or self.finished:
             await self.log.durability.save()
@@ -204,7 +204,7 @@ class Compaction:
 
     def _run(self) -> Iterator[int | _Output]:
         yield from self._map_keys()
-        sources = [segment for segment in self._segments if segment.base_offset < self._sieve.mapped_below]
+        sources = [segment for segment in self._segments if segment.base_offset < self._filter.mapped_below]
         sources.reverse()
         while sources:
             first = sources[-1]
@@ -227,7 +227,7 @@ class Compaction:
                     yield Batch(item.position, read_header(filler), filler)
 
     def _map_keys(self) -> Generator[int, None, None]:
-        sieve, newest = self._sieve, self._sieve.newest
+        record_filter, newest = self._filter, self._filter.newest
         for segment in self._segments:
             if segment.next_offset <= self._compacted_below:
                 continue
@@ -236,20 +236,20 @@ class Compaction:
                     for number, entry in enumerate(entries(read_body(data, 0, header), header), 1):
                         if entry.key is not None and entry.offset >= self._compacted_below:
                             if len(newest) >= MAX_KEYS and entry.key not in newest:
-                                sieve.mapped_below = entry.offset
+                                record_filter.mapped_below = entry.offset
                                 return
                             newest[entry.key] = entry.offset
                         if not number % RECORDS_PER_PAUSE:
                             yield RECORDS_PER_PAUSE
                     yield header.count % RECORDS_PER_PAUSE
                 yield _BATCH_WORK + header.size // _BYTES_PER_WORK
-        sieve.mapped_below = self._segments[-1].next_offset
+        record_filter.mapped_below = self._segments[-1].next_offset
 
     def _copy(self, source: Segment, output: _Output) -> Generator[int, None, None]:
         output.sources.append(source)
         for batch in self._batches(source):
             header = batch.header
-            result = yield from self._sieve.sift(batch, output.tombstones)
+            result = yield from self._filter.apply(batch, output.tombstones)
             if result is None and header.base_offset in self._retriable:
                 result = emptied(header) if header.count else batch.data
             if result is None:

@@ -59,7 +59,7 @@ class Cluster:
 
     def trace_packets(self) -> None:
         def note(packet: Packet) -> None:
-            serialize = getattr(getattr(packet.body, "news", packet.body), "SerializeToString", None)
+            serialize = getattr(getattr(packet.body, "response", packet.body), "SerializeToString", None)
             body = serialize(deterministic=True).hex() if serialize else ""
             self.note(f"{packet.kind} {packet.source} -> {packet.target} {body}")
 

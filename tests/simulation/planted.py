@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from skidway.broker.node import feeds, fetcher
+from skidway.broker.node import fetcher, follower_sessions
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.replicas import Replicas
 from skidway.broker.node.runtime import ActiveShard
@@ -76,7 +76,7 @@ def compare_logs_by_length_alone(patch):
     def find_divergence(original, log, offset, last_epoch):
         return original(log, offset, last_epoch) if offset > log.end_offset else None
 
-    wrap(patch, feeds, "find_divergence", find_divergence)
+    wrap(patch, follower_sessions, "find_divergence", find_divergence)
 
 
 def move_the_watermark_below_the_minimum(patch):

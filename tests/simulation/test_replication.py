@@ -98,7 +98,7 @@ async def test_logs_that_diverged_twice_are_cut_in_two_rounds(cluster):
 
     def note_cuts(packet):
         if packet.kind == "fetch reply":
-            cuts.extend(u.divergence.end_offset for u in packet.body.news.updates if u.HasField("divergence"))
+            cuts.extend(u.divergence.end_offset for u in packet.body.response.updates if u.HasField("divergence"))
 
     cluster.network.on_packet = note_cuts
     no_fetches.drop()

@@ -14,7 +14,7 @@ from skidway.broker.node.environment import Environment
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.waiting import Signal
 from skidway.broker.replication.following import find_divergence
-from skidway.broker.replication.shipment import Shipment
+from skidway.broker.replication.replicate_reply import ReplicateReply
 from skidway.broker.replication.throttle import Throttle
 from skidway.coordinator.metadata.image import Image, PartitionKey
 from skidway.v1 import replication_pb2 as pb
@@ -35,10 +35,10 @@ class _Position:
 
 
 @dataclass(slots=True)
-class _Feed:
+class _Session:
     follower: int
     broker_epoch: int
-    session: int
+    session_id: int
     sequence: int = -1
     positions: dict[PartitionKey, _Position] = field(default_factory=dict)
     """Those not yet answered with batches or a divergence."""
@@ -55,134 +55,142 @@ class _Feed:
     signal: Signal = field(default_factory=Signal)
 
 
-class Feeds:
+class FollowerSessions:
     def __init__(
         self, env: Environment, leaders: Mapping[PartitionKey, LeaderReplica], image: Callable[[], Image]
     ) -> None:
         self._env = env
         self._leaders = leaders
         self._image = image
-        self._feeds: dict[int, _Feed] = {}
+        self._sessions: dict[int, _Session] = {}
         self._throttle = Throttle(env.now())
 
-    async def serve(self, request: pb.ReplicateRequest) -> Shipment:
-        feed = self._feed_for(request)
-        if feed is None:
-            return Shipment.session_lost()
-        feed.sequence = request.sequence
+    async def serve(self, request: pb.ReplicateRequest) -> ReplicateReply:
+        session = self._session_for(request)
+        if session is None:
+            return ReplicateReply.session_lost()
+        session.sequence = request.sequence
         for sent in request.positions:
             key = (sent.topic_id, sent.partition)
-            feed.positions[key] = _Position(sent.leader_epoch, sent.offset, sent.last_epoch)
-            self._weigh(feed, key)
+            session.positions[key] = _Position(sent.leader_epoch, sent.offset, sent.last_epoch)
+            self._check_position(session, key)
         deadline = self._env.now() + min(request.max_wait_ms / 1000, _MAX_WAIT_SECONDS)
-        if feed.throttled:
+        if session.throttled:
             deadline = min(deadline, self._env.now() + _THROTTLE_SECONDS)
-        await feed.signal.until(lambda: feed.urgent or self._feeds[feed.follower] is not feed, deadline)
-        if self._feeds[feed.follower] is not feed:
-            return Shipment.session_lost()
-        return self._respond(feed)
+        await session.signal.until(lambda: session.urgent or self._sessions[session.follower] is not session, deadline)
+        if self._sessions[session.follower] is not session:
+            return ReplicateReply.session_lost()
+        return self._respond(session)
 
     def appended(self, key: PartitionKey) -> None:
-        for feed in self._feeds.values():
-            if key in feed.positions:
-                feed.urgent[key] = None
-                feed.signal.notify()
+        for session in self._sessions.values():
+            if key in session.positions:
+                session.urgent[key] = None
+                session.signal.notify()
 
     def offsets_moved(self, key: PartitionKey) -> None:
-        for feed in self._feeds.values():
-            if key in feed.positions:
-                feed.stale[key] = None
+        for session in self._sessions.values():
+            if key in session.positions:
+                session.stale[key] = None
 
     def began_leading(self, key: PartitionKey) -> None:
         """Followers that heard of the election, or of a move, before we did have been waiting."""
-        for feed in self._feeds.values():
-            self._weigh(feed, key)
+        for session in self._sessions.values():
+            self._check_position(session, key)
 
-    def _feed_for(self, request: pb.ReplicateRequest) -> _Feed | None:
+    def _session_for(self, request: pb.ReplicateRequest) -> _Session | None:
         broker = self._image().brokers.get(request.follower)
         if broker is None or request.broker_epoch < broker.epoch:
             return None
-        feed = self._feeds.get(request.follower)
-        session = (request.broker_epoch, request.session)
-        if request.sequence == 0 and (feed is None or session > (feed.broker_epoch, feed.session)):
-            self._feeds[request.follower] = _Feed(request.follower, *session)
-            if feed is not None:
-                feed.signal.notify()
-            return self._feeds[request.follower]
-        if feed is not None and session == (feed.broker_epoch, feed.session) and request.sequence == feed.sequence + 1:
-            return feed
+        session = self._sessions.get(request.follower)
+        asked = (request.broker_epoch, request.session)
+        if request.sequence == 0 and (session is None or asked > (session.broker_epoch, session.session_id)):
+            self._sessions[request.follower] = _Session(request.follower, *asked)
+            if session is not None:
+                session.signal.notify()
+            return self._sessions[request.follower]
+        if (
+            session is not None
+            and asked == (session.broker_epoch, session.session_id)
+            and request.sequence == session.sequence + 1
+        ):
+            return session
         return None
 
-    def _match(self, feed: _Feed, key: PartitionKey) -> tuple[LeaderReplica, _Position] | None:
-        leader, position = self._leaders.get(key), feed.positions.get(key)
+    def _match(self, session: _Session, key: PartitionKey) -> tuple[LeaderReplica, _Position] | None:
+        leader, position = self._leaders.get(key), session.positions.get(key)
         if leader is None or position is None or position.leader_epoch != leader.epoch:
             return None
-        return (leader, position) if feed.follower in leader.leadership.partition.replicas else None
+        return (leader, position) if session.follower in leader.leadership.partition.replicas else None
 
-    def _weigh(self, feed: _Feed, key: PartitionKey) -> None:
-        if (match := self._match(feed, key)) is None:
+    def _check_position(self, session: _Session, key: PartitionKey) -> None:
+        if (match := self._match(session, key)) is None:
             return
         leader, position = match
         if position.offset >= leader.log.start_offset:
             position.divergence = find_divergence(leader.log, position.offset, position.last_epoch)
             if position.divergence is None:
-                leader.on_fetch(feed.follower, feed.broker_epoch, position.offset)
+                leader.on_fetch(session.follower, session.broker_epoch, position.offset)
         if position.divergence is not None or position.offset != leader.log.end_offset:
-            feed.urgent[key] = None
-            feed.signal.notify()
+            session.urgent[key] = None
+            session.signal.notify()
         else:
-            feed.stale[key] = None
+            session.stale[key] = None
 
-    def _allowance(self, feed: _Feed, leader: LeaderReplica) -> int | None:
+    def _allowance(self, session: _Session, leader: LeaderReplica) -> int | None:
         """The bytes that the throttle lets through now; None if it does not apply."""
         rate, now = self._image().move_throttle, self._env.now()
-        if not rate or not leader.leadership.is_copying(feed.follower, leader.log.end_offset, now):
+        if not rate or not leader.leadership.is_copying(session.follower, leader.log.end_offset, now):
             return None
-        epoch, credited = feed.credited.get(leader.key, (-1, 0))
+        epoch, credited = session.credited.get(leader.key, (-1, 0))
         if epoch == leader.epoch:
             self._throttle.credit(leader.bytes_appended - credited)
-        feed.credited[leader.key] = (leader.epoch, leader.bytes_appended)
+        session.credited[leader.key] = (leader.epoch, leader.bytes_appended)
         return self._throttle.available(rate, now)
 
-    def _respond(self, feed: _Feed) -> Shipment:
+    def _respond(self, session: _Session) -> ReplicateReply:
         response = pb.ReplicateResponse()
-        shipped: list[bytes] = []
+        payloads: list[bytes] = []
         room = _RESPONSE_BYTES
-        feed.urgent |= feed.throttled | feed.unreadable
-        feed.throttled.clear()
-        feed.unreadable.clear()
-        for key in list(feed.urgent):
+        session.urgent |= session.throttled | session.unreadable
+        session.throttled.clear()
+        session.unreadable.clear()
+        for key in list(session.urgent):
             if room <= 0:
                 break
-            del feed.urgent[key]
-            feed.stale.pop(key, None)
-            if (match := self._match(feed, key)) is None:
+            del session.urgent[key]
+            session.stale.pop(key, None)
+            if (match := self._match(session, key)) is None:
                 continue
             leader, position = match
             log, batches = leader.log, b""
             if position.divergence is None and position.offset >= log.start_offset:
-                allowance = self._allowance(feed, leader)
+                allowance = self._allowance(session, leader)
                 if allowance is not None and allowance <= 0:
-                    feed.throttled[key] = None
+                    session.throttled[key] = None
                     continue
                 try:
                     batches = log.read(position.offset, min(room, allowance or room, _PARTITION_BYTES), log.end_offset)
                 except Fault:
-                    feed.unreadable[key] = None  # The log has reported it.
+                    session.unreadable[key] = None  # The log has reported it.
                     continue
                 if allowance is not None:
                     self._throttle.spend(len(batches))
             room -= len(batches)
             _add_update(response, leader, position, len(batches))
-            shipped.append(batches)
+            payloads.append(batches)
             if batches or position.divergence is not None:
-                del feed.positions[key]
-        for key in feed.stale:
-            if key not in feed.urgent and key not in feed.throttled and (match := self._match(feed, key)) is not None:
+                del session.positions[key]
+        for key in session.stale:
+            if (
+                key not in session.urgent
+                and key not in session.throttled
+                and (match := self._match(session, key)) is not None
+            ):
                 _add_update(response, *match, 0)
-                shipped.append(b"")
-        feed.stale.clear()
-        return Shipment(response, shipped)
+                payloads.append(b"")
+        session.stale.clear()
+        return ReplicateReply(response, payloads)
 
 
 def _add_update(response: pb.ReplicateResponse, leader: LeaderReplica, position: _Position, size: int) -> None:

@@ -64,14 +64,14 @@ class Tombstones:
 
 
 @dataclass(slots=True)
-class Sieve:
+class RecordFilter:
     now_ms: int
     delete_retention_ms: int
     keep_tombstones_from: int | None
     newest: dict[bytes, int] = field(default_factory=dict)  # The last offset of each key below `mapped_below`.
     mapped_below: int = 0
 
-    def sift(self, batch: Batch, tombstones: Tombstones) -> Generator[int, None, bytes | None]:
+    def apply(self, batch: Batch, tombstones: Tombstones) -> Generator[int, None, bytes | None]:
         """Returns the batch as it should be, or None if no record survives. Yields the work done along the way."""
         header = batch.header
         if not header.count:
