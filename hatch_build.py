@@ -15,9 +15,9 @@ from pathlib import Path
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 COMPILED = {
-    "skidway/client/_accumulator.py": "client/_accumulator.py",
-    "skidway/client/_batch.py": "client/_batch.py",
-    "skidway/client/_columns.py": "client/_columns.py",
+    "skidway/client/_producer/accumulator.py": "client/_producer/accumulator.py",
+    "skidway/client/_producer/batch.py": "client/_producer/batch.py",
+    "skidway/client/_producer/columns.py": "client/_producer/columns.py",
     "skidway/wire/partitioner.py": "protos/skidway/wire/partitioner.py",
     "skidway/wire/records.py": "protos/skidway/wire/records.py",
     "skidway/wire/validation.py": "protos/skidway/wire/validation.py",

@@ -1,10 +1,9 @@
 """The Python client: Admin, Producer and Consumer, and their asyncio twins. Only the names listed here are public."""
 
 from skidway.client._access import Permission, User
-from skidway.client._admin import Admin, AsyncAdmin
-from skidway.client._consumer import AsyncConsumer, Consumer
+from skidway.client._admin.admin import Admin, AsyncAdmin
+from skidway.client._consumer.consumer import AsyncConsumer, Consumer
 from skidway.client._credentials import Security
-from skidway.client._delivery import AsyncBulkDelivery, AsyncDelivery, BulkDelivery, Delivery
 from skidway.client._errors import (
     AuthenticationError,
     BufferFullError,
@@ -28,7 +27,8 @@ from skidway.client._errors import (
     UnknownUserError,
     UserExistsError,
 )
-from skidway.client._producer import AsyncProducer, Producer
+from skidway.client._producer.delivery import AsyncBulkDelivery, AsyncDelivery, BulkDelivery, Delivery
+from skidway.client._producer.producer import AsyncProducer, Producer
 from skidway.client._types import (
     BrokerDescription,
     ClusterDescription,

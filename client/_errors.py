@@ -151,6 +151,11 @@ def from_fault(fault: Fault, message: str | None = None, *, outcome_unknown: boo
     return kind(message or fault.message, code=fault.code.name, outcome_unknown=outcome_unknown)
 
 
+def worth_retrying(fault: Fault) -> bool:
+    """For a leader's answer. It may not have heard of a new topic yet, so metadata decides whether one is gone."""
+    return fault.code.retriable or fault.code in (Code.UNKNOWN_TOPIC, Code.UNKNOWN_PARTITION)
+
+
 def fresh(error: SkidwayError) -> SkidwayError:
     """A copy to raise, because one exception raised many times collects every traceback."""
     copy = type(error)(*error.args)

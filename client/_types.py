@@ -1,4 +1,7 @@
-"""The values that the client returns. All are immutable. An offset that marks an end or a position means "next"."""
+"""The values that the client returns. All are immutable. An offset that marks an end or a position means "next".
+
+Pickles name this module, so the classes stay in it.
+"""
 
 from __future__ import annotations
 

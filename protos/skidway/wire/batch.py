@@ -144,6 +144,14 @@ def assemble(header: BatchHeader, payload: bytes) -> bytes:
     return encode_header(header, payload) + payload
 
 
+def producer_header(
+    payload: bytes, count: int, base_timestamp: int, max_timestamp: int, codec: Codec, identity: tuple[int, int, int]
+) -> bytes:
+    """The header that a producer puts before a compressed payload. `identity` is its id, epoch and first sequence."""
+    header = BatchHeader(0, 0, 0, codec, count - 1, base_timestamp, max_timestamp, *identity, count)
+    return encode_header(header, payload)
+
+
 def seal_batch(
     body: bytes,
     count: int,
@@ -156,10 +164,8 @@ def seal_batch(
     base_sequence: int = -1,
 ) -> bytes:
     """A batch as a producer sends it. `body` is `count` encoded records with offset deltas from 0."""
-    header = BatchHeader(
-        0, 0, 0, codec, count - 1, base_timestamp, max_timestamp, producer_id, producer_epoch, base_sequence, count
-    )
-    return assemble(header, compress(codec, body))
+    payload, identity = compress(codec, body), (producer_id, producer_epoch, base_sequence)
+    return producer_header(payload, count, base_timestamp, max_timestamp, codec, identity) + payload
 
 
 def stamp(batch: bytes, base_offset: int, leader_epoch: int) -> bytes:

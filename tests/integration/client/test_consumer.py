@@ -14,9 +14,8 @@ from skidway.client import (
     Producer,
     RecordsDeletedError,
     UnknownTopicError,
-    _reader,
-    _slots,
 )
+from skidway.client._consumer import core, subscription
 from tests.integration.client.support import commits, read_all, take, write
 from tests.waiting import wait_for
 
@@ -206,14 +205,14 @@ def test_records_taken_by_an_interrupted_poll_are_not_committed(admin, address, 
     admin.create_topic(name)
     with Producer(address, compression="lz4", batch_bytes=1) as producer:
         producer.send_many(name, [b"first", b"second"])
-    decode = _reader.Decoder
+    decode = core.Decoder
 
     def interrupted(batches, topic, partition, offset):
         if offset:
             raise KeyboardInterrupt
         return decode(batches, topic, partition, offset)
 
-    monkeypatch.setattr(_reader, "Decoder", interrupted)
+    monkeypatch.setattr(core, "Decoder", interrupted)
     with Consumer(address, [name], group=name) as consumer:
         with pytest.raises(KeyboardInterrupt):
             consumer.poll(30)
@@ -267,18 +266,18 @@ def test_only_one_partition_holds_a_half_decoded_batch(admin, address, name):
         producer.send_many(name, [b"%d" % n for n in range(4 * 1700)])
     with Consumer(address, [name]) as consumer:
         records = take(consumer, 1)
-        slots = consumer._core._slots.all()
-        wait_for(lambda: all(slot.fetch_offset == 1700 for slot in slots), "every partition to be fetched")
+        states = consumer._core._subscription.all()
+        wait_for(lambda: all(state.fetch_offset == 1700 for state in states), "every partition to be fetched")
         while len(records) < 4 * 1700:
             records += consumer.poll(30, max_records=300) or pytest.fail("records are missing")
-            assert sum(bool(slot.chunks and slot.chunks[0].begun) for slot in slots) <= 1
+            assert sum(bool(state.chunks and state.chunks[0].begun) for state in states) <= 1
     assert sorted(record[1:3] for record in records) == [(p, offset) for p in range(4) for offset in range(1700)]
 
 
 def test_polling_again_after_an_interrupt_skips_nothing(admin, address, name, monkeypatch):
     admin.create_topic(name)
     write(address, name, 1200)
-    take_chunk = _slots.Slots.take_chunk
+    take_chunk = subscription.Subscription.take_chunk
 
     def interrupted(*arguments):
         take_chunk(*arguments)
@@ -287,7 +286,7 @@ def test_polling_again_after_an_interrupt_skips_nothing(admin, address, name, mo
     with Consumer(address, [name]) as consumer:
         records = take(consumer, 1)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(_slots.Slots, "take_chunk", interrupted)
+            patch.setattr(subscription.Subscription, "take_chunk", interrupted)
             for _ in range(1200):
                 records += consumer.poll(30, max_records=1)
         write(address, name, 1, first=1200)

@@ -11,7 +11,8 @@ import pytest
 
 from skidway.broker.testing import Cluster
 from skidway.broker.testing._ports import reserve_port
-from skidway.client import Admin, Consumer, Producer, _link
+from skidway.client import Admin, Consumer, Producer
+from skidway.client._connection import link
 from tests.integration.client.support import commits, program, read_all, take, write
 from tests.waiting import wait_for, wait_until_in_sync
 
@@ -79,11 +80,11 @@ def test_losing_a_leader_with_batches_in_flight_leaves_one_copy_of_each_in_order
 @pytest.mark.parametrize("advertised", ["nobody", "the same broker", "another cluster"])
 def test_one_reachable_address_serves_every_partition(cluster, admin, address, name, monkeypatch, advertised):
     admin.create_topic(name, partitions=3)
-    entrance, open_channel = cluster.nodes[1].address, _link.open_channel
+    entrance, open_channel = cluster.nodes[1].address, link.open_channel
     with reserve_port() as reserved:
         nowhere = f"127.0.0.1:{reserved.getsockname()[1]}"
         others = {"nobody": nowhere, "the same broker": entrance, "another cluster": address}[advertised]
-        monkeypatch.setattr(_link, "open_channel", lambda to, tls: open_channel(to if to == entrance else others, tls))
+        monkeypatch.setattr(link, "open_channel", lambda to, tls: open_channel(to if to == entrance else others, tls))
         receipts = write(entrance, name, 300)
         assert sorted(r[1:3] for r in read_all(entrance, name, group=name)) == sorted(receipts)
     assert commits(admin, name) == [100, 100, 100]

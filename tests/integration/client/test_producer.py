@@ -21,7 +21,7 @@ from skidway.client import (
     UnavailableError,
     UnknownTopicError,
 )
-from skidway.client._intake import Intake
+from skidway.client._producer.core import ProducerCore
 from skidway.wire.partitioner import pure_murmur2
 from tests.integration.client.support import read_all
 
@@ -221,7 +221,7 @@ def test_send_many_does_not_raise_once_it_has_taken_a_record(admin, address, nam
         raise PermissionDeniedError("revoked")
 
     admin.create_topic(name, config={"cleanup.policy": "compact"})
-    monkeypatch.setattr(Intake, "_second_look", denied)
+    monkeypatch.setattr(ProducerCore, "_refresh_limits", denied)
     with pytest.raises(DeliveryError, match="2 records failed"), Producer(address) as producer:
         with pytest.raises(PermissionDeniedError):
             producer.send_many(name, [b"0"])

@@ -1,0 +1,165 @@
+"""Consumer and AsyncConsumer. They differ only in how they wait."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Self
+
+from skidway.client import _checks as check
+from skidway.client._connection.facade import awaitable, blocking, by_awaiting, by_blocking, finish, immediate
+from skidway.client._consumer.core import Callback, ConsumerCore
+from skidway.client._consumer.settings import Settings
+from skidway.client._credentials import Security, credentials_for
+from skidway.client._errors import InvalidArgumentError
+from skidway.wire.records import Record
+
+_LARGEST_REPLY = 32 * 1024 * 1024
+
+
+class _Consumer:
+    _blocks: bool
+
+    def __init__(
+        self,
+        bootstrap: str,
+        topics: str | Iterable[str],
+        *,
+        group: str | None = None,
+        start: check.Place = "earliest",
+        auto_commit: bool = True,
+        min_bytes: int = 1,
+        max_wait: float = 0.5,
+        session_timeout: float = 10.0,
+        processing_timeout: float = 300.0,
+        instance_id: str | None = None,
+        on_assign: Callback = None,
+        on_revoke: Callback = None,
+        skip_deleted: bool = False,
+        to_end: bool = False,
+        buffer_bytes: int = 16 * 1024 * 1024,
+        timeout: float = 30.0,
+        security: Security | None = None,
+    ) -> None:
+        settings = Settings(
+            bootstrap=check.addresses(bootstrap),
+            topics=check.texts("A topic's name", topics),
+            group=None if group is None else check.text("group", group),
+            start=check.place("start", start),
+            auto_commit=bool(auto_commit),
+            min_bytes=max(1, check.integer("min_bytes", min_bytes, 0, _LARGEST_REPLY)),
+            max_wait=max(0.005, check.seconds("max_wait", max_wait, 0, 60)),  # With no wait at all, fetching spins.
+            session_timeout=check.seconds("session_timeout", session_timeout, 0.5, 1800),
+            processing_timeout=check.seconds("processing_timeout", processing_timeout, 0.5),
+            instance_id=None if instance_id is None else check.text("instance_id", instance_id),
+            skip_deleted=bool(skip_deleted),
+            to_end=bool(to_end),
+            buffer_bytes=check.integer("buffer_bytes", buffer_bytes, 1, check.INT64_MAX),
+            timeout=check.seconds("timeout", timeout, 0.001),
+            credentials=credentials_for(security),
+        )
+        if not settings.topics:
+            raise InvalidArgumentError("topics is empty. Name at least one.")
+        if instance_id is not None and group is None:
+            raise InvalidArgumentError("instance_id names a member of a group, so it needs group= as well.")
+        for name, callback in (("on_assign", on_assign), ("on_revoke", on_revoke)):
+            if callback is not None and not callable(callback):
+                raise InvalidArgumentError(f"{name} must be a function of a list of partitions, not {callback!r}.")
+            if self._blocks and inspect.iscoroutinefunction(callback):
+                raise InvalidArgumentError(f"{name} is a coroutine function, which only AsyncConsumer can run.")
+        self._core = ConsumerCore(settings, on_assign, on_revoke, by_blocking if self._blocks else by_awaiting)
+        # "latest" has to mean the moment at which the program says so, or what it sends next would be skipped.
+        self._opens_early = settings.start == "latest"
+        if self._opens_early and self._blocks:
+            finish(self._core.open())
+
+    @property
+    def at_end(self) -> bool:
+        """With `to_end`: whether every record up to the end has been returned."""
+        return self._core.at_end()
+
+    assignment = immediate(ConsumerCore.assignment)
+    pause = immediate(ConsumerCore.pause)
+    resume = immediate(ConsumerCore.resume)
+
+
+class Consumer(_Consumer):
+    """Reads topics, alone or as a member of a group. It is for one thread at a time.
+
+    Delivery is at least once: auto-commit covers only the records that the application has come back for more after.
+
+    Args:
+        bootstrap: A broker's HOST:PORT, or several joined by commas.
+        topics: The topics to read.
+        group: Members of a group share the partitions and resume from its commits. Without one, the consumer reads
+            every partition and commits nothing.
+        start: Where to begin in a partition without a commit: "earliest", "latest", a datetime or an offset.
+        auto_commit: Commit finished records every second, before handing a partition over, and on closing.
+        min_bytes: A broker holds a fetch until it has this much, or for `max_wait` seconds.
+        max_wait: See `min_bytes`.
+        session_timeout: The seconds after a crash until the group gives this member's partitions to others.
+        processing_timeout: The most seconds between two requests for records, after which the member leaves.
+        instance_id: Makes the member static: it gets its partitions back if it restarts within `session_timeout`.
+        on_assign: Called with the partitions gained, before their first records.
+        on_revoke: Called with the partitions about to go, before their last commit.
+        skip_deleted: Go on with a warning, instead of raising, when retention has deleted unread records.
+        to_end: Stop at where each partition ended when the consumer began.
+        buffer_bytes: About the most bytes to fetch ahead of the application.
+        timeout: The most seconds that connecting, a commit or a seek may take.
+        security: TLS, and how to log in.
+    """
+
+    _blocks = True
+
+    poll = blocking(ConsumerCore.poll)
+    commit = blocking(ConsumerCore.commit)
+    rollback = blocking(ConsumerCore.rollback)
+    seek = blocking(ConsumerCore.seek)
+    position = blocking(ConsumerCore.position)
+    close = blocking(ConsumerCore.close)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Record:
+        record = self._core.next_if_ready() or finish(self._core.next_record())
+        if record is None:
+            raise StopIteration
+        return record
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, raised: BaseException | None, traceback: TracebackType | None) -> None:
+        finish(self._core.leave(raised))
+
+
+class AsyncConsumer(_Consumer):
+    """Consumer for asyncio, with the same arguments. It is for one task at a time, and callbacks may be coroutines."""
+
+    _blocks = False
+
+    poll = awaitable(ConsumerCore.poll)
+    commit = awaitable(ConsumerCore.commit)
+    rollback = awaitable(ConsumerCore.rollback)
+    seek = awaitable(ConsumerCore.seek)
+    position = awaitable(ConsumerCore.position)
+    close = awaitable(ConsumerCore.close)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Record:
+        record = self._core.next_if_ready() or await self._core.next_record()
+        if record is None:
+            raise StopAsyncIteration
+        return record
+
+    async def __aenter__(self) -> Self:
+        if self._opens_early:
+            await self._core.open()
+        return self
+
+    async def __aexit__(self, kind: object, raised: BaseException | None, traceback: TracebackType | None) -> None:
+        await self._core.leave(raised)

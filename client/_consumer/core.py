@@ -1,0 +1,442 @@
+"""A consumer's half in the application's thread: it hands out records, runs callbacks and tracks what is finished.
+
+A record counts as finished when the application comes back for more, or commits, or closes without an exception.
+Records are taken from their partitions after the last wait of a call, so a call that is cancelled loses none.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from skidway.client import _checks as check
+from skidway.client._connection import io_thread
+from skidway.client._connection.facade import RunOnIoThread, by_awaiting
+from skidway.client._consumer.membership import Membership
+from skidway.client._consumer.session import Session
+from skidway.client._consumer.settings import Settings
+from skidway.client._consumer.subscription import Chunk, PartitionState, Subscription
+from skidway.client._errors import (
+    ClosedError,
+    FencedError,
+    ForkError,
+    InvalidArgumentError,
+    SkidwayError,
+    UnavailableError,
+    fresh,
+    from_fault,
+)
+from skidway.client._types import TopicPartition
+from skidway.wire.errors import Fault
+from skidway.wire.records import Decoder, Record
+
+Callback = Callable[[list[TopicPartition]], object] | None
+Partitions = Iterable[tuple[str, int]] | None
+
+_POLL_BYTES = 4 * 1024 * 1024
+# Fewer than the 700 new objects that set the garbage collector off, so a loop that drops its records never does.
+_DECODED_RECORDS = 500
+_OPEN_WAIT = 3.0  # Longer than it takes to find that no broker is there, so that the first poll can say so.
+_LONGEST_SLEEP = 5.0
+_HURRIED_TIMEOUT = 3.0
+
+
+class ConsumerCore:
+    def __init__(self, settings: Settings, on_assign: Callback, on_revoke: Callback, run: RunOnIoThread) -> None:
+        self._settings = settings
+        self._on_assign = on_assign
+        self._on_revoke = on_revoke
+        self._run = run
+        self._refusal: SkidwayError | None = None
+        self._reset()
+        io_thread.register(self)
+
+    def _reset(self) -> None:
+        self._subscription = Subscription(self._settings)
+        self._session = Session(self._settings, self._subscription)
+        self._subscription.wake_io = functools.partial(io_thread.call_soon, self._session.fetcher.poke)
+        self._unfinished: set[PartitionState] = set()
+        self._streaming: PartitionState | None = None
+        self._used = self._reading = self._in_callback = False
+        io_thread.when_dropped(self, self._session.at_exit)
+
+    def _after_fork(self) -> None:
+        io_thread.keep_inherited(self._session)
+        if self._used:
+            self._refusal = self._refusal or ForkError(
+                "This consumer was in use before the process forked, and its position belongs to the parent. "
+                "Make a new consumer in the child."
+            )
+        self._reset()
+
+    def _require_usable(self) -> None:
+        if self._refusal is not None:
+            raise fresh(self._refusal)
+
+    async def open(self, wait: float | None = None) -> bool:
+        self._require_usable()
+        if not self._subscription.opened:
+            self._used = True
+            await self._run(self._session.open(wait))
+        return self._subscription.opened
+
+    async def _start_reading(self, wait: float | None) -> bool:
+        if await self.open(wait) and not self._reading:
+            self._reading, self._subscription.came_back_at = True, time.monotonic()
+            io_thread.call_soon(self._session.start_reading)
+        return self._reading
+
+    # Taking records
+
+    async def poll(self, timeout: float | None = 1.0, max_records: int | None = 500) -> list[Record]:
+        """Returns records as soon as there are any, or an empty list after `timeout` seconds. None means no limit.
+
+        Calling it declares the records of the call before finished. Callbacks run inside it.
+        """
+        wait = math.inf if timeout is None else check.seconds("timeout", timeout, 0, math.inf)
+        limit = sys.maxsize if max_records is None else check.integer("max_records", max_records, 1, sys.maxsize)
+        state = await self._wait_for_records(wait)
+        try:
+            return self._take(state, limit)
+        except BaseException:  # Ctrl-C: records that were taken but never returned must not count as finished.
+            self._put_back_unfinished()
+            raise
+
+    def _put_back_unfinished(self) -> None:
+        for state in list(self._unfinished):
+            self._subscription.move(state, state.finished)
+
+    def _take(self, state: PartitionState | None, limit: int) -> list[Record]:
+        records: list[Record] = []
+        size = 0
+        while state is not None:
+            self._unfinished.add(state)
+            decoded, wanted = state.decoded, limit - len(records)
+            if len(decoded) <= wanted:
+                records += decoded
+                decoded.clear()
+            else:
+                records += [decoded.popleft() for _ in range(wanted)]
+            state.position = records[-1].offset + 1 if decoded else state.decoded_until
+            size += state.decoded_bytes
+            if not decoded:
+                self._subscription.end_turn(state)
+            state = self._next_decoded(may_raise=False) if len(records) < limit and size < _POLL_BYTES else None
+        return records
+
+    def next_if_ready(self) -> Record | None:
+        """The iterator's fast path: the next record of the partition that gave the last."""
+        state, subscription = self._streaming, self._subscription
+        if (
+            state is None
+            or not state.decoded
+            or subscription.attention
+            or (now := time.monotonic()) >= subscription.lease
+        ):
+            return None
+        subscription.came_back_at = now
+        record = state.decoded.popleft()
+        state.finished = record.offset
+        state.position = record.offset + 1 if state.decoded else state.decoded_until
+        return record
+
+    async def next_record(self) -> Record | None:
+        """Waits for one record. None means that the end was reached."""
+        if self._streaming is not None and not self._streaming.decoded:
+            self._subscription.end_turn(self._streaming)
+        if (state := await self._wait_for_records(math.inf)) is None:
+            return None
+        record = state.decoded.popleft()
+        state.position = record.offset + 1 if state.decoded else state.decoded_until
+        self._unfinished.add(state)
+        self._streaming = state
+        return record
+
+    def at_end(self) -> bool:
+        subscription = self._subscription
+        with subscription.lock:
+            return (
+                self._settings.to_end
+                and subscription.settled
+                and all(s.live and s.at_end for s in subscription.held.values())
+            )
+
+    async def _wait_for_records(self, timeout: float) -> PartitionState | None:
+        self._require_usable()
+        if self._in_callback:
+            raise InvalidArgumentError("A callback must not ask the consumer for records.")
+        subscription, deadline = self._subscription, time.monotonic() + timeout
+        subscription.polling = True
+        try:
+            self._finish_all()
+            if self._run is by_awaiting:
+                await asyncio.sleep(0)  # Other tasks get their turn even while records are always ready.
+            if not self._reading and not await self._start_reading(min(max(timeout, _OPEN_WAIT), 1e9)):
+                return None
+            while True:
+                seen = subscription.news
+                if subscription.attention:
+                    await self._attend()
+                if time.monotonic() < subscription.lease and (state := self._next_decoded(may_raise=True)) is not None:
+                    return state
+                if (left := deadline - time.monotonic()) <= 0 or (self.at_end() and not subscription.attention):
+                    return None
+                if not subscription.attention:
+                    await self._run(subscription.wait_for_news(seen, min(left, _LONGEST_SLEEP)))
+                self._require_usable()
+        finally:
+            subscription.came_back_at, subscription.polling = time.monotonic(), False
+
+    def _finish_all(self) -> None:
+        self._streaming = None
+        while self._unfinished:
+            state = self._unfinished.pop()
+            if state.position is not None:
+                state.finished = state.position
+
+    def _next_decoded(self, *, may_raise: bool) -> PartitionState | None:
+        subscription = self._subscription
+        while (state := subscription.next_ready()) is not None:
+            if state.decoded:
+                return state
+            if state.chunks:
+                self._decode(state)
+            elif state.error is not None:
+                if not may_raise:
+                    return None
+                subscription.end_turn(state)
+                raise fresh(state.error)
+        return None
+
+    def _decode(self, state: PartitionState) -> None:
+        position, generation = state.position or 0, state.generation
+        try:
+            if (chunk := self._subscription.take_chunk(state)) is not None:
+                self._decode_some(state, chunk, position, generation)
+        except BaseException as error:  # Ctrl-C too: the chunk may have been taken, so it must be fetched again.
+            with self._subscription.lock:
+                self._subscription.move(state, position)
+                if isinstance(error, Fault):
+                    where = f"topic {state.name.topic!r} partition {state.name.partition} at offset {position}"
+                    state.error = from_fault(error, f"Cannot read {where}: {error}. Seek to try again or to move on.")
+                    return
+            self._subscription.wake_io()
+            raise
+
+    def _decode_some(self, state: PartitionState, chunk: Chunk, position: int, generation: int) -> None:
+        decoder, next_offset = chunk.begun or Decoder(chunk.batches, *state.name, position), chunk.next_offset
+        consumed = decoder.consumed
+        records = decoder.take(_DECODED_RECORDS)
+        if len(records) == _DECODED_RECORDS and records[-1].offset + 1 < min(next_offset, state.end):
+            self._subscription.put_back(state, generation, Chunk(b"", next_offset, decoder))
+            next_offset = records[-1].offset + 1
+        if next_offset > state.end:
+            records = [record for record in records if record.offset < state.end]
+            next_offset = max(position, int(state.end))
+        state.decoded_until, state.decoded_bytes = next_offset, decoder.consumed - consumed
+        state.decoded += records
+        if not records:
+            state.position = next_offset
+            if state not in self._unfinished:
+                state.finished = next_offset
+
+    # Changes of assignment
+
+    async def _attend(self) -> None:
+        subscription = self._subscription
+        subscription.attention = False
+        try:
+            if leaving := [state for state in subscription.all() if state.revoking and not state.released]:
+                await self._let_go(leaving)
+            with subscription.lock:
+                arriving = [state for state in subscription.held.values() if state.live and not state.announced]
+                for state in arriving:
+                    state.announced = True
+                    subscription.ready[state] = None
+            await self._call(self._on_assign, arriving)
+            if subscription.errors:
+                raise subscription.errors.popleft()
+        except BaseException:
+            subscription.attention = True
+            raise
+
+    async def _let_go(self, leaving: list[PartitionState]) -> None:
+        try:
+            await self._call(self._on_revoke, [state for state in leaving if state.announced])
+        except BaseException as error:
+            # The callback may have been what makes these records safe.
+            for state in leaving:
+                state.finished = state.auto_committed
+            if not (isinstance(error, FencedError) and any(state.lost for state in leaving)):
+                raise
+        finally:
+            for state in leaving:
+                state.released = True
+                state.decoded.clear()
+            io_thread.call_soon(lambda: self._session.release(leaving))
+
+    async def _call(self, callback: Callback, states: list[PartitionState]) -> None:
+        if callback is None or not states:
+            return
+        # Time in a callback counts against the processing limit.
+        shared, polling = self._subscription, self._subscription.polling
+        shared.came_back_at, shared.polling, self._in_callback = time.monotonic(), False, True
+        try:
+            result = callback(sorted(state.name for state in states))
+            if inspect.isawaitable(result):
+                await result
+        finally:
+            shared.polling, self._in_callback = polling, False
+
+    def assignment(self) -> list[TopicPartition]:
+        """The partitions that this consumer holds, as of the last poll."""
+        return sorted(state.name for state in self._subscription.all() if state.announced and not state.released)
+
+    def pause(self, partitions: Partitions = None) -> None:
+        """Stops returning records of these (topic, partition) pairs, or of all, now or when they are assigned."""
+        self._pause(partitions, True)
+
+    def resume(self, partitions: Partitions = None) -> None:
+        """Undoes `pause` for these (topic, partition) pairs, or for all."""
+        self._pause(partitions, False)
+
+    def _pause(self, partitions: Partitions, paused: bool) -> None:
+        self._require_usable()
+        self._subscription.pause(None if partitions is None else [self._name(pair) for pair in partitions], paused)
+        if self._reading:
+            self._subscription.wake_io()
+
+    def _name(self, pair: Any) -> TopicPartition:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InvalidArgumentError(f'A partition is named by a pair such as ("orders", 0), not by {pair!r}.')
+        if pair[0] not in self._settings.topics:
+            raise InvalidArgumentError(f"This consumer reads {list(self._settings.topics)}, not {pair[0]!r}.")
+        return TopicPartition(pair[0], check.integer("partition", pair[1]))
+
+    # Positions
+
+    async def _state(self, name: TopicPartition, *, placed: bool = False) -> PartitionState:
+        """Waits for the first assignment, so that a consumer can seek before it polls."""
+        await self._start_reading(None)
+        subscription, deadline = self._subscription, time.monotonic() + self._settings.timeout
+        while True:
+            seen, settled, state = subscription.news, subscription.settled, subscription.find(name)
+            if state is not None and (state.position is not None or not placed):
+                return state
+            if subscription.errors:
+                raise subscription.errors.popleft()
+            if state is None and (settled or any(other.announced for other in subscription.all())):
+                held = sorted(other.name.partition for other in subscription.all() if other.name.topic == name.topic)
+                raise InvalidArgumentError(
+                    f"This consumer does not hold partition {name.partition} of topic {name.topic!r}; it holds {held}."
+                )
+            if (left := deadline - time.monotonic()) <= 0:
+                raise UnavailableError(f"Did not get {name} and its position within {self._settings.timeout:g} s.")
+            await self._run(subscription.wait_for_news(seen, min(left, 0.1)))
+
+    async def position(self, topic: str, partition: int) -> int:
+        """The offset from which the next record of a partition will come."""
+        return (await self._state(self._name((topic, partition)), placed=True)).position or 0
+
+    async def seek(self, topic: str, partition: int, to: check.Place) -> int:
+        """Moves to an offset, to the first record at or after a datetime, or to "earliest" or "latest".
+
+        Returns the new position. In a group, the consumer must hold the partition.
+        """
+        name, place = self._name((topic, partition)), check.place("The place to seek to", to)
+        state = await self._state(name)
+        offset = place if isinstance(place, int) else (await self._run(self._session.locate([(name, place)])))[0]
+        self._subscription.move(state, offset)
+        self._unfinished.add(state)
+        self._subscription.wake_io()
+        return offset
+
+    async def rollback(self) -> None:
+        """Moves every partition back to its last commit or, without one, to where this consumer began."""
+        self._require_usable()
+        member = self._session.member
+        commits = await self._run(member.last_commits()) if member is not None and self._reading else {}
+        for state in self._subscription.all():
+            if state.position is not None and not state.released:
+                self._subscription.move(state, offset := commits.get(state, state.origin))
+                state.finished = state.auto_committed = offset
+        if self._reading:
+            self._subscription.wake_io()
+
+    async def commit(self, offsets: Mapping[tuple[str, int], int] | None = None) -> None:
+        """Commits past every record returned so far, or else the given next offsets by (topic, partition).
+
+        Raises FencedError if the consumer has lost the partitions.
+        """
+        member = self._member()
+        if offsets is None:
+            self._finish_all()
+            held = [state for state in self._subscription.all() if state.announced and not state.released]
+            chosen = {s: s.position for s in held if s.position is not None and s.position != s.committed}
+        elif not isinstance(offsets, Mapping):
+            raise InvalidArgumentError(f'offsets must be a mapping such as {{("orders", 0): 42}}, not {offsets!r:.60}.')
+        else:
+            chosen = {}
+            for pair, offset in offsets.items():
+                name, offset = self._name(pair), check.integer("An offset", offset, 0, check.INT64_MAX)
+                try:
+                    chosen[await self._state(name, placed=True)] = offset
+                except InvalidArgumentError as error:
+                    raise FencedError(f"Not committed. {error}", code="FENCED_MEMBER") from None
+            for state in chosen:
+                state.auto_committed = state.finished
+        if chosen:
+            await self._run(member.commit(lambda: chosen, self._settings.timeout, marks_finished=offsets is None))
+
+    def _member(self) -> Membership:
+        self._require_usable()
+        if self._session.member is None:
+            raise InvalidArgumentError("This consumer has no group, so there is nowhere to commit. Pass group=.")
+        return self._session.member
+
+    # Closing
+
+    async def close(self) -> None:
+        """Leaves the group, committing first if auto_commit is on.
+
+        The records returned last count as finished, unless this is called while an exception is being handled.
+        """
+        await self.leave(sys.exception())
+
+    async def leave(self, raised: BaseException | None) -> None:
+        if self._refusal is not None:
+            return
+        held = [state for state in self._subscription.all() if state.announced and not state.released]
+        try:
+            if raised is None:
+                self._finish_all()
+            else:
+                self._put_back_unfinished()  # So that a callback's commit leaves them out too.
+            try:
+                with contextlib.suppress(FencedError):
+                    await self._call(None if self._in_callback else self._on_revoke, held)
+            except BaseException:
+                for state in held:
+                    state.finished = state.auto_committed
+                raise
+        finally:
+            self._refusal, self._streaming = ClosedError("This consumer is closed. Make a new one."), None
+            timeout = self._settings.timeout if raised is None else min(self._settings.timeout, _HURRIED_TIMEOUT)
+            try:
+                if self._used:
+                    await self._run(self._session.close(timeout))
+            except SkidwayError as error:
+                if raised is None:
+                    raise
+                raised.add_note(f"skidway: {error}")
+            finally:
+                for state in self._subscription.all():
+                    state.decoded.clear()
+                    self._subscription.remove(state)

@@ -1,0 +1,104 @@
+"""A batch on its way from `send` to a broker.
+
+Application threads add records under the accumulator's lock until the batch is closed. From then on only the I/O thread
+changes it, and `done` is set last, so whoever sees it also sees the outcome.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from concurrent.futures import Future
+
+from skidway.client._errors import SkidwayError
+from skidway.wire.batch import HEADER_BYTES, producer_header
+from skidway.wire.compression import Codec, compress
+
+Identity = tuple[int, int, int]  # Producer id, epoch and first sequence.
+NO_IDENTITY: Identity = (-1, -1, -1)
+
+
+class Batch:
+    def __init__(self, topic: str, partition: int, timestamp: int = 0, now: float = 0.0) -> None:
+        self.topic = topic
+        self.partition = partition
+        self.created = now
+        self.serial = 0
+        self.parts: list[bytes] = []  # Of the records after those that are packed.
+        self.size = 0
+        self.count = 0
+        self.room = 0
+        self.limit = 0  # The topic's max.message.bytes.
+        self.base_timestamp = self.max_timestamp = timestamp
+        self.full = False
+        self.closed = False
+        self.visit = 0  # The last `Placement` that put a record here.
+        self._packed: list[bytes] = []
+
+        self.identity: Identity | None = None
+        self.maybe_written = False
+        self.finished = False  # The sender has no more to do. With acks=0 that is later than `done`.
+        self._sealed: tuple[Codec, bytes] | None = None
+
+        self.done = False
+        self.base_offset: int | None = None
+        self.error: SkidwayError | None = None
+        self.future: Future[None] = Future()
+        self.future.set_running_or_notify_cancel()  # Many share it, so no waiter may cancel it.
+        self._mirror: asyncio.Future[None] | None = None
+
+    @classmethod
+    def refused(cls, error: SkidwayError) -> Batch:
+        """Stands for records that never entered a batch."""
+        batch = cls("", -1)
+        batch.resolve(None, error)
+        return batch
+
+    def pack(self) -> None:
+        """Joins the parts, which take several times the memory of small records."""
+        piece = b"".join(self.parts)
+        self._packed += (piece,)
+        self.parts = []
+
+    def seal(self, codec: Codec) -> tuple[bytes, bytes]:
+        """The header and the payload to send, which are the same every time unless the identity has changed."""
+        if self._sealed is None:
+            body = b"".join(self._packed + self.parts)
+            payload = compress(codec, body)
+            if len(payload) > self.limit - HEADER_BYTES >= len(body):  # Compression can make data larger.
+                codec, payload = Codec.NONE, body
+            self._sealed, self._packed, self.parts = (codec, payload), [], []
+        codec, payload = self._sealed
+        identity = self.identity or NO_IDENTITY
+        return producer_header(payload, self.count, self.base_timestamp, self.max_timestamp, codec, identity), payload
+
+    def resolve(self, base_offset: int | None, error: SkidwayError | None) -> None:
+        if not self.done:
+            self.base_offset, self.error = base_offset, error
+            self.done = True
+            self.future.set_result(None)
+
+    def drop_records(self) -> None:
+        """Handles outlive their batch, and must not keep its bytes."""
+        self._sealed, self._packed, self.parts = None, [], []
+
+    async def wait(self) -> None:
+        """Waits on the caller's loop, with one hop between threads however many tasks wait."""
+        mirror = self._mirror
+        if mirror is None or mirror.get_loop() is not asyncio.get_running_loop():
+            mirror = self._mirror = asyncio.wrap_future(self.future)
+        await asyncio.shield(mirror)
+
+
+class Placement:
+    """Where some consecutive records of a `send_many` went. Those that share a batch follow each other in it."""
+
+    def __init__(self) -> None:
+        self.batches: list[Batch] = []  # Of each record.
+        self.firsts: dict[Batch, int] = {}  # The place in each batch of the first of them.
+
+    @classmethod
+    def within(cls, batch: Batch, records: int) -> Placement:
+        """For the first records of one batch, or for those that a stand-in speaks for."""
+        placement = cls()
+        placement.batches, placement.firsts = [batch] * records, {batch: 0}
+        return placement

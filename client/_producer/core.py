@@ -1,0 +1,305 @@
+"""The ways into a producer's buffer that may have to wait: for a topic's metadata, or for room.
+
+A blocking producer waits in the caller's thread. An asyncio producer's `send` cannot wait, so it leaves the call in a
+bounded backlog that the I/O thread works through in order.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Coroutine
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from skidway.client._connection import io_thread
+from skidway.client._connection.facade import RunOnIoThread
+from skidway.client._connection.tasks import spawn
+from skidway.client._errors import (
+    BufferFullError,
+    ClosedError,
+    ForkError,
+    InvalidArgumentError,
+    InvalidRecordError,
+    SkidwayError,
+    UnavailableError,
+    UnknownTopicError,
+)
+from skidway.client._producer.accumulator import Accumulator, Handle, NoRoom, TopicBuffer, require_partition
+from skidway.client._producer.batch import Batch, Placement
+from skidway.client._producer.columns import Column, partitions_by_key
+from skidway.client._producer.delivery import ManyRecords, OneRecord
+from skidway.client._producer.sender import Sender
+from skidway.client._producer.settings import Settings
+from skidway.wire.records import Headers
+
+T = TypeVar("T")
+
+_SLICE_RECORDS = 8192
+_REFRESH_TIMEOUT = 1.0
+_EXIT_TIMEOUT = 10.0
+_CALL_OVERHEAD = 200  # What a call in the backlog costs beyond its records.
+
+
+class SendCall(NamedTuple):
+    topic: str
+    key: bytes | None
+    value: bytes | None
+    headers: Headers
+    partition: int | None
+    timestamp: int | None
+
+
+class SendManyCall(NamedTuple):
+    topic: str
+    keys: Column | None
+    values: Column
+    partition: int | None
+
+
+async def _already_there(work: Coroutine[Any, Any, T]) -> T:
+    return await work
+
+
+class ProducerCore(Generic[Handle]):
+    """Everything that one producer has in one process."""
+
+    def __init__(self, settings: Settings, handle: type[Handle]) -> None:
+        self.accumulator = Accumulator(settings, handle)
+        self.sender = Sender(settings, self.accumulator)
+        self.started = False
+        self.backlog_bytes = 0
+        self._settings = settings
+        self._lock = threading.Lock()
+        self._backlog: list[tuple[SendCall | SendManyCall, OneRecord | ManyRecords, int]] = []
+        self._gates: list[Batch] = []  # What the handles of calls in the backlog wait for. The last takes new ones.
+        self._working: asyncio.Task[None] | None = None
+
+    # Taking records
+
+    async def _topic_buffer(self, topic: str, run: RunOnIoThread) -> TopicBuffer:
+        self.accumulator.require_open()
+        if (buffer := self.accumulator.topics.get(topic)) is None:
+            self.started = True
+            buffer = await run(self._learn(topic))
+        return buffer
+
+    async def _learn(self, topic: str) -> TopicBuffer:
+        self.accumulator.require_open()
+        io_thread.residents().add(self)
+        return await self.sender.learn(topic, self._settings.timeout)
+
+    async def _refresh_limits(self, buffer: TopicBuffer, run: RunOnIoThread) -> None:
+        """Before a record is refused for a limit, makes sure that the limit has not just been raised."""
+        with contextlib.suppress(UnavailableError, UnknownTopicError):
+            await run(self.sender.learn(buffer.topic, min(_REFRESH_TIMEOUT, self._settings.timeout)))
+
+    async def put(self, call: SendCall, run: RunOnIoThread) -> Handle:
+        topic, key, value, headers, partition, timestamp = call
+        looked = topic not in self.accumulator.topics
+        buffer = await self._topic_buffer(topic, run)
+        while True:
+            try:
+                return self.accumulator.append(buffer, key, value, headers, partition, timestamp)
+            except NoRoom as full:
+                partition, size = full.partition, full.size
+            except (InvalidRecordError, UnknownTopicError):
+                if looked:
+                    raise
+                size = 0
+            if size:
+                await run(self.sender.wait_for_room(size))
+            else:
+                looked = True
+                await self._refresh_limits(buffer, run)
+
+    async def put_many(self, call: SendManyCall, run: RunOnIoThread) -> list[Placement]:
+        """Raises only if no record was taken. After that, failures go to the handle and to the next flush."""
+        topic, keys, values, partition = call
+        buffer = await self._topic_buffer(topic, run)
+        if (partition or 0) >= buffer.count:
+            await self._refresh_limits(buffer, run)
+        if partition is not None:
+            require_partition(buffer, partition)
+        # The application's function may raise, so it has its say on every record before any is taken.
+        chosen = self._choose(buffer, keys, values, partition) if callable(self._settings.partitioner) else None
+        placements: list[Placement] = []
+        refusals: dict[str, Batch] = {}
+        looked = False
+        try:
+            for start in range(0, len(values), _SLICE_RECORDS):
+                cut = slice(start, start + _SLICE_RECORDS)
+                some_keys, some_values, at = None if keys is None else keys[cut], values[cut], 0
+                partitions = chosen[cut] if chosen else self._choose(buffer, some_keys, some_values, partition)
+                while at < len(some_values):
+                    try:
+                        at = self.accumulator.append_many(buffer, partitions, some_keys, some_values, at, placements)
+                    except NoRoom as full:
+                        await run(self.sender.wait_for_room(max(full.size, self._settings.buffer_bytes // 8)))
+                    except InvalidRecordError as error:
+                        if looked:
+                            self._refuse_one(error, refusals, placements)
+                            at += 1
+                        else:
+                            looked = True
+                            await self._refresh_limits(buffer, run)
+                if run is _already_there:
+                    await asyncio.sleep(0)  # Heartbeats share this thread.
+        except SkidwayError as error:
+            if not placements and not isinstance(error, BufferFullError | ClosedError):
+                raise
+            rest = len(values) - sum(len(placement.batches) for placement in placements)
+            abandoned = Batch.refused(error)
+            self._note_refusal(abandoned, rest)
+            placements.append(Placement.within(abandoned, rest))
+        return placements
+
+    def _choose(self, buffer: TopicBuffer, keys: Column | None, values: Column, partition: int | None) -> list[int]:
+        count, partitioner, choose = buffer.count, self._settings.partitioner, self.accumulator.choose
+        if partition is not None or (count == 1 and not callable(partitioner)):
+            return [partition or 0] * len(values)
+        if partitioner == "round_robin" or (partitioner is None and keys is None):
+            return [turn % count for _, turn in zip(values, buffer.turn, strict=False)]
+        if keys is None:
+            return [choose(buffer, None, value) for value in values]
+        if partitioner is None:
+            return partitions_by_key(keys, count, buffer.turn)
+        return [choose(buffer, key, value) for key, value in zip(keys, values, strict=True)]
+
+    def _refuse_one(self, error: SkidwayError, refusals: dict[str, Batch], placements: list[Placement]) -> None:
+        """A million records may fail alike, so they share what they can."""
+        if (refusal := refusals.get(str(error))) is None:
+            refusal = refusals[str(error)] = Batch.refused(error.with_traceback(None))
+        self._note_refusal(refusal, 1)
+        if placements and placements[-1].batches[-1] is refusal:
+            placements[-1].batches.append(refusal)
+        else:
+            placements.append(Placement.within(refusal, 1))
+
+    def _note_refusal(self, refusal: Batch, records: int) -> None:
+        if refusal.error is not None:
+            self.accumulator.note_failure(refusal.error, records)
+
+    # The backlog
+
+    def defer(self, call: SendCall | SendManyCall, handle: OneRecord | ManyRecords, size: int) -> None:
+        size += _CALL_OVERHEAD
+        with self._lock:
+            self.accumulator.require_open()
+            if self.backlog_bytes and self.backlog_bytes + size > self._settings.buffer_bytes:
+                raise BufferFullError(
+                    f"Not written: the producer's buffer of {self._settings.buffer_bytes} bytes is full. "
+                    "Await `wait_for_room()` or a delivery between sends."
+                )
+            if not self._backlog:
+                io_thread.call_soon(self._start_working)
+                self._gates.append(Batch(call.topic, -1))
+            _point(handle, self._gates[-1], 1)
+            self._backlog.append((call, handle, size))
+            self.backlog_bytes += size
+            self.started = True
+
+    def _start_working(self) -> None:
+        io_thread.residents().add(self)
+        if self._working is None:
+            self._working = spawn(self._work_through_backlog())
+
+    async def _work_through_backlog(self) -> None:
+        while calls := self._take_backlog():
+            hopeless: dict[str, Batch] = {}  # Saves each call from waiting out the same timeout in turn.
+            for number, (call, handle, _) in enumerate(calls, 1):
+                refusal = hopeless.get(call.topic) or await self._put_deferred(call, handle, hopeless)
+                if refusal is not None:
+                    records = len(call.values) if isinstance(call, SendManyCall) else 1
+                    self._note_refusal(refusal, records)
+                    _point(handle, refusal, records)
+                if number % 4096 == 0:
+                    await asyncio.sleep(0)
+            with self._lock:
+                self.backlog_bytes -= sum(size for _, _, size in calls)
+                gate = self._gates.pop(0)
+            gate.future.set_result(None)
+        self._working = None
+
+    def _take_backlog(self) -> list[tuple[SendCall | SendManyCall, OneRecord | ManyRecords, int]]:
+        with self._lock:  # `defer` wakes this thread before it has added its call.
+            calls, self._backlog = self._backlog, []
+        return calls
+
+    async def _put_deferred(
+        self, call: SendCall | SendManyCall, handle: OneRecord | ManyRecords, hopeless: dict[str, Batch]
+    ) -> Batch | None:
+        try:
+            if isinstance(call, SendCall) and isinstance(handle, OneRecord):
+                placed = await self.put(call, _already_there)
+                handle._index = placed._index
+                handle._batch = placed._batch
+            elif isinstance(call, SendManyCall) and isinstance(handle, ManyRecords):
+                handle._fill(await self.put_many(call, _already_there))
+        except SkidwayError as error:
+            refusal = Batch.refused(error)
+            if call.topic not in self.accumulator.topics or isinstance(error, BufferFullError):
+                hopeless[call.topic] = refusal
+            return refusal
+        except Exception as error:  # The application's partitioner, whose caller has long since returned.
+            failure = InvalidArgumentError(f"Not written: the partitioner raised {error!r}.")
+            failure.__cause__ = error
+            return Batch.refused(failure)
+        return None
+
+    async def clear_backlog(self) -> None:
+        for gate in list(self._gates):
+            await gate.wait()
+
+    # Finishing, on the I/O thread
+
+    async def flush(self) -> None:
+        with self.sender.hurry():
+            await self.clear_backlog()
+            await self.sender.flush()
+
+    async def close(self, timeout: float | None) -> None:
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    with self.sender.hurry():
+                        await self.clear_backlog()
+                    self.accumulator.close()
+                    await self.sender.flush()
+        finally:
+            await self.sender.stop()
+            await self.clear_backlog()
+            io_thread.residents().discard(self)
+
+    async def close_and_print(self, timeout: float | None = None) -> None:
+        await self.close(timeout)
+        self.sender.print_failures()
+
+    async def at_exit(self) -> None:
+        await self.close_and_print(_EXIT_TIMEOUT)
+
+    async def pause(self) -> None:
+        self.sender.paused = True
+        if not self._settings.idempotent:
+            await self.sender.wait_for_answers()
+
+    def resume(self) -> None:
+        self.sender.paused = False
+        self.sender.poke()
+
+    def disown(self) -> None:
+        """In a forked child: the parent sends what was buffered, so nothing here may wait for it."""
+        error = ForkError(
+            "This record was sent before a fork; only the parent learns its outcome.", outcome_unknown=True
+        )
+        queued = (batch for queue in self.sender.active.values() for batch in queue.batches)
+        for batch in (*queued, *self.accumulator.new, *self._gates):
+            if not batch.done:
+                batch.error, batch.done = error, True
+
+
+def _point(handle: OneRecord | ManyRecords, batch: Batch, records: int) -> None:
+    if isinstance(handle, OneRecord):
+        handle._batch = batch
+    else:
+        handle._fill([Placement.within(batch, records)])

@@ -1,0 +1,251 @@
+"""Producer and AsyncProducer. They differ only in how they wait."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+from types import FunctionType, TracebackType
+from typing import Generic, Self
+
+from skidway.client import _checks as check
+from skidway.client._connection import io_thread
+from skidway.client._connection.facade import RunOnIoThread, by_awaiting, by_blocking, finish
+from skidway.client._credentials import Security
+from skidway.client._errors import DeliveryError, InvalidRecordError, UnknownTopicError
+from skidway.client._producer.accumulator import Handle, NoRoom
+from skidway.client._producer.batch import Batch
+from skidway.client._producer.columns import total_bytes
+from skidway.client._producer.core import ProducerCore, SendCall, SendManyCall
+from skidway.client._producer.delivery import AsyncBulkDelivery, AsyncDelivery, BulkDelivery, Delivery
+from skidway.client._producer.settings import (
+    Acks,
+    Compression,
+    Data,
+    HeadersGiven,
+    Partitioner,
+    all_as_bytes,
+    as_bytes,
+    as_headers,
+    checked_settings,
+)
+
+# After Ctrl-C, the user wants the program to end more than to wait for a broker that is down.
+_INTERRUPTED_TIMEOUT = 2.0
+_UNPLACED = Batch("", -1)
+_COMPILED = not isinstance(total_bytes, FunctionType)
+
+
+class _Producer(Generic[Handle]):
+    _handle: type[Handle]
+
+    def __init__(
+        self,
+        bootstrap: str,
+        *,
+        acks: Acks = "all",
+        linger: float = 0.005,
+        batch_bytes: int = 262_144,
+        compression: Compression = None,
+        partitioner: Partitioner = None,
+        timeout: float = 30.0,
+        buffer_bytes: int = 32 * 1024 * 1024,
+        security: Security | None = None,
+    ) -> None:
+        self._settings = checked_settings(
+            bootstrap, acks, linger, batch_bytes, compression, partitioner, timeout, buffer_bytes, security
+        )
+        self._start_afresh()
+        io_thread.register(self)
+
+    def _start_afresh(self) -> None:
+        self._core = ProducerCore(self._settings, self._handle)
+        io_thread.when_dropped(self, self._core.close_and_print)
+
+    def _after_fork(self) -> None:
+        inherited = self._core
+        inherited.disown()
+        io_thread.keep_inherited(inherited)
+        self._start_afresh()
+        self._core.accumulator.closed = inherited.accumulator.closed
+
+    def send(
+        self,
+        topic: str,
+        value: Data,
+        key: Data = None,
+        *,
+        headers: HeadersGiven | None = None,
+        partition: int | None = None,
+        timestamp_ms: int | None = None,
+    ) -> Handle:
+        """Puts a record in the buffer and returns its delivery. A str is sent as UTF-8, and None as null.
+
+        If this raises, the record was not written and no flush mentions it again.
+        """
+        core = self._core
+        if _COMPILED and headers is None and partition is None and timestamp_ms is None and not core.backlog_bytes:
+            try:
+                if (handle := core.accumulator.append_if_usual(topic, key, value)) is not None:
+                    return handle
+            except NoRoom as full:
+                partition = full.partition
+            except (InvalidRecordError, UnknownTopicError):
+                pass
+        if type(value) is not bytes:
+            value = as_bytes("The value", value)
+        if key is not None and type(key) is not bytes:
+            key = as_bytes("The key", key)
+        pairs = () if headers is None else as_headers(headers)
+        if partition is not None:
+            partition = check.integer("partition", partition)
+        if timestamp_ms is not None:
+            timestamp_ms = check.integer("timestamp_ms", timestamp_ms, 0, check.INT64_MAX)
+        accumulator = core.accumulator
+        if type(topic) is str and (buffer := accumulator.topics.get(topic)) is not None and not core.backlog_bytes:
+            try:
+                return accumulator.append(buffer, key, value, pairs, partition, timestamp_ms)
+            except NoRoom as full:
+                partition = full.partition
+            except (InvalidRecordError, UnknownTopicError):
+                pass  # Judged again, against fresh metadata.
+        return self._send_slowly(SendCall(check.text("The topic", topic), key, value, pairs, partition, timestamp_ms))
+
+    def _send_slowly(self, call: SendCall) -> Handle:
+        raise NotImplementedError
+
+    def _many(
+        self, topic: str, values: Iterable[Data], keys: Iterable[Data] | None, partition: int | None
+    ) -> SendManyCall:
+        call = SendManyCall(
+            check.text("The topic", topic),
+            None if keys is None else all_as_bytes("keys", keys),
+            all_as_bytes("values", values),
+            None if partition is None else check.integer("partition", partition),
+        )
+        if call.keys is not None and len(call.keys) != len(call.values):
+            raise InvalidRecordError(f"There are {len(call.keys)} keys for {len(call.values)} values. Give one each.")
+        return call
+
+    async def _flush(self, run: RunOnIoThread) -> None:
+        core = self._core
+        if core.started:
+            await run(core.flush())
+        if (error := core.accumulator.take_failures()) is not None:
+            raise error
+
+    async def _close(self, run: RunOnIoThread, timeout: float | None) -> None:
+        core = self._core
+        if timeout is not None:
+            timeout = check.seconds("timeout", timeout)
+        if core.started and io_thread.started():
+            try:
+                await run(core.close(timeout))
+            except (KeyboardInterrupt, asyncio.CancelledError):
+                io_thread.run_blocking(core.close_and_print(0))
+                raise
+        core.accumulator.close()
+        if (error := core.accumulator.take_failures()) is not None:
+            raise error
+
+    async def _leave(self, run: RunOnIoThread, raised: BaseException | None) -> None:
+        if raised is None:
+            return await self._close(run, None)
+        interrupted = isinstance(raised, KeyboardInterrupt | asyncio.CancelledError)
+        try:
+            await self._close(run, _INTERRUPTED_TIMEOUT if interrupted else None)
+        except DeliveryError as error:
+            # The first exception is the one to handle, and may end the program without a traceback.
+            raised.add_note(f"skidway: {error}")
+            if not isinstance(raised, Exception):
+                io_thread.report(error)
+
+
+class Producer(_Producer[Delivery]):
+    """Writes records in batches, in the background. It connects on first use, and any number of threads may share it.
+
+    `send` waits only the first time that it sees a topic, and while the buffer is full.
+
+    Args:
+        bootstrap: A broker's HOST:PORT, or several joined by commas.
+        acks: "all" waits for every in-sync replica and writes each record once however often it is retried. 1 waits for
+            the leader and 0 for nobody; neither retries a batch that may have been written.
+        linger: The seconds that a record waits for others to join its batch. It also waits for earlier batches.
+        batch_bytes: The size, before compression, at which a batch goes at once.
+        compression: "gzip", "snappy", "lz4", "zstd" or None.
+        partitioner: None hashes the key as Kafka does, and without a key takes each partition in turn. "round_robin"
+            does so even with a key. "sticky" keeps records without a key together for a batch. Or a function
+            (topic, key, value, partition_count) -> partition.
+        timeout: The most seconds from `send` to the acknowledgement, retries included.
+        buffer_bytes: The most record bytes held before `send` waits.
+        security: TLS, and how to log in.
+    """
+
+    _handle = Delivery
+
+    def _send_slowly(self, call: SendCall) -> Delivery:
+        return finish(self._core.put(call, by_blocking))
+
+    def send_many(
+        self, topic: str, values: Iterable[Data], keys: Iterable[Data] | None = None, *, partition: int | None = None
+    ) -> BulkDelivery:
+        """Like one `send` for each value, but several times as fast. If this raises, no record was written."""
+        return BulkDelivery(finish(self._core.put_many(self._many(topic, values, keys, partition), by_blocking)))
+
+    def flush(self) -> None:
+        """Waits for every record sent so far. Raises DeliveryError if any has failed since the last flush."""
+        finish(self._flush(by_blocking))
+
+    def close(self, timeout: float | None = None) -> None:
+        """Flushes and disconnects. Records that have no outcome after `timeout` seconds fail."""
+        finish(self._close(by_blocking, timeout))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, raised: BaseException | None, traceback: TracebackType | None) -> None:
+        finish(self._leave(by_blocking, raised))
+
+
+class AsyncProducer(_Producer[AsyncDelivery]):
+    """Producer for asyncio, with the same arguments.
+
+    `send` and `send_many` take their records at once and never wait. Awaiting what they return waits for the
+    acknowledgement. A loop that does not should await `wait_for_room()`, or it gets BufferFullError when it runs a
+    whole buffer ahead.
+    """
+
+    _handle = AsyncDelivery
+
+    def _send_slowly(self, call: SendCall) -> AsyncDelivery:
+        delivery = AsyncDelivery()
+        delivery._batch, delivery._index = _UNPLACED, 0
+        size = total_bytes([call.key, call.value, *(value for _, value in call.headers)])
+        self._core.defer(call, delivery, size)
+        return delivery
+
+    def send_many(
+        self, topic: str, values: Iterable[Data], keys: Iterable[Data] | None = None, *, partition: int | None = None
+    ) -> AsyncBulkDelivery:
+        """Like one `send` for each value, but several times as fast. If this raises, no record was written."""
+        call = self._many(topic, values, keys, partition)
+        delivery = AsyncBulkDelivery([])
+        self._core.defer(call, delivery, total_bytes(call.keys) + total_bytes(call.values) + 16 * len(call.values))
+        return delivery
+
+    async def wait_for_room(self) -> None:
+        """Returns once the buffer has taken every record sent so far, which is at once unless it is full."""
+        await self._core.clear_backlog()
+
+    async def flush(self) -> None:
+        """Waits for every record sent so far. Raises DeliveryError if any has failed since the last flush."""
+        await self._flush(by_awaiting)
+
+    async def close(self, timeout: float | None = None) -> None:
+        """Flushes and disconnects. Records that have no outcome after `timeout` seconds fail."""
+        await self._close(by_awaiting, timeout)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, raised: BaseException | None, traceback: TracebackType | None) -> None:
+        await self._leave(by_awaiting, raised)
