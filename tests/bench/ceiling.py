@@ -12,8 +12,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-import google_crc32c
 import grpc
+from fastcrc import crc32
 
 from skidway.broker.testing._ports import reserve_port
 from tests.bench.processes import Server
@@ -30,7 +30,7 @@ class Copy:
         self.size = 0
 
     def add(self, data):
-        google_crc32c.value(data)
+        crc32.iscsi(data)
         self.size += os.write(self.file, data)
 
 

@@ -18,7 +18,7 @@ import threading
 import time
 from queue import SimpleQueue
 
-from google_crc32c import value as crc
+from fastcrc.crc32 import iscsi as crc
 
 from tests.bench.drivers import READERS, WRITERS
 

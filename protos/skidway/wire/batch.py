@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import google_crc32c
+from fastcrc import crc32
 
 from skidway.wire.compression import Codec, compress, decompress
 from skidway.wire.errors import Code, Fault
@@ -31,8 +31,7 @@ DELETE_HORIZON = 0x40  # Set by compaction: the base timestamp is then the time 
 
 Bytes = bytes | memoryview
 
-crc32c: Callable[[Bytes], int] = google_crc32c.value
-_extend_crc32c: Callable[[int, bytes], int] = google_crc32c.extend
+crc32c: Callable[[Bytes], int] = crc32.iscsi  # The catalogue's name for CRC-32C.
 
 _HEADER = struct.Struct(">qiib4xhiqqqhii")
 _UNCHECKED = struct.Struct(">qiibI")
@@ -136,7 +135,7 @@ def encode_header(header: BatchHeader, payload: bytes) -> bytes:
     """What goes before an already compressed payload. Size and checksum are computed."""
     checked = _CHECKED.pack(*header[3:])
     length = HEADER_BYTES - LENGTH_PREFIX_BYTES + len(payload)
-    checksum = _extend_crc32c(crc32c(checked), payload)
+    checksum = crc32.iscsi(payload, crc32c(checked))
     return _UNCHECKED.pack(header.base_offset, length, header.leader_epoch, MAGIC, checksum) + checked
 
 

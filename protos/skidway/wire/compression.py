@@ -28,7 +28,13 @@ _GZIP_WBITS = 31
 _XERIAL_MAGIC = b"\x82SNAPPY\x00"
 _XERIAL_HEADER = _XERIAL_MAGIC + struct.pack(">ii", 1, 1)
 _XERIAL_BLOCK_BYTES = 32 * 1024
+_LZ4_MAGIC = b"\x04\x22\x4d\x18"
 _LZ4_INDEPENDENT_BLOCKS = 0x20
+_LZ4_BLOCK_CHECKSUMS = 0x10
+_LZ4_CONTENT_SIZE = 0x08
+_LZ4_CONTENT_CHECKSUM = 0x04
+_LZ4_DICTIONARY_ID = 0x01
+_LZ4_MAX_RATIO = 255
 
 
 def compress(codec: Codec, data: bytes) -> bytes:
@@ -45,10 +51,12 @@ def compress(codec: Codec, data: bytes) -> bytes:
             parts += (len(block).to_bytes(4), block)
         return b"".join(parts)
     if codec == Codec.LZ4:
-        import lz4.frame
+        import cramjam
 
         # Java refuses linked blocks, which are the library's default.
-        return bytes(lz4.frame.compress(data, block_linked=False, store_size=False))
+        frame = cramjam.lz4.Compressor(level=0, content_checksum=False, block_linked=False)
+        frame.compress(data)
+        return bytes(frame.finish())
     if codec == Codec.ZSTD:
         import zstandard
 
@@ -116,20 +124,35 @@ def _unsnappy(data: bytes, limit: int) -> bytes:
 
 
 def _unlz4(data: bytes, limit: int) -> bytes:
-    import lz4.frame
+    import cramjam
 
-    stream = lz4.frame.LZ4FrameDecompressor()
+    result = bytearray(min(_lz4_size_bound(data), limit + 1))
     try:
-        result: bytes = stream.decompress(data, limit + 1)
-    except RuntimeError as error:
+        size = cramjam.lz4.decompress_into(data, result)
+    except cramjam.DecompressionError as error:
+        if len(result) > limit and "whole buffer" in str(error):
+            raise _too_large(limit) from None
         raise _malformed(Codec.LZ4, error) from None
-    if len(result) > limit:
-        return result
-    if not stream.eof or stream.unused_data:
-        raise _malformed(Codec.LZ4, "not exactly one whole frame")
-    if not data[4] & _LZ4_INDEPENDENT_BLOCKS:
+    return bytes(memoryview(result)[:size])
+
+
+def _lz4_size_bound(data: bytes) -> int:
+    """The most that the frame can expand to, from its blocks' headers. The library would go on to a second frame."""
+    if len(data) < 7 or not data.startswith(_LZ4_MAGIC):
+        raise _malformed(Codec.LZ4, "not a frame")
+    flags, max_block_bytes = data[4], 256 << 2 * (data[5] >> 4 & 7)
+    if not flags & _LZ4_INDEPENDENT_BLOCKS:
         raise _malformed(Codec.LZ4, "its blocks are linked, and Java clients read only independent ones")
-    return result
+    position = 7 + (8 if flags & _LZ4_CONTENT_SIZE else 0) + (4 if flags & _LZ4_DICTIONARY_ID else 0)
+    block_overhead = 8 if flags & _LZ4_BLOCK_CHECKSUMS else 4
+    bound = 0
+    while header := int.from_bytes(data[position : position + 4], "little"):
+        size = header & 0x7FFFFFFF
+        bound += min(size * _LZ4_MAX_RATIO, max_block_bytes)
+        position += block_overhead + size
+    if position + (8 if flags & _LZ4_CONTENT_CHECKSUM else 4) != len(data):
+        raise _malformed(Codec.LZ4, "not exactly one whole frame")
+    return bound
 
 
 def _unzstd(data: bytes, limit: int) -> bytes:

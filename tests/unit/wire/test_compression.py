@@ -3,6 +3,7 @@
 import random
 import tracemalloc
 import zlib
+from functools import partial
 
 import cramjam
 import lz4.frame
@@ -23,6 +24,11 @@ def zstd_stream(data):
 FRAMINGS = {
     **{codec.name: (codec, lambda data, codec=codec: compress(codec, data)) for codec in list(Codec)[1:]},
     "one bare snappy block": (Codec.SNAPPY, lambda data: bytes(cramjam.snappy.compress_raw(data))),
+    "lz4 as librdkafka frames it": (Codec.LZ4, partial(lz4.frame.compress, block_linked=False, store_size=False)),
+    "lz4 with every option": (
+        Codec.LZ4,
+        partial(lz4.frame.compress, block_linked=False, block_checksum=True, content_checksum=True, block_size=6),
+    ),
     "zstd without a size": (Codec.ZSTD, zstd_stream),
 }
 framings = pytest.mark.parametrize(("codec", "pack"), FRAMINGS.values(), ids=FRAMINGS)
@@ -68,3 +74,22 @@ def test_framing_is_what_java_reads():
     assert bytes(cramjam.snappy.decompress_raw(snappy[20 : 20 + int.from_bytes(snappy[16:20])])) == TEXT[:32768]
     assert not lz4.frame.get_frame_info(compress(Codec.LZ4, TEXT))["block_linked"]
     assert refusal(Codec.LZ4, lz4.frame.compress(TEXT, block_linked=True)) == Code.CORRUPT_BATCH
+
+
+@pytest.mark.parametrize("size", [1, 12, 65_535, 65_536, 65_537, 1_000_000])
+def test_lz4_agrees_with_another_library_on_data_that_shrinks_most_and_least(size):
+    for data in (bytes(size), random.Random(size).randbytes(size)):
+        assert lz4.frame.decompress(compress(Codec.LZ4, data)) == data
+        assert decompress(Codec.LZ4, lz4.frame.compress(data, block_linked=False), size) == data
+
+
+def test_a_damaged_lz4_frame_is_refused_exactly_when_another_library_refuses_it():
+    frame = lz4.frame.compress(TEXT[:3000], block_linked=False, store_size=False)
+    for position in range(len(frame)):
+        damaged = frame[:position] + bytes([frame[position] ^ 1 << position % 8]) + frame[position + 1 :]
+        try:
+            expected = lz4.frame.decompress(damaged)
+        except RuntimeError:
+            assert refusal(Codec.LZ4, damaged) == Code.CORRUPT_BATCH
+        else:
+            assert decompress(Codec.LZ4, damaged, 1 << 20) == expected
