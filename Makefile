@@ -5,11 +5,17 @@ OUT ?= protos
 # Many tests spend their time waiting for real brokers.
 PARALLEL ?= --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test test-compiled bench bench-report simulate chaos test-interop interop-tools system-packages
+.PHONY: run test test-compiled test-lowest bench bench-report simulate chaos test-interop interop-tools system-packages
 .PHONY: lint generate check-generated record-api clean
 
-run: .venv/run.stamp
-	@$(BIN)/skidway dev --brokers 3
+# .venv follows the checkout and is never compiled. INSTALLED holds a wheel of it, compiled wherever that is possible.
+INSTALLED := build/env
+PACKAGED := $(shell find broker client coordinator protos -type f -not -name '*.pyc') hatch_build.py pyproject.toml
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+TEST_PACKAGES := hypothesis lz4 pytest pytest-timeout pytest-xdist python-snappy
+
+run: $(INSTALLED)/install.stamp
+	@exec $(INSTALLED)/bin/skidway dev --brokers 3 $(ARGS)
 
 test: .venv/dev.stamp
 	$(BIN)/pytest $(PARALLEL)
@@ -23,8 +29,8 @@ simulate: .venv/dev.stamp
 chaos: .venv/dev.stamp
 	$(BIN)/python -m tests.chaos.run $(ARGS)
 
-# Needs Go, Node, Java and Maven. As root it installs kcat, Chromium and nftables with apt, and with micromamba it takes
-# grpcurl and Kubernetes from conda-forge. Kafka's jars go to ~/.cache/skidway-tests.
+# Needs Go, Node, Java and Maven. As root it takes kcat, Chromium, nftables and promtool from apt, and with micromamba
+# it takes grpcurl and Kubernetes from conda-forge. Kafka's jars go to ~/.cache/skidway-tests.
 # Go compiles without optimising, which a first build would spend most of its time on.
 INTEROP := test-interop interop-tools
 $(INTEROP): export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin
@@ -37,6 +43,9 @@ test-interop: interop-tools
 interop-tools: .venv/dev.stamp system-packages
 	test -x build/tools/bin/kubectl || ! command -v micromamba || micromamba create --quiet --yes \
 		--prefix $(CURDIR)/build/tools --channel conda-forge grpcurl kubernetes-server kubernetes-client etcd docker-compose
+	@# Only unpacked, since installing Debian's package would start a Prometheus server.
+	command -v promtool || [ "$$(id -u)" != 0 ] || { mkdir -p build/tools/bin && cd build/tools && apt-get update -qq && \
+		apt-get download -qq prometheus && dpkg --extract prometheus_*.deb prometheus && mv prometheus/usr/bin/promtool bin; }
 	command -v grpcurl || GOBIN=$(CURDIR)/build/tools/bin go install github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.3
 	cd examples/node && npm install --silent --no-audit --no-fund
 	cd examples/go && go build tool && buf generate && go build
@@ -45,28 +54,42 @@ system-packages:
 	command -v kcat && command -v chromium && command -v nft && command -v ip || [ "$$(id -u)" != 0 ] || \
 		{ apt-get update -qq && apt-get install -qq --yes --no-install-recommends kcat chromium nftables iproute2 >/dev/null; }
 
-# The checkout itself is never compiled, so these two use a wheel of it in an environment of their own.
-COMPILED := build/compiled
-PACKAGED := $(shell find broker client coordinator protos -name '*.py') hatch_build.py pyproject.toml
+test-compiled: $(INSTALLED)/compiled.stamp
+	$(INSTALLED)/bin/pytest $(PARALLEL) tests/installed tests/unit/wire tests/unit/client \
+		tests/integration/client/test_producer.py tests/integration/client/test_consumer.py
 
-test-compiled: $(COMPILED)/install.stamp
-	$(COMPILED)/bin/pytest $(PARALLEL) tests/unit/wire tests/unit/client tests/integration/client/test_producer.py \
-		tests/integration/client/test_consumer.py
+# Every dependency at the oldest release that pyproject.toml allows. Those have wheels for Python 3.11.
+LOWEST := build/lowest
+FLOORS := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	print("\n".join(project["dependencies"] + project["optional-dependencies"]["kafka"]).replace(">=", "=="))
+
+test-lowest:
+	test -d $(LOWEST) || $(PYTHON) -m venv $(LOWEST)
+	$(PYTHON) -c '$(FLOORS)' > $(LOWEST)/floors.txt
+	SKIDWAY_COMPILE=0 $(LOWEST)/bin/python $(PIP_INSTALL) --requirement $(LOWEST)/floors.txt . $(TEST_PACKAGES) \
+		aiokafka confluent-kafka
+	$(LOWEST)/bin/pytest $(PARALLEL) tests/integration/security tests/integration/console tests/integration/cli \
+		tests/integration/broker/test_grpc_api.py tests/integration/client/test_failover.py \
+		tests/unit/wire tests/unit/security tests/unit/cli tests/unit/commands
 
 # See docs/performance.md. The page is rewritten even if some measurement failed.
-bench: $(COMPILED)/install.stamp
-	$(COMPILED)/bin/python -m tests.bench $(ARGS); status=$$?; \
+bench: $(INSTALLED)/compiled.stamp
+	$(INSTALLED)/bin/python -m tests.bench $(ARGS); status=$$?; \
 		$(if $(filter --quick --help --results%,$(ARGS)),,$(PYTHON) -m tests.bench.report;) exit $$status
 
 bench-report:
 	$(PYTHON) -m tests.bench.report
 
-$(COMPILED)/install.stamp: $(PACKAGED)
-	test -d $(COMPILED) || $(PYTHON) -m venv $(COMPILED)
-	SKIDWAY_COMPILE=1 $(COMPILED)/bin/pip install --quiet --disable-pip-version-check '.[kafka,bench]' \
-		hypothesis pytest pytest-timeout pytest-xdist python-snappy
-	$(COMPILED)/bin/python -c 'import skidway.wire.records as r; assert not r.__file__.endswith(".py"), r.__file__'
+$(INSTALLED)/install.stamp: $(PACKAGED)
+	@echo "Installing Skidway in $(INSTALLED). Compiling it takes about a minute."
+	@test -x $(INSTALLED)/bin/pip || $(PYTHON) -m venv $(INSTALLED)
+	@$(INSTALLED)/bin/python $(PIP_INSTALL) '.[kafka]'
 	@touch $@
+
+$(INSTALLED)/compiled.stamp: $(PACKAGED)
+	test -x $(INSTALLED)/bin/pip || $(PYTHON) -m venv $(INSTALLED)
+	SKIDWAY_COMPILE=1 $(INSTALLED)/bin/python $(PIP_INSTALL) '.[kafka,bench]' $(TEST_PACKAGES)
+	@touch $@ $(INSTALLED)/install.stamp
 
 lint: .venv/dev.stamp check-generated
 	$(BIN)/ruff check .
@@ -92,8 +115,7 @@ generate: .venv/dev.stamp $(PROTOC_HOME)/install.stamp
 	$(PROTOC) --grpc_python_out=$(OUT) --mypy_grpc_out=quiet:$(OUT) $(shell grep -l '^service ' $(PROTOS))
 
 $(PROTOC_HOME)/install.stamp: | .venv/dev.stamp
-	$(PROTOC_PYTHON) -m pip install --quiet --disable-pip-version-check --upgrade --no-deps --target $(PROTOC_HOME) \
-		grpcio-tools==$(PROTOC_VERSION)
+	$(PROTOC_PYTHON) $(PIP_INSTALL) --upgrade --no-deps --target $(PROTOC_HOME) grpcio-tools==$(PROTOC_VERSION)
 	@touch $@
 
 check-generated: .venv/dev.stamp
@@ -109,10 +131,6 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/run.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[kafka]'
-	@touch $@
-
 .venv/dev.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev,kafka]'
-	@touch $@ .venv/run.stamp
+	$(BIN)/python $(PIP_INSTALL) --editable '.[dev,kafka]'
+	@touch $@

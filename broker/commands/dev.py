@@ -16,6 +16,7 @@ from skidway.broker.commands.ports import check_port
 from skidway.broker.config import Address, NodeError
 from skidway.broker.kafka_api.extra import missing_extra
 from skidway.broker.testing import Broker, Cluster
+from skidway.broker.version import IS_COMPILED, VERSION
 from skidway.client.cli.errors import CommandFailed, UsageError
 from skidway.client.cli.output import note
 
@@ -24,6 +25,9 @@ _DEFAULT_KAFKA_PORT = 9092
 _HTTP_PORT = 8400
 _MAX_BROKERS = 15
 _RESTART_SECONDS = 5
+_NOT_COMPILED = """pure Python build.
+It is two to three times slower with small records. The compiled build takes a C compiler and Python's headers,
+and an install that is not editable. `SKIDWAY_COMPILE=1 pip install .` shows what is missing"""
 
 
 class _DevCluster(Cluster):
@@ -126,7 +130,7 @@ def _welcome(cluster: Cluster, data_dir: Path | None, port: int) -> str:
     kafka = {node: "" if missing_extra() else f"   Kafka {b.kafka_address}" for node, b in cluster.nodes.items()}
     return "\n".join(
         [
-            "Skidway is running.\n",
+            f"Skidway is running: version {VERSION}, {'compiled build' if IS_COMPILED else _NOT_COMPILED}.\n",
             *(
                 f"  broker {node}   gRPC {b.address}{kafka[node]}   console {b.console_url}   pid {b.pid}"
                 for node, b in cluster.nodes.items()

@@ -32,6 +32,7 @@ from skidway.broker.security.guard import Guard
 from skidway.broker.security.keyring import Keyring
 from skidway.broker.storage.disk import RealDisk
 from skidway.broker.storage.files import NewerFormat
+from skidway.broker.version import IS_COMPILED, VERSION
 from skidway.coordinator.metadata.changes import NewerMetadata
 from skidway.coordinator.raft.api import RaftStoreError
 from skidway.coordinator.raft.thread import start_raft
@@ -117,7 +118,14 @@ async def _serve(settings: Settings, keyring: Keyring, on_start: Callable[[Node]
 
             console = ConsoleServer(node, settings.listen, guard, keyring)
             await console.start(settings.http_listen)
-        log.info("starting", listen=str(settings.listen), advertise=config.advertise, data_dir=str(settings.data_dir))
+        log.info(
+            "starting",
+            version=VERSION,
+            compiled=IS_COMPILED,
+            listen=str(settings.listen),
+            advertise=config.advertise,
+            data_dir=str(settings.data_dir),
+        )
         await offload(partial(check_formats, settings.data_dir))
         await node.start()
         if settings.kafka_listen is not None:

@@ -12,7 +12,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from skidway.wire import records
+from skidway.broker.version import IS_COMPILED
 from tests.bench import report, rows, scaling
 from tests.bench.session import QUICK, ROOT, Scale, Session
 
@@ -73,7 +73,7 @@ def main():
     scale = replace(QUICK if options.quick else Scale(), **given)
     path = options.results or ROOT / ("build/quick.json" if options.quick else "docs/performance.json")
     results = json.loads(path.read_text()) if path.exists() else {"versions": {}, "settings": {}, "runs": {}}
-    results |= {"hardware": _hardware(), "scale": asdict(scale), "compiled": not records.__file__.endswith(".py")}
+    results |= {"hardware": _hardware(), "scale": asdict(scale), "compiled": IS_COMPILED}
     results["versions"] |= {name: version(name) for name in ("skidway", "grpcio", "confluent-kafka", "nats-py")}
     results["versions"]["python"] = platform.python_version()
 

@@ -140,6 +140,7 @@ def test_dev_prints_its_address_restarts_a_killed_broker_and_takes_it_along_when
     with running("dev", "--port", address.split(":")[1], "--data-dir", tmp_path / "data", log=log) as dev:
         pid = wait_for(lambda: re.search(rf"gRPC {address} .*pid (\d+)", log.read_text()), "the welcome")[1]
         assert "skidway topic create" in log.read_text()
+        assert "pure Python build" in log.read_text() and "takes a C compiler" in log.read_text()
         with Producer(address, timeout=90) as producer:
             assert producer.send("t", b"before").result().offset == 0
             os.kill(int(pid), signal.SIGKILL)
