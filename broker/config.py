@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 MAX_NODE_ID = 2**31 - 1
+DEFAULT_MEMORY_BUDGET = 1024 * 1024 * 1024
+MIN_MEMORY_BUDGET = 16 * 1024 * 1024
 
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<host>[A-Za-z0-9._-]+)):(?P<port>[0-9]{1,5})")
 
@@ -41,6 +43,8 @@ class NodeConfig:
     rack: str = ""
     commit_retention: float | None = None
     """The seconds for which an idle group keeps its commits. None is for ever."""
+    memory_budget: int = DEFAULT_MEMORY_BUDGET
+    """The bytes that clients' requests and replies may hold, on all ports together."""
 
     @property
     def is_voter(self) -> bool:

@@ -22,6 +22,7 @@ def serve(
     rack: str | None = None,
     auto_create_topics: bool = False,
     commit_retention: str | None = None,
+    memory_budget: str | None = None,
     http_listen: str | None = None,
     kafka_listen: str | None = None,
     kafka_advertise: str | None = None,
@@ -57,6 +58,9 @@ def serve(
     commit_retention
         Delete the commits of a group that has had no member and no new commit for this long, such as 7d; the same on
         every node. Default: off
+    memory_budget
+        The memory that clients' requests and replies may hold, on all ports together, such as 512MiB. Past it, they
+        wait or are refused. Default: 1GiB
     http_listen
         HOST:PORT for the console, /metrics, /healthz and /readyz, such as 127.0.0.1:8400. Default: no HTTP port.
     kafka_listen
@@ -92,6 +96,7 @@ def serve(
         "rack": rack,
         "auto-create-topics": auto_create_topics or None,
         "commit-retention": commit_retention,
+        "memory-budget": memory_budget,
         "http-listen": http_listen,
         "kafka-listen": kafka_listen,
         "kafka-advertise": kafka_advertise,

@@ -12,12 +12,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from skidway.broker.config import Address, NodeConfig, NodeError, check_node_id, parse_address, parse_voters
+from skidway.broker.config import (
+    DEFAULT_MEMORY_BUDGET,
+    MIN_MEMORY_BUDGET,
+    Address,
+    NodeConfig,
+    NodeError,
+    check_node_id,
+    parse_address,
+    parse_voters,
+)
 from skidway.broker.kafka_api.extra import missing_extra
 from skidway.broker.security.config import NAMES as SECURITY_NAMES
 from skidway.broker.security.config import SecurityConfig, resolve_security
 from skidway.client.cli.errors import UsageError
-from skidway.client.cli.units import parse_duration
+from skidway.client.cli.units import parse_duration, parse_size
 
 NAMES = (
     "data-dir",
@@ -28,6 +37,7 @@ NAMES = (
     "rack",
     "auto-create-topics",
     "commit-retention",
+    "memory-budget",
     "http-listen",
     "kafka-listen",
     "kafka-advertise",
@@ -128,6 +138,7 @@ def resolve(values: Mapping[str, str]) -> Settings:
         kafka_advertise=kafka_advertise,
         rack=_rack(values.get("rack", "")),
         commit_retention=_commit_retention(values.get("commit-retention", "off")),
+        memory_budget=_memory_budget(values.get("memory-budget", str(DEFAULT_MEMORY_BUDGET))),
     )
     peer_address = voters.get(node_id, str(advertise)) if voters else None
     secured = resolve_security(values, peer_address, _switch(values, "auth"), _switch(values, "insecure"))
@@ -176,6 +187,16 @@ def _commit_retention(text: str) -> float | None:
     if seconds < 1:
         raise NodeError(f"--commit-retention is {text!r}: {remedy}")
     return seconds
+
+
+def _memory_budget(text: str) -> int:
+    try:
+        size = parse_size(text)
+    except UsageError as error:
+        raise NodeError(f"--memory-budget: {error}") from None
+    if size < MIN_MEMORY_BUDGET:
+        raise NodeError(f"--memory-budget is {text!r}: give {MIN_MEMORY_BUDGET >> 20}MiB or more, with its unit")
+    return size
 
 
 def _node_id(text: str) -> int:

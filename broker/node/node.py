@@ -18,6 +18,8 @@ from skidway.broker.node.environment import Environment
 from skidway.broker.node.groups import Groups
 from skidway.broker.node.health import Health
 from skidway.broker.node.membership import Membership
+from skidway.broker.node.memory import MemoryBudget
+from skidway.broker.node.pacing import LimitedOffload
 from skidway.broker.node.partitions import Partitions
 from skidway.broker.node.replicas import Replicas
 from skidway.broker.node.waiting import Tasks
@@ -46,6 +48,9 @@ class Node:
         """Done once the node cannot go on. Its owner must then `close` it."""
         self.tasks = Tasks(self._fail)
         self.health = Health()
+        self.memory = MemoryBudget(config.node_id, config.memory_budget)
+        self.compute = LimitedOffload(env.offload)
+        """For decoding and encoding that would hold the event loop too long."""
         self.membership = Membership(config, env, self)
         self.replicas = Replicas(config.node_id, env, self.membership, self.tasks)
         self.partitions = Partitions(config.node_id, env, self.membership, self.replicas.leaders)

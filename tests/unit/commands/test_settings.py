@@ -39,6 +39,8 @@ def test_a_voter_advertises_its_entry_and_another_node_its_listener():
         ({"node-id": "-1"}, "from 0"),
         ({"auto-create-topics": "maybe"}, "true or false"),
         ({"commit-retention": "10080"}, "no unit"),
+        ({"memory-budget": "512"}, "16MiB or more, with its unit"),
+        ({"memory-budget": "lots"}, "memory-budget: 'lots' is not a size"),
         ({"commit-retention": "0s"}, "1s or more"),
         ({"commit-retention": "soon"}, "commit-retention: 'soon' is not a duration"),
         ({"log-level": "loud"}, "debug, info"),
