@@ -23,11 +23,12 @@ from skidway.broker.commands.logs import configure_logging
 from skidway.broker.commands.ports import check_port
 from skidway.broker.commands.settings import Settings
 from skidway.broker.config import NodeError
-from skidway.broker.grpc_api.network import GrpcNetwork
+from skidway.broker.gateway import Gateway
 from skidway.broker.grpc_api.server import GrpcServer
 from skidway.broker.kafka_api.server import KafkaServer
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.node import Node
+from skidway.broker.peers.network import GrpcNetwork
 from skidway.broker.security.guard import Guard
 from skidway.broker.security.keyring import Keyring
 from skidway.broker.storage.disk import RealDisk
@@ -107,7 +108,7 @@ async def _serve(settings: Settings, keyring: Keyring, on_start: Callable[[Node]
     node = Node(config, env)
     guard = Guard(node, keyring)
     node.tasks.spawn(keyring.run())
-    server = GrpcServer(node, network, guard)
+    server = GrpcServer(node, Gateway(node), guard)
     kafka = KafkaServer(node, guard)
     console = None
     try:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+from skidway.broker.gateway import Gateway, messages
+from skidway.broker.gateway.forwarding.partitions import OffsetQuery
 from skidway.broker.grpc_api import convert
 from skidway.broker.grpc_api.calls import Context, deadline_of, handler
-from skidway.broker.grpc_api.groups import GroupAdmin
-from skidway.broker.grpc_api.router import OffsetQuery, Router
 from skidway.broker.node.node import Node
 from skidway.coordinator.metadata.image import Partition, Topic
 from skidway.coordinator.metadata.topic_config import is_internal
 from skidway.v1 import admin_pb2 as pb
 
 
-class AdminServicer(GroupAdmin):
-    def __init__(self, node: Node, router: Router) -> None:
-        super().__init__(node, router)
+class AdminServicer:
+    def __init__(self, node: Node, gateway: Gateway) -> None:
         self._node = node
-        self._router = router
+        self._router = gateway.partitions
+        self._groups = gateway.groups
 
     @handler
     async def CreateTopic(self, request: pb.CreateTopicRequest, context: Context) -> pb.CreateTopicResponse:
@@ -62,7 +62,7 @@ class AdminServicer(GroupAdmin):
         offsets = await self._router.list_offsets([OffsetQuery(topic.name, p.index) for p in topic.partitions])
         return pb.DescribeTopicResponse(
             topic=convert.topic_message(topic),
-            offsets=map(convert.offsets_message, offsets),
+            offsets=map(messages.offsets_message, offsets),
             config=topic.config.as_text(),
             overridden=sorted(topic.overrides),
         )
@@ -111,6 +111,22 @@ class AdminServicer(GroupAdmin):
     async def CancelMoves(self, request: pb.CancelMovesRequest, context: Context) -> pb.CancelMovesResponse:
         cancelled = await self._node.admin.cancel_moves(deadline_of(context), request_id=request.request_id)
         return pb.CancelMovesResponse(cancelled=cancelled)
+
+    @handler
+    async def ListGroups(self, request: pb.ListGroupsRequest, context: Context) -> pb.ListGroupsResponse:
+        return await self._groups.list_groups(request, deadline_of(context))
+
+    @handler
+    async def DescribeGroup(self, request: pb.DescribeGroupRequest, context: Context) -> pb.DescribeGroupResponse:
+        return await self._groups.describe(request, deadline_of(context))
+
+    @handler
+    async def SeekGroup(self, request: pb.SeekGroupRequest, context: Context) -> pb.SeekGroupResponse:
+        return await self._groups.seek(request, deadline_of(context))
+
+    @handler
+    async def DeleteGroup(self, request: pb.DeleteGroupRequest, context: Context) -> pb.DeleteGroupResponse:
+        return await self._groups.delete(request, deadline_of(context))
 
     async def _move(
         self, drain: int | None, request: pb.RebalanceRequest | pb.DrainRequest, context: Context

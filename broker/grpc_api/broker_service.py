@@ -6,11 +6,11 @@ import asyncio
 from collections.abc import AsyncIterator
 from typing import Self
 
+from skidway.broker.gateway import Gateway, messages
+from skidway.broker.gateway.forwarding.partitions import Batch, OffsetQuery
+from skidway.broker.gateway.limits import MAX_WAIT, check_not_negative
 from skidway.broker.grpc_api import convert
-from skidway.broker.grpc_api.calls import DEFAULT_TIMEOUT, MAX_TIMEOUT, MAX_WAIT, Context, deadline_of, handler
-from skidway.broker.grpc_api.plain_produce import RETRY_CODES, RETRY_SECONDS, PlainProducer
-from skidway.broker.grpc_api.plain_records import MAX_REPLY_BYTES, plain_records
-from skidway.broker.grpc_api.router import Batch, OffsetQuery, Router
+from skidway.broker.grpc_api.calls import DEFAULT_TIMEOUT, MAX_TIMEOUT, Context, deadline_of, handler
 from skidway.broker.node.node import Node
 from skidway.broker.node.partitions import MAX_FETCH_BYTES, Patience, Position
 from skidway.broker.node.writes import Write, settle
@@ -21,45 +21,22 @@ from skidway.wire.errors import Code, Fault
 MAX_WAITING_REQUESTS = 64
 """On one `ProduceStream`. Beyond it the broker stops reading, and gRPC's flow control holds the producer back."""
 
-_PLAIN_FETCH_BYTES = 1024 * 1024
 _STREAM_FETCH_BYTES = 3 * 1024 * 1024
-_LEADER_SECONDS = 5.0
 
 
 class BrokerServicer:
-    def __init__(self, node: Node, router: Router) -> None:
+    def __init__(self, node: Node, gateway: Gateway) -> None:
         self._node = node
-        self._router = router
-        self._producer = PlainProducer(node, router)
+        self._router = gateway.partitions
+        self._records = gateway.records
 
     @handler
     async def Produce(self, request: pb.ProduceRequest, context: Context) -> pb.ProduceResponse:
-        return await self._producer.produce(request, deadline_of(context, request.timeout_ms or 30_000))
+        return await self._records.produce(request, deadline_of(context, request.timeout_ms or 30_000))
 
     @handler
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> pb.FetchResponse:
-        _check_not_negative(request, "max_wait_ms", "max_bytes", "max_records")
-        node, limit = self._node, deadline_of(context)
-        wait_until = min(limit, node.env.now() + min(request.max_wait_ms / 1000, MAX_WAIT))
-        retry_until = min(limit, max(wait_until, node.env.now() + _LEADER_SECONDS))
-        topic = await node.admin.find_topic(request.topic, limit)
-        max_bytes = min(request.max_bytes or _PLAIN_FETCH_BYTES, MAX_REPLY_BYTES)
-        position = Position(topic.name, request.partition, request.offset, max_bytes, request.topic_id or topic.id)
-        while True:
-            (fetched,) = await self._router.fetch([position], 1, max_bytes, Patience(wait_until))
-            if fetched.fault is None:
-                break
-            if fetched.fault.code not in RETRY_CODES or node.env.now() + RETRY_SECONDS >= retry_until:
-                raise fetched.fault
-            await asyncio.sleep(RETRY_SECONDS)
-        plain = await plain_records(node.env.offload, fetched.batches, request.offset, max_bytes, request.max_records)
-        return pb.FetchResponse(
-            records=plain.records,
-            next_offset=plain.next_offset,
-            high_watermark=fetched.high_watermark,
-            log_start_offset=fetched.log_start_offset,
-            topic_id=topic.id,
-        )
+        return await self._records.fetch(request, deadline_of(context))
 
     @handler
     async def ProduceStream(self, requests: AsyncIterator[pb.ProduceStreamRequest], context: Context) -> None:
@@ -69,18 +46,18 @@ class BrokerServicer:
             await settle(writes, deadline)
             response = pb.ProduceStreamResponse(request_id=request_id)
             for write in writes:
-                response.results.add(base_offset=write.base_offset, error=convert.error_message(write.fault))
+                response.results.add(base_offset=write.base_offset, error=messages.error_message(write.fault))
             async with writing:
                 await context.write(response)
             room.release()
 
         async with _Replies(context) as replies:
             async for request in requests:
-                _check_not_negative(request, "timeout_ms")
+                check_not_negative(request, "timeout_ms")
                 _check_count(len(request.batches), "batches")
                 deadline = self._node.env.now() + min(request.timeout_ms / 1000 or DEFAULT_TIMEOUT, MAX_TIMEOUT)
                 batches = [Batch(sent.topic, sent.partition, sent.batch) for sent in request.batches]
-                acks = convert.acks_from(request.acks)
+                acks = messages.acks_from(request.acks)
                 writes = await self._router.produce(batches, acks, deadline, leader_only=request.leader_only)
                 replies.create_task(answer(request.request_id, writes, deadline))
                 await room.acquire()
@@ -99,7 +76,7 @@ class BrokerServicer:
                     batches=fetched.batches,
                     high_watermark=fetched.high_watermark,
                     log_start_offset=fetched.log_start_offset,
-                    error=convert.error_message(fetched.fault),
+                    error=messages.error_message(fetched.fault),
                 )
             await context.write(response)
 
@@ -109,7 +86,7 @@ class BrokerServicer:
                 if current is not None and not current[0].done():
                     current[1].give_up()
                     await asyncio.wait([current[0]])
-                _check_not_negative(request, "min_bytes", "max_wait_ms", "max_bytes", "partition_max_bytes")
+                check_not_negative(request, "min_bytes", "max_wait_ms", "max_bytes", "partition_max_bytes")
                 _check_count(len(request.positions), "positions")
                 patience = Patience(self._node.env.now() + min(request.max_wait_ms / 1000, MAX_WAIT))
                 current = (replies.create_task(answer(request, patience)), patience)
@@ -153,7 +130,7 @@ class BrokerServicer:
             for q in request.queries
         ]
         found = await self._router.list_offsets(queries, leader_only=request.leader_only)
-        return pb.ListOffsetsResponse(results=map(convert.offsets_message, found))
+        return pb.ListOffsetsResponse(results=map(messages.offsets_message, found))
 
     @handler
     async def CreateProducer(self, request: pb.CreateProducerRequest, context: Context) -> pb.CreateProducerResponse:
@@ -177,12 +154,6 @@ class _Replies(asyncio.TaskGroup):
             await super().__aexit__(*exception)  # type: ignore[arg-type]
         except BaseExceptionGroup as group:
             raise group.exceptions[0] from None
-
-
-def _check_not_negative(request: object, *fields: str) -> None:
-    for field in fields:
-        if getattr(request, field) < 0:
-            raise Fault(Code.INVALID_ARGUMENT, f"{field} is {getattr(request, field)}: it cannot be negative")
 
 
 def _check_count(count: int, what: str) -> None:

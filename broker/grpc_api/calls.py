@@ -1,4 +1,4 @@
-"""What every handler needs: its deadline, and a `Fault` turned into a gRPC status with an `ErrorInfo`, and back."""
+"""What every handler needs: its deadline, and a `Fault` turned into a gRPC status with an `ErrorInfo`."""
 
 from __future__ import annotations
 
@@ -11,18 +11,16 @@ from typing import Any, NoReturn, Protocol, TypeVar
 import grpc
 import structlog
 from google.protobuf.message import Message
-from google.rpc import error_details_pb2, status_pb2
 
 from skidway.broker.node.node import Node
-from skidway.wire.errors import ERROR_DOMAIN, Code, Fault
+from skidway.wire.errors import Code, Fault
+from skidway.wire.status import fault_trailers
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 DEFAULT_TIMEOUT = 30.0
 MAX_TIMEOUT = 300.0
-MAX_WAIT = 60.0
 
-_DETAILS_KEY = "grpc-status-details-bin"
 _MAX_MESSAGE_CHARACTERS = 1500  # The message travels in the trailers, twice, and clients cap those at 8 KiB.
 _Status = grpc.StatusCode
 _STATUSES = {
@@ -91,19 +89,7 @@ def handler(
 async def abort(context: Context, fault: Fault) -> NoReturn:
     status = _STATUSES.get(fault.code, _Status.UNAVAILABLE if fault.code.retriable else _Status.INVALID_ARGUMENT)
     message = fault.message.encode()[:_MAX_MESSAGE_CHARACTERS].decode(errors="ignore")
-    details = status_pb2.Status(code=status.value[0], message=message)
-    details.details.add().Pack(error_details_pb2.ErrorInfo(domain=ERROR_DOMAIN, reason=fault.code.name))
-    await context.abort(status, message, ((_DETAILS_KEY, details.SerializeToString()),))
-
-
-def fault_in(error: grpc.aio.AioRpcError) -> Fault | None:
-    """The fault that another broker answered with; None if the call failed without an answer."""
-    for key, value in error.trailing_metadata() or ():
-        if key == _DETAILS_KEY and isinstance(value, bytes):
-            status, info = status_pb2.Status.FromString(value), error_details_pb2.ErrorInfo()
-            if any(detail.Unpack(info) for detail in status.details) and info.domain == ERROR_DOMAIN:
-                return Fault(Code.__members__.get(info.reason, Code.INTERNAL), status.message)
-    return None
+    await context.abort(status, message, fault_trailers(fault.code, message, status.value[0]))
 
 
 def deadline_of(context: Context, timeout_ms: int = 0) -> float:

@@ -11,6 +11,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from skidway.broker.config import Address, NodeError
+from skidway.broker.gateway import Gateway
 from skidway.broker.grpc_api.access import AccessInterceptor
 from skidway.broker.grpc_api.access_service import AccessServicer
 from skidway.broker.grpc_api.admin_service import AdminServicer
@@ -18,12 +19,11 @@ from skidway.broker.grpc_api.broker_service import BrokerServicer
 from skidway.broker.grpc_api.calls import Context, handler
 from skidway.broker.grpc_api.capacity import Capacity
 from skidway.broker.grpc_api.decoding import CountingServer
-from skidway.broker.grpc_api.groups import GroupServicer
-from skidway.broker.grpc_api.network import MAX_MESSAGE_BYTES, GrpcNetwork
-from skidway.broker.grpc_api.peer_checks import objection
-from skidway.broker.grpc_api.router import Router
+from skidway.broker.grpc_api.group_service import GroupServicer
 from skidway.broker.grpc_api.tls import server_credentials
 from skidway.broker.node.node import Node
+from skidway.broker.peers.channels import MAX_MESSAGE_BYTES
+from skidway.broker.peers.checks import objection
 from skidway.broker.security.guard import Guard
 from skidway.internal.v1 import peer_pb2, peer_pb2_grpc
 from skidway.v1 import (
@@ -80,20 +80,19 @@ class _PeerServicer:
 
 
 class GrpcServer:
-    def __init__(self, node: Node, network: GrpcNetwork, guard: Guard) -> None:
+    def __init__(self, node: Node, gateway: Gateway, guard: Guard) -> None:
         self._tls = guard.tls
         self._node = node
         capacity = Capacity(node.node_id)
         interceptors = [AccessInterceptor(node, guard)] if guard.required else []
         self._server = grpc.aio.server(interceptors=interceptors, options=_OPTIONS + capacity.server_options)
         self._health = health.aio.HealthServicer()
-        router = Router(node, network)
         peers = _PeerServicer(node)
         access = AccessServicer(node, has_tls=guard.tls is not None)
         services: list[tuple[Any, object]] = [
-            (broker_pb2_grpc.add_BrokerServiceServicer_to_server, capacity.limit(BrokerServicer(node, router))),
-            (group_pb2_grpc.add_GroupServiceServicer_to_server, capacity.limit(GroupServicer(node, router))),
-            (admin_pb2_grpc.add_AdminServiceServicer_to_server, capacity.limit(AdminServicer(node, router))),
+            (broker_pb2_grpc.add_BrokerServiceServicer_to_server, capacity.limit(BrokerServicer(node, gateway))),
+            (group_pb2_grpc.add_GroupServiceServicer_to_server, capacity.limit(GroupServicer(node, gateway))),
+            (admin_pb2_grpc.add_AdminServiceServicer_to_server, capacity.limit(AdminServicer(node, gateway))),
             (access_pb2_grpc.add_AccessServiceServicer_to_server, capacity.limit(access)),
             (replication_pb2_grpc.add_ReplicationServiceServicer_to_server, peers),
             (peer_pb2_grpc.add_PeerServiceServicer_to_server, peers),

@@ -5,13 +5,15 @@ from __future__ import annotations
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from skidway.broker.replication.replicate_reply import ReplicateReply
+from skidway.broker.node.rpc import Method, Reply, Request
 from skidway.broker.storage.disk import Disk, Offload
 from skidway.coordinator.raft.api import Raft, RaftListener, StateMachine
 from skidway.internal.v1.peer_pb2 import LinkRequest
-from skidway.v1.replication_pb2 import ReplicateRequest
+
+_Sent = TypeVar("_Sent", contravariant=True)
+_Received = TypeVar("_Received", covariant=True)
 
 
 class LinkWatcher(Protocol):
@@ -22,11 +24,20 @@ class LinkWatcher(Protocol):
         """The address no longer refuses connections."""
 
 
-class ReplicaStream(Protocol):
-    async def exchange(self, request: ReplicateRequest) -> ReplicateReply:
-        """Raises `ConnectionError` if the stream breaks."""
+class Stream(Protocol[_Sent, _Received]):
+    """Requests and replies that arrive in order and at most once. Any number of either may be in flight.
 
-    def close(self) -> None: ...
+    One task may send while another receives. Both raise `ConnectionError` once the stream has broken or ended, or the
+    `Fault` with which the other node ended it. After either has been cancelled, the stream can only be closed.
+    """
+
+    async def send(self, request: _Sent) -> None:
+        """Waits while the other node is slow to read."""
+
+    async def receive(self) -> _Received: ...
+
+    def close(self) -> None:
+        """Hangs up. A request that was sent may be served all the same."""
 
 
 class Network(Protocol):
@@ -35,7 +46,14 @@ class Network(Protocol):
     def send(self, address: str, message: LinkRequest) -> None:
         """One-way and without waiting. The message may be lost, late or repeated."""
 
-    def open_replication(self, address: str) -> ReplicaStream: ...
+    async def call(self, address: str, method: Method[Request, Reply], request: Request, deadline: float) -> Reply:
+        """Delivers the request at most once, and raises the other node's `Fault` if it refuses.
+
+        Raises `ConnectionError` if no answer has come by the deadline. The request may have been served all the same.
+        """
+
+    async def open_stream(self, address: str, method: Method[Request, Reply]) -> Stream[Request, Reply]:
+        """Returns once connected, or raises `ConnectionError`. The caller bounds the wait."""
 
 
 class StartRaft(Protocol):

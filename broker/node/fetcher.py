@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import structlog
 
+from skidway.broker.node import rpc
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.membership import Membership
 from skidway.broker.node.waiting import Tasks
@@ -79,7 +80,9 @@ class Fetcher:
     async def _session(self) -> None:
         peers, session = self._membership.peers, next(self._session_ids)
         unsent = dict.fromkeys(self.partitions)
-        with closing(self._env.network.open_replication(peers.address_of(self._leader))) as stream:
+        async with asyncio.timeout(_REPLY_SECONDS):
+            stream = await self._env.network.open_stream(peers.address_of(self._leader), rpc.REPLICATE)
+        with closing(stream):
             for sequence in itertools.count():
                 request = pb.ReplicateRequest(
                     cluster_id=peers.cluster_id,
@@ -91,8 +94,12 @@ class Fetcher:
                     max_wait_ms=round(_MAX_WAIT_SECONDS * 1000),
                 )
                 await self._add_positions(request, unsent)
-                async with asyncio.timeout(_MAX_WAIT_SECONDS + _REPLY_SECONDS):
-                    response, payloads = await stream.exchange(request)
+                try:
+                    async with asyncio.timeout(_MAX_WAIT_SECONDS + _REPLY_SECONDS):
+                        await stream.send(request)
+                        response, payloads = await stream.receive()
+                except Fault as fault:
+                    raise ConnectionError(f"the leader ended the stream: {fault}") from None
                 if self._stopped or response.session_lost:
                     return
                 for update, batches in zip(response.updates, payloads, strict=True):

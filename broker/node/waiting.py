@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
 
 
 class Signal:
@@ -44,6 +46,13 @@ class Signal:
 def _resolve(waiter: asyncio.Future[bool], value: bool) -> None:
     if not waiter.done():
         waiter.set_result(value)
+
+
+def start_optional(work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+    """A task whose owner may lose interest in it. Its failure is raised to whoever asks, and is never logged."""
+    task = asyncio.get_running_loop().create_task(work)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    return task
 
 
 class Tasks:

@@ -218,7 +218,7 @@ class Port:
             self.peer_closed(target)
         self._network.transmit(Packet("control", self._source, target, message, partial(self._land, target, message)))
 
-    def open_replication(self, address: str) -> ReplicaStream:
+    async def open_stream(self, address: str, method) -> ReplicaStream:
         return ReplicaStream(self, address)
 
     def fetch(self, address: str, request) -> Call:
@@ -259,8 +259,10 @@ class ReplicaStream:
         self._address = address
         self._call: Call | None = None
 
-    async def exchange(self, request):
+    async def send(self, request) -> None:
         self._call = self._port.fetch(self._address, request)
+
+    async def receive(self):
         answer = await self._call.reply
         if isinstance(answer, Exception):
             raise answer

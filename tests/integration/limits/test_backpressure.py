@@ -109,8 +109,8 @@ def test_a_producer_faster_than_the_leader_that_its_writes_are_forwarded_to(tmp_
     # The frozen leader must not be fenced meanwhile, nor its connection given up.
     patient = program(
         {"coordinator.controller.sessions.SESSION_TIMEOUT": 300},
-        "import skidway.broker.grpc_api.network as n\n"
-        "n._CHANNEL_OPTIONS = tuple(o for o in n._CHANNEL_OPTIONS if 'keepalive' not in o[0])",
+        "import skidway.broker.peers.channels as n\n"
+        "n._OPTIONS = tuple(o for o in n._OPTIONS if 'keepalive' not in o[0])",
     )
     with Servers(tmp_path, 3, program=patient) as servers:
         with Admin(servers.bootstrap) as admin:
@@ -144,7 +144,10 @@ def the_one_refused(calls):
 
 
 def test_one_waiting_fetch_or_subscription_too_many_is_refused(tmp_path):
-    lowered = {"broker.node.partitions.MAX_WAITING_FETCHES": 3, "broker.grpc_api.groups.service.MAX_SUBSCRIPTIONS": 2}
+    lowered = {
+        "broker.node.partitions.MAX_WAITING_FETCHES": 3,
+        "broker.gateway.subscribe.subscriptions.MAX_SUBSCRIPTIONS": 2,
+    }
     with Servers(tmp_path, 1, program=program(lowered)) as servers, Stubs(servers.bootstrap) as api:
         with Admin(servers.bootstrap) as admin:
             admin.create_topic("t")

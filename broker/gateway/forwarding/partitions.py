@@ -1,29 +1,27 @@
-"""Partition operations for any partition: served here if this node leads it, and otherwise forwarded, one hop."""
+"""Requests for any partition: served here if this node leads it, and otherwise forwarded to its leader."""
 
 from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from contextlib import closing
+from typing import NamedTuple
 
-import grpc
-
-from skidway.broker.grpc_api import convert
-from skidway.broker.grpc_api.calls import fault_in
-from skidway.broker.grpc_api.network import GrpcNetwork, is_being_cancelled
-from skidway.broker.grpc_api.upstream import Upstream
+from skidway.broker.gateway import messages
+from skidway.broker.gateway.forwarding.writes import ProduceForwarder
+from skidway.broker.node import rpc
+from skidway.broker.node.environment import Stream
 from skidway.broker.node.node import Node
 from skidway.broker.node.partitions import Fetched, Offsets, Patience, Position
+from skidway.broker.node.waiting import start_optional
 from skidway.broker.node.writes import Acks, Write
 from skidway.coordinator.metadata.image import BrokerState
 from skidway.v1 import broker_pb2 as pb
-from skidway.v1.broker_pb2_grpc import BrokerServiceStub
 from skidway.wire.errors import Code, Fault
 
 _REPLY_SECONDS = 3.0
 _QUEUED_REQUEST_BYTES = 1024  # Roughly what even an empty request costs while it waits.
-_CALL_ERRORS = (grpc.RpcError, grpc.aio.UsageError, asyncio.InvalidStateError, TimeoutError, asyncio.CancelledError)
 
 
 class Batch(NamedTuple):
@@ -38,15 +36,13 @@ class OffsetQuery(NamedTuple):
     timestamp_ms: int | None = None
 
 
-class Router:
-    def __init__(self, node: Node, network: GrpcNetwork) -> None:
+class PartitionRouter:
+    def __init__(self, node: Node) -> None:
         self._node = node
-        self._network = network
-        self._upstreams: dict[int, Upstream] = {}
-        node.on_image(self._drop_fenced_upstreams)
-
-    def channel(self, node_id: int) -> grpc.aio.Channel:
-        return self._network.channel(self._node.membership.peers.address_of(node_id))
+        self._network = node.env.network
+        self._address_of = node.membership.peers.address_of
+        self._forwarders: dict[int, ProduceForwarder] = {}
+        node.on_image(self._close_forwarders_to_fenced)
 
     async def produce(
         self, batches: Sequence[Batch], acks: Acks, deadline: float, *, leader_only: bool = False
@@ -58,13 +54,13 @@ class Router:
                 for index in indexes:
                     writes[index] = await self._node.partitions.produce(*batches[index], acks)
                 continue
-            upstream = self._upstream(leader)
-            if not await upstream.wait_for_room(deadline):
+            forwarder = self._forwarder(leader)
+            if not await forwarder.wait_for_room(deadline):
                 behind = Fault(Code.UNAVAILABLE, f"the leader, node {leader}, takes no more, so nothing was written")
                 writes.update((index, Write.refused(behind)) for index in indexes)
                 continue
             request = pb.ProduceStreamRequest(
-                acks=convert.acks_message(acks), timeout_ms=max(1, self._ms_until(deadline)), leader_only=True
+                acks=messages.acks_message(acks), timeout_ms=max(1, self._ms_until(deadline)), leader_only=True
             )
             size = _QUEUED_REQUEST_BYTES
             for index in indexes:
@@ -72,7 +68,7 @@ class Router:
                 size += len(data)
                 request.batches.add(topic=topic, partition=partition, batch=data)
                 writes[index] = Write(f"partition {partition} of {topic!r}", -1, -1)
-            upstream.send(request, [writes[index] for index in indexes], size)
+            forwarder.send(request, [writes[index] for index in indexes], size)
         return [writes[index] for index in range(len(batches))]
 
     async def fetch(
@@ -100,9 +96,7 @@ class Router:
             for index, result in zip(indexes, fetched, strict=True):
                 results[index] = result
 
-        async with asyncio.TaskGroup() as group:
-            for leader, indexes in parts.items():
-                group.create_task(fetch_part(leader, indexes))
+        await asyncio.gather(*(fetch_part(*part) for part in parts.items()))
         # Each leader may have gone over its share with its first batch; only the first of all is allowed to.
         total = 0
         for result in results:
@@ -138,72 +132,75 @@ class Router:
             parts[here if leader is None else leader].append(index)
         return parts
 
-    def _upstream(self, leader: int) -> Upstream:
-        upstream = self._upstreams.get(leader)
-        if upstream is None or upstream.closed:
-            upstream = self._upstreams[leader] = Upstream(leader, self.channel(leader), self._node.tasks)
-        return upstream
+    def _forwarder(self, leader: int) -> ProduceForwarder:
+        forwarder = self._forwarders.get(leader)
+        if forwarder is None or forwarder.closed:
+            forwarder = self._forwarders[leader] = ProduceForwarder(self._node, leader)
+        return forwarder
 
-    def _drop_fenced_upstreams(self) -> None:
-        for node_id in list(self._upstreams):
-            broker = self._node.image.brokers.get(node_id)
-            if broker is None or broker.state is BrokerState.FENCED:
-                self._upstreams.pop(node_id).close()
+    def _close_forwarders_to_fenced(self) -> None:
+        for node_id in [node_id for node_id in self._forwarders if is_fenced(self._node, node_id)]:
+            self._forwarders.pop(node_id).close()
 
     async def _forward_fetch(
         self, leader: int, positions: list[Position], min_bytes: int, max_bytes: int, patience: Patience
     ) -> list[Fetched]:
         request = pb.FetchStreamRequest(
-            positions=[convert.position_message(position) for position in positions],
+            positions=[messages.position_message(position) for position in positions],
             min_bytes=min_bytes,
             max_bytes=max_bytes,
             partition_max_bytes=max(position.max_bytes for position in positions),
             max_wait_ms=self._ms_until(patience.deadline),
             leader_only=True,
         )
-        call = BrokerServiceStub(self.channel(leader)).FetchStream()
-
-        def replied(done: asyncio.Future[Any]) -> None:
-            if not done.cancelled():
-                done.exception()  # Marks it as seen, in case a failed write has left nobody to await it.
-            patience.signal.notify()
-
-        reply = asyncio.ensure_future(call.read())
-        reply.add_done_callback(replied)
         try:
             async with asyncio.timeout(_REPLY_SECONDS):
-                await call.write(request)
-            deadline = patience.deadline
-            await patience.signal.until(lambda: reply.done() or patience.deadline < deadline, deadline)
-            async with asyncio.timeout(_REPLY_SECONDS):
-                if not reply.done() and patience.deadline < deadline:
-                    await call.write(pb.FetchStreamRequest())  # A further request ends the wait, and loses no answer.
-                response = await reply
-            if not isinstance(response, pb.FetchStreamResponse):
-                raise TimeoutError
-            return [convert.fetched_from(result) for result in response.results]
-        except _CALL_ERRORS as error:
+                stream = await self._network.open_stream(self._address_of(leader), rpc.FETCH_STREAM)
+            with closing(stream):
+                response = await _fetch_over(stream, request, patience)
+        except (Fault, ConnectionError, TimeoutError) as error:
             fault = _forwarding_fault(leader, error)
             return [Fetched(fault=fault) for _ in positions]
-        finally:
-            call.cancel()
-            reply.cancel()
+        return [messages.fetched_from(result) for result in response.results]
 
     async def _forward_list_offsets(self, leader: int, queries: list[OffsetQuery]) -> list[Offsets]:
         request = pb.ListOffsetsRequest(queries=[pb.OffsetQuery(**q._asdict()) for q in queries], leader_only=True)
+        deadline = self._node.env.now() + _REPLY_SECONDS
         try:
-            response = await BrokerServiceStub(self.channel(leader)).ListOffsets(request, timeout=_REPLY_SECONDS)
-        except _CALL_ERRORS as error:
+            response = await self._network.call(self._address_of(leader), rpc.LIST_OFFSETS, request, deadline)
+        except (Fault, ConnectionError) as error:
             fault = _forwarding_fault(leader, error)
             return [Offsets(fault=fault) for _ in queries]
-        return [convert.offsets_from(result) for result in response.results]
+        return [messages.offsets_from(result) for result in response.results]
 
     def _ms_until(self, deadline: float) -> int:
         return int(max(0.0, deadline - self._node.env.now()) * 1000)
 
 
-def _forwarding_fault(leader: int, error: BaseException) -> Fault:
-    if isinstance(error, asyncio.CancelledError) and is_being_cancelled():
-        raise error
-    fault = fault_in(error) if isinstance(error, grpc.aio.AioRpcError) else None
-    return fault or Fault(Code.UNAVAILABLE, f"the leader, node {leader}, does not answer: try again")
+def is_fenced(node: Node, node_id: int) -> bool:
+    broker = node.image.brokers.get(node_id)
+    return broker is None or broker.state is BrokerState.FENCED
+
+
+async def _fetch_over(
+    stream: Stream[pb.FetchStreamRequest, pb.FetchStreamResponse], request: pb.FetchStreamRequest, patience: Patience
+) -> pb.FetchStreamResponse:
+    reply = start_optional(stream.receive())
+    reply.add_done_callback(lambda _: patience.signal.notify())
+    try:
+        async with asyncio.timeout(_REPLY_SECONDS):
+            await stream.send(request)
+        deadline = patience.deadline
+        await patience.signal.until(lambda: reply.done() or patience.deadline < deadline, deadline)
+        async with asyncio.timeout(_REPLY_SECONDS):
+            if not reply.done() and patience.deadline < deadline:
+                await stream.send(pb.FetchStreamRequest())  # A further request ends the wait, and loses no answer.
+            return await reply
+    finally:
+        reply.cancel()
+
+
+def _forwarding_fault(leader: int, error: Exception) -> Fault:
+    if isinstance(error, Fault):
+        return error
+    return Fault(Code.UNAVAILABLE, f"the leader, node {leader}, does not answer: try again")

@@ -12,19 +12,19 @@ from skidway.wire.records import decode_records
 MAX_REPLY_BYTES = 4 * 1024 * 1024 - 4096
 """gRPC's default limit for a received message, less room for the reply's other fields."""
 
-_RECORD_FRAME_BYTES = 5
+RECORD_FRAME_BYTES = 5
 _DECODE_INLINE_RECORDS = 5000
 
 
-class PlainRecords(NamedTuple):
+class DecodedRecords(NamedTuple):
     records: list[pb.Record]
     next_offset: int
     size_bytes: int
 
 
-async def plain_records(
+async def decode_batches(
     offload: Offload, batches: bytes, offset: int, max_bytes: int = MAX_REPLY_BYTES, max_records: int = 0
-) -> PlainRecords:
+) -> DecodedRecords:
     """The records from `offset` on that fit in `max_bytes` as messages; the first whatever its size."""
     headers = [header for _, header in iter_batches(batches)]
     if sum(h.count for h in headers) > _DECODE_INLINE_RECORDS or any(h.attributes & CODEC_MASK for h in headers):
@@ -32,7 +32,7 @@ async def plain_records(
     return _convert(batches, offset, max_bytes, max_records)
 
 
-def _convert(batches: bytes, offset: int, max_bytes: int, max_records: int) -> PlainRecords:
+def _convert(batches: bytes, offset: int, max_bytes: int, max_records: int) -> DecodedRecords:
     records: list[pb.Record] = []
     total, room = 0, min(max_bytes, MAX_REPLY_BYTES)
     for position, header in iter_batches(batches):
@@ -42,10 +42,10 @@ def _convert(batches: bytes, offset: int, max_bytes: int, max_records: int) -> P
             )
             for name, value in record.headers:
                 message.headers.add(name=name, value=value)
-            size = message.ByteSize() + _RECORD_FRAME_BYTES
+            size = message.ByteSize() + RECORD_FRAME_BYTES
             if records and (total + size > room or len(records) == max_records):
-                return PlainRecords(records, record.offset, total)
+                return DecodedRecords(records, record.offset, total)
             records.append(message)
             total += size
         offset = max(offset, header.next_offset)
-    return PlainRecords(records, offset, total)
+    return DecodedRecords(records, offset, total)

@@ -12,58 +12,37 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
-from skidway.broker.grpc_api.calls import DEFAULT_TIMEOUT
-from skidway.broker.grpc_api.groups.feed import MAX_DELIVERY_BYTES, Feed, Reading
-from skidway.broker.grpc_api.groups.forwarding import retrieve
-from skidway.broker.grpc_api.groups.member_calls import MemberCalls
-from skidway.broker.grpc_api.groups.outbox import Outbox
-from skidway.broker.grpc_api.router import OffsetQuery, Router
+from skidway.broker.gateway.forwarding.partitions import OffsetQuery, PartitionRouter
+from skidway.broker.gateway.groups.requests import GroupRequests
+from skidway.broker.gateway.subscribe.fetcher import HeldPartition, SubscriptionFetcher
+from skidway.broker.gateway.subscribe.outbox import Outbox
 from skidway.broker.node.node import Node
-from skidway.broker.node.waiting import Signal
-from skidway.coordinator.groups import Heartbeat, Partition, check_heartbeat, processing_timeout_ms, session_timeout_ms
+from skidway.broker.node.waiting import Signal, start_optional
+from skidway.coordinator.groups import Partition, processing_timeout_ms, session_timeout_ms
 from skidway.v1 import group_pb2 as pb
 from skidway.wire.errors import Code, Fault
 
 _DEFAULT_WINDOW = 4
-_MAX_WINDOW = 64
+_JOIN_SECONDS = 30.0
 _HEARTBEAT_WAIT_MS = 1000
 _CANCELLATION_SECONDS = 0.05
 _FAREWELL_SECONDS = 1.0
 
 
-def check_subscription(asked: pb.Subscription) -> None:
-    check_heartbeat(
-        Heartbeat(
-            group=asked.group,
-            member_id="-",
-            epoch=0,
-            topics=tuple(asked.topics),
-            session_timeout_ms=asked.session_timeout_ms,
-            processing_timeout_ms=asked.processing_timeout_ms,
-            instance_id=asked.instance_id,
-            client_name=asked.client_name,
-        )
-    )
-    limits = {"window": _MAX_WINDOW, "max_bytes": MAX_DELIVERY_BYTES, "max_records": 2**31 - 1, "start": pb.EDGE_LATEST}
-    for name, most in limits.items():
-        if not 0 <= (value := getattr(asked, name)) <= most:
-            raise Fault(Code.INVALID_ARGUMENT, f"{name} is {value}: use 1 to {most:,}, or leave it unset")
-
-
 class Subscription:
-    def __init__(self, node: Node, router: Router, calls: MemberCalls, asked: pb.Subscription) -> None:
+    def __init__(self, node: Node, router: PartitionRouter, groups: GroupRequests, asked: pb.Subscription) -> None:
         self._node = node
         self._now = node.env.now
         self._router = router
-        self._calls = calls
+        self._groups = groups
         self._asked = asked
         self._session = session_timeout_ms(asked.session_timeout_ms) / 1000
         self._member_id = node.env.random_id()
         self._epoch = 0
-        self._held: dict[Partition, Reading] = {}
+        self._held: dict[Partition, HeldPartition] = {}
         self._changed = Signal()
         self._outbox = Outbox(asked.window or _DEFAULT_WINDOW, self._changed, self._now)
-        self._feed = Feed(node, router, asked, self._outbox, self._changed, self._commit_request)
+        self._fetcher = SubscriptionFetcher(node, router, asked, self._outbox, self._changed, self._commit_request)
         self._released = False  # Since the last heartbeat was sent.
         self._client_stopped = asked.no_acks
         self._ended = False
@@ -73,31 +52,30 @@ class Subscription:
         self, requests: AsyncIterator[pb.SubscribeRequest], write: Callable[[pb.SubscribeResponse], Awaitable[None]]
     ) -> None:
         # The node owns this task, since the last commit and the leave must outlast a cancelled call.
-        keeper = self._node.tasks.spawn(self._commit_and_leave())
+        committer = self._node.tasks.spawn(self._commit_and_leave())
         work = [
             self._read_acks(requests),
             self._outbox.write_all(write, no_acks=self._asked.no_acks),
             self._stay_in_group(),
-            self._feed.run(),
+            self._fetcher.run(),
             self._watch_client(),
         ]
-        tasks = [asyncio.ensure_future(coroutine) for coroutine in work]
+        tasks = [start_optional(coroutine) for coroutine in work]
         try:
-            done, _ = await asyncio.wait([keeper, *tasks], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait([committer, *tasks], return_when=asyncio.FIRST_COMPLETED)
         finally:
             for task in tasks:
                 task.cancel()
-                task.add_done_callback(retrieve)
             self._ended = True
             self._changed.notify()
         # A client that subscribes again at once should find its commits made, but must hear soon of a lost group.
         failed = [task for task in tasks if task in done and task.exception() is not None]
-        await asyncio.wait([keeper], timeout=_FAREWELL_SECONDS if failed else None)
+        await asyncio.wait([committer], timeout=_FAREWELL_SECONDS if failed else None)
         for task in failed:
             task.result()
         if self._commit_fault is not None:
             raise self._commit_fault
-        if keeper.cancelled():
+        if committer.cancelled():
             raise Fault(Code.UNAVAILABLE, f"node {self._node.node_id} is stopping: subscribe through another broker")
 
     async def _read_acks(self, requests: AsyncIterator[pb.SubscribeRequest]) -> None:
@@ -108,7 +86,8 @@ class Subscription:
         if self._asked.no_acks:
             await asyncio.Event().wait()
         if self._outbox.in_flight:
-            # gRPC ends the requests of a broken call as if the client had closed them, and only then cancels us.
+            # A front end may end the requests of a broken stream as if the client had closed them, and only then
+            # cancel this call. gRPC does.
             await asyncio.sleep(_CANCELLATION_SECONDS)
         self._client_stopped = True
 
@@ -124,11 +103,10 @@ class Subscription:
         )
 
     async def _stay_in_group(self) -> None:
-        lease_end = self._now() + DEFAULT_TIMEOUT
+        lease_end = self._now() + _JOIN_SECONDS
         while True:
             sent_at, self._released = self._now(), False
-            call = asyncio.ensure_future(self._calls.heartbeat(self._heartbeat_request(), lease_end))
-            call.add_done_callback(retrieve)
+            call = start_optional(self._groups.heartbeat(self._heartbeat_request(), lease_end))
             call.add_done_callback(lambda _: self._changed.notify())
             try:
                 await self._changed.until(partial(self._is_over, call), math.inf)
@@ -140,7 +118,7 @@ class Subscription:
             if not self._epoch and self._now() - sent_at > self._session / 3:
                 continue  # The join was so slow that little of its session is certain. Repeating it is safe.
             lease_end = sent_at + self._session
-            await self._take_in(reply)
+            await self._apply_assignment(reply)
 
     def _is_over(self, call: asyncio.Future[pb.HeartbeatResponse]) -> bool:
         return call.done() or self._released
@@ -153,8 +131,8 @@ class Subscription:
             member_epoch=self._epoch,
             topics=asked.topics,
             owned=[
-                pb.OwnedPartition(topic_id=key.topic_id, partition=key.number, current_offset=reading.finished_offset)
-                for key, reading in self._held.items()
+                pb.OwnedPartition(topic_id=key.topic_id, partition=key.number, current_offset=held.acked_offset)
+                for key, held in self._held.items()
             ],
             max_wait_ms=_HEARTBEAT_WAIT_MS,
             session_timeout_ms=asked.session_timeout_ms,
@@ -163,39 +141,43 @@ class Subscription:
             client_name=asked.client_name,
         )
 
-    async def _take_in(self, reply: pb.HeartbeatResponse) -> None:
+    async def _apply_assignment(self, reply: pb.HeartbeatResponse) -> None:
         self._epoch = reply.member_epoch
         given = {Partition(assigned.topic_id, assigned.partition): assigned for assigned in reply.assignment}
-        losing = [reading for key, reading in self._held.items() if key not in given and not reading.revoked]
+        losing = [held for key, held in self._held.items() if key not in given and not held.revoked]
         if losing:
-            for reading in losing:
-                reading.revoked = True
-            revoked = pb.PartitionList(partitions=[reading.assigned for reading in losing])
+            for held in losing:
+                held.revoked = True
+            revoked = pb.PartitionList(partitions=[held.assigned for held in losing])
             self._outbox.put(pb.SubscribeResponse(revoked=revoked), partial(_give_up, losing))
 
-        gained = await self._begin([assigned for key, assigned in given.items() if key not in self._held])
+        gained = await self._find_positions([assigned for key, assigned in given.items() if key not in self._held])
         if gained or not self._outbox.sequence:
             self._outbox.put(pb.SubscribeResponse(assigned=pb.PartitionList(partitions=[r.assigned for r in gained])))
-        for reading in gained:
-            self._held[Partition(reading.assigned.topic_id, reading.assigned.partition)] = reading
-            self._feed.add(reading)
+        for held in gained:
+            self._held[Partition(held.assigned.topic_id, held.assigned.partition)] = held
+            self._fetcher.add(held)
 
-    async def _begin(self, partitions: list[pb.AssignedPartition]) -> list[Reading]:
+    async def _find_positions(self, gained: list[pb.AssignedPartition]) -> list[HeldPartition]:
         """Finds where each starts. One whose end cannot be had now is left for the next heartbeat."""
-        readings, from_end = [], []
-        for assigned in partitions:
+        partitions, from_end = [], []
+        for assigned in gained:
             if assigned.HasField("committed_offset"):
-                readings.append(Reading(assigned, assigned.committed_offset, assigned.committed_offset, begun=True))
+                partitions.append(
+                    HeldPartition(assigned, assigned.committed_offset, assigned.committed_offset, has_position=True)
+                )
             elif self._asked.start == pb.EDGE_LATEST:
                 from_end.append(assigned)
             else:
-                readings.append(Reading(assigned, 0, None, begun=False))
+                partitions.append(HeldPartition(assigned, 0, None, has_position=False))
         found = await self._router.list_offsets([OffsetQuery(p.topic, p.partition) for p in from_end])
         for assigned, offsets in zip(from_end, found, strict=True):
             if offsets.fault is None:
                 end = offsets.high_watermark
-                readings.append(Reading(assigned, end, end, begun=True, to_commit=None if self._asked.no_acks else end))
-        return readings
+                partitions.append(
+                    HeldPartition(assigned, end, end, has_position=True, to_commit=None if self._asked.no_acks else end)
+                )
+        return partitions
 
     async def _commit_and_leave(self) -> None:
         def has_work() -> bool:
@@ -207,7 +189,7 @@ class Subscription:
                 await self._changed.until(has_work, math.inf)
                 last = self._ended
                 # Taken before the commit, so that each of these is in it with its final offset.
-                given_up = [key for key, reading in self._held.items() if reading.given_up]
+                given_up = [key for key, held in self._held.items() if held.given_up]
                 await self._commit()
                 for key in given_up:
                     del self._held[key]
@@ -215,20 +197,20 @@ class Subscription:
                     self._changed.notify()
             if self._client_stopped or not self._outbox.in_flight:
                 leave = pb.HeartbeatRequest(group=self._asked.group, member_id=self._member_id, leave=True)
-                await self._calls.heartbeat(leave, self._now() + self._session)
+                await self._groups.heartbeat(leave, self._now() + self._session)
         except Fault as fault:
             self._commit_fault = fault
 
     async def _commit(self) -> None:
         offsets = []
-        for reading in self._held.values():
-            if reading.to_commit is not None:
-                offsets.append(reading.at(reading.to_commit))
-                reading.to_commit = None
+        for held in self._held.values():
+            if held.to_commit is not None:
+                offsets.append(held.at(held.to_commit))
+                held.to_commit = None
         if not offsets:
             return
         try:
-            reply = await self._calls.commit(self._commit_request(offsets), self._now() + self._session)
+            reply = await self._groups.commit(self._commit_request(offsets), self._now() + self._session)
             faults = [Fault.from_proto(result.error) for result in reply.results if result.HasField("error")]
         except Fault as fault:
             faults = [fault]
@@ -242,6 +224,6 @@ class Subscription:
         )
 
 
-def _give_up(readings: list[Reading]) -> None:
-    for reading in readings:
-        reading.given_up = True
+def _give_up(partitions: list[HeldPartition]) -> None:
+    for held in partitions:
+        held.given_up = True

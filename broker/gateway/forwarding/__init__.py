@@ -1,0 +1,1 @@
+"""Gets a request to the node that can answer it, in one hop."""

@@ -1,0 +1,110 @@
+"""Forwards writes to one leader, in order on one stream.
+
+No write is ever sent twice. If the stream breaks, a write that was still queued is certainly not written, and the
+outcome of one that was sent is unknown.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import math
+from collections import deque
+from collections.abc import Sequence
+from contextlib import closing
+
+from skidway.broker.node import rpc
+from skidway.broker.node.environment import Stream
+from skidway.broker.node.node import Node
+from skidway.broker.node.waiting import Signal
+from skidway.broker.node.writes import Write
+from skidway.v1 import broker_pb2 as pb
+from skidway.wire.errors import Code, Fault
+
+MAX_QUEUED_BYTES = 32 * 1024 * 1024
+"""Beyond it, those who have more to forward wait, and so stop reading from their clients."""
+
+_CONNECT_SECONDS = 1.0
+
+_ProduceStream = Stream[pb.ProduceStreamRequest, pb.ProduceStreamResponse]
+
+
+class ProduceForwarder:
+    def __init__(self, node: Node, leader: int) -> None:
+        self.closed = False
+        self._node = node
+        self._leader = leader
+        self._ids = itertools.count()
+        self._unsent: deque[tuple[pb.ProduceStreamRequest, Sequence[Write], int]] = deque()
+        self._unsent_bytes = 0
+        self._room = Signal()
+        self._sent: dict[int, Sequence[Write]] = {}
+        self._queued = Signal()
+        self._task = node.tasks.spawn(self._run())
+
+    async def wait_for_room(self, deadline: float) -> bool:
+        """False if the deadline comes first, or the stream ends."""
+        return await self._room.until(lambda: self._unsent_bytes < MAX_QUEUED_BYTES, deadline) and not self.closed
+
+    def send(self, request: pb.ProduceStreamRequest, writes: Sequence[Write], size: int) -> None:
+        """`writes` has one for each batch, and gets the answers."""
+        request.request_id = next(self._ids)
+        self._unsent.append((request, writes, size))
+        self._unsent_bytes += size
+        self._queued.notify()
+
+    def close(self) -> None:
+        self.closed = True
+        self._task.cancel()
+        unsent = Fault(Code.UNAVAILABLE, f"the leader, node {self._leader}, cannot be reached, so nothing was written")
+        unknown = Fault(
+            Code.OUTCOME_UNKNOWN,
+            f"the leader, node {self._leader}, was lost before it answered; the write may be kept",
+        )
+        for _, writes, _ in self._unsent:
+            for write in writes:
+                write.finish(unsent)
+        for writes in self._sent.values():
+            for write in writes:
+                write.finish(unknown)
+        self._unsent.clear()
+        self._sent.clear()
+        self._unsent_bytes = 0
+        self._room.notify()
+
+    async def _run(self) -> None:
+        node = self._node
+        try:
+            # Connecting first keeps "certainly not written" possible for a leader that is already dead.
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                address = node.membership.peers.address_of(self._leader)
+                stream = await node.env.network.open_stream(address, rpc.PRODUCE_STREAM)
+            with closing(stream):
+                sending = node.tasks.spawn(self._send_requests(stream))
+                try:
+                    await self._receive_replies(stream)
+                finally:
+                    sending.cancel()
+        except (Fault, ConnectionError, TimeoutError):
+            pass  # `close` tells each write what is known of it.
+        finally:
+            self.close()
+
+    async def _send_requests(self, stream: _ProduceStream) -> None:
+        try:
+            while await self._queued.until(lambda: self._unsent, math.inf):
+                request, writes, size = self._unsent.popleft()
+                self._unsent_bytes -= size
+                self._room.notify()
+                if not writes[0].done:  # Otherwise it has timed out, or its caller has left.
+                    self._sent[request.request_id] = writes
+                    await stream.send(request)
+        except (Fault, ConnectionError):
+            pass  # The replies that have arrived are still read, and then the receiving fails too.
+
+    async def _receive_replies(self, stream: _ProduceStream) -> None:
+        while True:
+            response = await stream.receive()
+            for write, result in zip(self._sent.pop(response.request_id), response.results, strict=True):
+                write.base_offset = result.base_offset
+                write.finish(Fault.from_proto(result.error) if result.HasField("error") else None)

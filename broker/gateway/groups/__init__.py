@@ -1,0 +1,1 @@
+"""The requests about a consumer group, through any broker."""

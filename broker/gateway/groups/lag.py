@@ -1,0 +1,89 @@
+"""How far a group is behind in each of its partitions, in records and in seconds.
+
+The commits are read before the high watermarks, so a write made meanwhile can only make the lag look greater. A lag
+that cannot be measured is left unset beside an error, and is never given as 0.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+
+from skidway.broker.gateway.forwarding.partitions import OffsetQuery, PartitionRouter
+from skidway.broker.node.environment import Environment
+from skidway.broker.node.partitions import Offsets, Patience, Position
+from skidway.coordinator.groups import PartitionView
+from skidway.v1 import admin_pb2 as pb
+from skidway.wire.batch import iter_batches
+from skidway.wire.errors import Code, Fault
+from skidway.wire.records import decode_records
+
+_READS_AT_ONCE = 16
+_REPLY_MARGIN = 0.2
+
+
+async def measure_lag(
+    env: Environment, router: PartitionRouter, partitions: Sequence[PartitionView], deadline: float
+) -> list[pb.GroupPartition]:
+    found = await router.list_offsets([OffsetQuery(p.topic, p.partition) for p in partitions])
+    turn = asyncio.Semaphore(_READS_AT_ONCE)
+
+    async def measure(partition: PartitionView, offsets: Offsets) -> pb.GroupPartition:
+        message = _lag_in_records(partition, offsets)
+        if message.lag:
+            async with turn:
+                await _add_lag_seconds(env, router, message, partition.topic_id, deadline)
+        return message
+
+    return await asyncio.gather(*map(measure, partitions, found))
+
+
+def _lag_in_records(partition: PartitionView, offsets: Offsets) -> pb.GroupPartition:
+    committed = partition.committed_offset
+    message = pb.GroupPartition(
+        topic=partition.topic,
+        partition=partition.partition,
+        member_id=partition.member_id or "",
+        current_offset=partition.current_offset,
+        committed_offset=committed,
+    )
+    if offsets.fault is not None:
+        message.error.CopyFrom(offsets.fault.to_proto())
+        return message
+    start, watermark, end = offsets.log_start_offset, offsets.high_watermark, offsets.log_end_offset
+    message.log_start_offset, message.high_watermark, message.log_end_offset = start, watermark, end
+    message.lag = max(0, watermark - max(start, committed or 0))
+    if not message.lag:
+        message.lag_seconds = 0
+    if committed is not None and not start <= committed <= end:
+        trouble = (
+            f"retention deleted {start - committed} records that the group had not read"
+            if committed < start
+            else f"the commit lies beyond the end of the log, {end}"
+        )
+        message.error.CopyFrom(Fault(Code.OFFSET_OUT_OF_RANGE, f"{trouble}: use `skidway group seek`").to_proto())
+    return message
+
+
+async def _add_lag_seconds(
+    env: Environment, router: PartitionRouter, message: pb.GroupPartition, topic_id: str, deadline: float
+) -> None:
+    offset = message.high_watermark - message.lag
+    while offset < message.high_watermark:  # Compaction may have emptied the first batches.
+        position = Position(message.topic, message.partition, offset, 1, topic_id)
+        try:
+            if env.now() >= deadline - _REPLY_MARGIN:
+                raise Fault(Code.TIMED_OUT, "there was no time left to read the record: allow the call more")
+            (fetched,) = await router.fetch([position], 1, 1, Patience(env.now()))
+            if fetched.fault is not None:
+                raise fetched.fault
+            records = await env.offload(partial(decode_records, fetched.batches, from_offset=offset))
+        except Fault as fault:
+            message.error.CopyFrom(Fault(fault.code, f"the lag in seconds is unknown: {fault}").to_proto())
+            return
+        if records:
+            message.lag_seconds = max(0, env.wall_ms() - records[0].timestamp_ms) / 1000
+            return
+        offset = max((h.next_offset for _, h in iter_batches(fetched.batches)), default=message.high_watermark)
+    message.lag_seconds = 0

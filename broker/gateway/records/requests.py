@@ -1,0 +1,126 @@
+"""The unary `Produce` and `Fetch`. Each waits out an election, and repeats only what certainly was not done."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections import deque
+
+from skidway.broker.gateway import messages
+from skidway.broker.gateway.forwarding.partitions import Batch, PartitionRouter
+from skidway.broker.gateway.limits import MAX_WAIT, check_not_negative
+from skidway.broker.gateway.records.batching import BuiltBatch, build_batches
+from skidway.broker.gateway.records.decoding import MAX_REPLY_BYTES, decode_batches
+from skidway.broker.node.node import Node
+from skidway.broker.node.partitions import Patience, Position
+from skidway.broker.node.writes import Acks, settle
+from skidway.v1 import broker_pb2 as pb
+from skidway.wire.errors import Code, Fault
+
+MAX_RECORDS = 100_000
+
+_RETRY_CODES = (Code.NOT_LEADER, Code.NO_LEADER, Code.UNAVAILABLE)
+"""These mean that nothing was done, and pass as soon as a leader is elected."""
+_RETRY_SECONDS = 0.05
+_LEADER_SECONDS = 5.0
+_BUILD_INLINE_RECORDS = 2000
+_DEFAULT_FETCH_BYTES = 1024 * 1024
+
+
+class RecordRequests:
+    def __init__(self, node: Node, router: PartitionRouter) -> None:
+        self._node = node
+        self._router = router
+        self._turn = 0
+
+    async def produce(self, request: pb.ProduceRequest, deadline: float) -> pb.ProduceResponse:
+        acks = messages.acks_from(request.acks)
+        _check_produce(request, acks)
+        topic = await self._node.admin.find_topic(request.topic, deadline, auto_create=True)
+        count, env = len(request.records), self._node.env
+        # A repeat must choose the same partitions, on whichever broker it arrives.
+        turn = request.sequence if request.producer_id else self._turn
+        self._turn += count
+
+        def build() -> dict[int, deque[BuiltBatch]]:
+            return build_batches(topic, request, turn, env.wall_ms())
+
+        queues = build() if count <= _BUILD_INLINE_RECORDS else await env.offload(build)
+        response = pb.ProduceResponse(results=itertools.repeat(pb.ProduceResult(), count))
+        faults: list[Fault | None] = []
+
+        def record(batch: BuiltBatch, base_offset: int, fault: Fault | None) -> None:
+            faults.append(fault)
+            error = messages.error_message(fault)
+            for offset, index in enumerate(batch.indexes, base_offset):
+                result = response.results[index]
+                result.partition = batch.partition
+                if error is not None:
+                    result.error.CopyFrom(error)
+                elif acks is not Acks.NONE:
+                    result.offset = offset
+
+        # One batch of each partition at a time, so that a failure never leaves a hole before later records.
+        while batches := [queue[0] for queue in queues.values() if queue]:
+            writes = await self._router.produce(
+                [Batch(topic.name, p.partition, p.data) for p in batches], acks, deadline
+            )
+            await settle(writes, deadline)
+            retrying = False
+            for batch, write in zip(batches, writes, strict=True):
+                queue, fault = queues[batch.partition], write.fault
+                if fault is not None and fault.code in _RETRY_CODES and env.now() + 2 * _RETRY_SECONDS < deadline:
+                    retrying = True
+                    continue
+                record(queue.popleft(), write.base_offset, fault)
+                while fault is not None and queue:
+                    record(queue.popleft(), -1, _skipped(fault))
+            if retrying:
+                await asyncio.sleep(_RETRY_SECONDS)
+        first = faults[0]
+        if first is not None and all(fault is not None and fault.code is first.code for fault in faults):
+            raise first
+        return response
+
+    async def fetch(self, request: pb.FetchRequest, deadline: float) -> pb.FetchResponse:
+        check_not_negative(request, "max_wait_ms", "max_bytes", "max_records")
+        node = self._node
+        wait_until = min(deadline, node.env.now() + min(request.max_wait_ms / 1000, MAX_WAIT))
+        retry_until = min(deadline, max(wait_until, node.env.now() + _LEADER_SECONDS))
+        topic = await node.admin.find_topic(request.topic, deadline)
+        max_bytes = min(request.max_bytes or _DEFAULT_FETCH_BYTES, MAX_REPLY_BYTES)
+        position = Position(topic.name, request.partition, request.offset, max_bytes, request.topic_id or topic.id)
+        while True:
+            (fetched,) = await self._router.fetch([position], 1, max_bytes, Patience(wait_until))
+            if fetched.fault is None:
+                break
+            if fetched.fault.code not in _RETRY_CODES or node.env.now() + _RETRY_SECONDS >= retry_until:
+                raise fetched.fault
+            await asyncio.sleep(_RETRY_SECONDS)
+        decoded = await decode_batches(
+            node.env.offload, fetched.batches, request.offset, max_bytes, request.max_records
+        )
+        return pb.FetchResponse(
+            records=decoded.records,
+            next_offset=decoded.next_offset,
+            high_watermark=fetched.high_watermark,
+            log_start_offset=fetched.log_start_offset,
+            topic_id=topic.id,
+        )
+
+
+def _skipped(cause: Fault) -> Fault:
+    if not cause.code.outcome_unknown:
+        return cause
+    return Fault(Code.UNAVAILABLE, f"not written, as an earlier record for the partition failed: {cause}")
+
+
+def _check_produce(request: pb.ProduceRequest, acks: Acks) -> None:
+    if not request.records:
+        raise Fault(Code.INVALID_ARGUMENT, "the request has no records: send at least one in `records`")
+    if len(request.records) > MAX_RECORDS:
+        raise Fault(Code.LIMIT_EXCEEDED, f"the request has {len(request.records)} records: send at most {MAX_RECORDS}")
+    if request.sequence < 0 or (request.sequence and not request.producer_id):
+        raise Fault(Code.INVALID_ARGUMENT, "sequence must be 0 or more, and goes with a producer_id")
+    if request.producer_id and acks is not Acks.ALL:
+        raise Fault(Code.INVALID_ARGUMENT, "producer_id makes retries safe only with ACKS_ALL: drop one or the other")
