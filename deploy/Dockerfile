@@ -1,7 +1,8 @@
 # From the root of the repository: docker build -f deploy/Dockerfile -t skidway .
 FROM python:3.12 AS build
 COPY . /source
-RUN python -m venv /opt/skidway && /opt/skidway/bin/pip install --no-cache-dir '/source[kafka]'
+# Without SKIDWAY_COMPILE=1, a failure to compile would give an image that works, at a fraction of the speed.
+RUN python -m venv /opt/skidway && SKIDWAY_COMPILE=1 /opt/skidway/bin/pip install --no-cache-dir '/source[kafka]'
 
 FROM python:3.12-slim
 COPY --from=build /opt/skidway /opt/skidway

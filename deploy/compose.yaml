@@ -4,7 +4,7 @@ name: skidway
 
 x-broker: &broker
   image: skidway
-  build: {context: .., dockerfile: deploy/Dockerfile}
+  pull_policy: never
   restart: unless-stopped
   stop_grace_period: 60s
   read_only: true
@@ -22,6 +22,9 @@ x-settings: &settings
 services:
   broker-1:
     <<: *broker
+    # The others use the image that this one builds.
+    build: {context: .., dockerfile: deploy/Dockerfile}
+    pull_policy: build
     environment:
       <<: *settings
       SKIDWAY_NODE_ID: "1"
@@ -31,6 +34,7 @@ services:
     volumes: ["broker-1:/var/lib/skidway"]
   broker-2:
     <<: *broker
+    depends_on: [broker-1]
     environment:
       <<: *settings
       SKIDWAY_NODE_ID: "2"
@@ -40,6 +44,7 @@ services:
     volumes: ["broker-2:/var/lib/skidway"]
   broker-3:
     <<: *broker
+    depends_on: [broker-1]
     environment:
       <<: *settings
       SKIDWAY_NODE_ID: "3"

@@ -5,4 +5,5 @@ resources:
   - services.yaml
   - statefulset.yaml
   - disruption-budget.yaml
+  - rollout-policy.yaml
   - network-policy.yaml

@@ -7,7 +7,7 @@ spec:
   # Pods 0 to 2 are the voters. Further pods join without a vote; drain one before you scale it away.
   replicas: 3
   serviceName: skidway-peers
-  # The voters found the cluster together, so none can become ready alone.
+  # The voters found the cluster together, so none can become ready alone. rollout-policy.yaml makes this safe.
   podManagementPolicy: Parallel
   selector:
     matchLabels: {app.kubernetes.io/name: skidway}
@@ -49,6 +49,9 @@ spec:
             - {name: PEERS, value: "skidway-peers.$(NAMESPACE).svc"}
             - name: SKIDWAY_NODE_ID
               valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
+            # Kubernetes 1.35 and later copy the node's zone to the pod. Before that it is empty: there is no rack.
+            - name: SKIDWAY_RACK
+              valueFrom: {fieldRef: {fieldPath: "metadata.labels['topology.kubernetes.io/zone']"}}
             - name: SKIDWAY_VOTERS
               value: 0@skidway-0.$(PEERS):7400,1@skidway-1.$(PEERS):7400,2@skidway-2.$(PEERS):7400
             - {name: SKIDWAY_DATA_DIR, value: /var/lib/skidway/data}

@@ -2,6 +2,13 @@
 groups:
   - name: skidway
     rules:
+      # The other rules read the brokers' own metrics, and so fall silent when none answers.
+      - alert: SkidwayClusterDown
+        expr: absent(skidway_ready == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No broker is live, or none can be scraped.
       - alert: SkidwayLeaderlessPartitions
         expr: max(skidway_leaderless_partitions) > 0
         for: 30s
@@ -26,6 +33,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} is not a live broker."
+      - alert: SkidwayBrokerUnhealthy
+        expr: skidway_unhealthy == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is unhealthy: {{ $labels.reason }}. Its /readyz says more."
       - alert: SkidwayUnderReplicatedPartitions
         expr: sum(skidway_under_replicated_partitions) > 0
         for: 5m
@@ -61,3 +74,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Group {{ $labels.group }} is more than ten minutes behind on {{ $labels.topic }}."
+      # A group whose topics get no new records may just be done.
+      - alert: SkidwayGroupHasNoMembers
+        expr: >-
+          max by (group, topic) (skidway_group_lag_records) > max by (group, topic) (skidway_group_lag_records offset 15m)
+          and on (group) max by (group) (skidway_group_members) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Group {{ $labels.group }} has no live member, and its lag on {{ $labels.topic }} is growing."

@@ -1,25 +1,20 @@
-"""The files in deploy/, as near to a real cluster as can be had without a container engine."""
+"""Real brokers, started as the StatefulSet starts them."""
 
 import json
 import re
-import secrets
 import shutil
-import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import yaml
 
-from skidway.broker.commands.settings import from_environment, resolve
-from skidway.broker.testing._ports import reserve_port
 from tests.chaos.namespaces import Network, why_unavailable
 from tests.integration.broker.serving import SKIDWAY, clean_environment
+from tests.interop.deploy.tools import background, needs, output
 from tests.waiting import wait_for
 
-DEPLOY = Path(__file__).parents[3] / "deploy"
-MISSING = [name for name in ("kubectl", "kube-apiserver", "etcd", "docker-compose") if shutil.which(name) is None]
 PROBE = """
 import ssl, sys, urllib.error, urllib.request
 try:
@@ -28,96 +23,7 @@ except urllib.error.URLError as error:
     print(getattr(error, "code", 0))
 """
 
-pytestmark = [pytest.mark.timeout(400), pytest.mark.skipif(bool(MISSING), reason=f"not installed: {MISSING}")]
-
-
-def output(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=120, **options)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-@contextmanager
-def background(command, log, **options):
-    with open(log, "ab") as file:
-        process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, **options)
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.wait()
-
-
-@pytest.fixture(scope="module")
-def rendered():
-    return output("kubectl", "kustomize", DEPLOY / "kubernetes")
-
-
-@pytest.fixture
-def kubectl(tmp_path):
-    """Runs kubectl against a real API server on loopback."""
-    with ExitStack() as stack:
-        client, peer, api = (stack.enter_context(reserve_port()).getsockname()[1] for _ in range(3))
-        etcd, token = f"http://127.0.0.1:{client}", secrets.token_hex(16)
-        (tmp_path / "tokens").write_text(f"{token},admin,1,system:masters\n")
-        output(SKIDWAY, "certs", tmp_path, "--hosts", "127.0.0.1")
-        store = [
-            "etcd",
-            f"--data-dir={tmp_path}/etcd",
-            f"--listen-client-urls={etcd}",
-            f"--advertise-client-urls={etcd}",
-        ]
-        stack.enter_context(background([*store, f"--listen-peer-urls=http://127.0.0.1:{peer}"], tmp_path / "etcd.log"))
-        flags = {
-            "etcd-servers": etcd,
-            "bind-address": "127.0.0.1",
-            "advertise-address": "127.0.0.1",
-            "endpoint-reconciler-type": "none",
-            "secure-port": api,
-            "tls-cert-file": tmp_path / "node.crt",
-            "tls-private-key-file": tmp_path / "node.key",
-            "token-auth-file": tmp_path / "tokens",
-            "service-account-issuer": "test",
-            "service-account-key-file": tmp_path / "node.crt",
-            "service-account-signing-key-file": tmp_path / "node.key",
-            "service-cluster-ip-range": "10.0.0.0/24",
-        }
-        server = ["kube-apiserver", *(f"--{name}={value}" for name, value in flags.items())]
-        stack.enter_context(background(server, tmp_path / "api.log"))
-        connection = [f"--server=https://127.0.0.1:{api}", f"--token={token}", f"--cache-dir={tmp_path}/cache"]
-
-        def run(*arguments, stdin=""):
-            command = ["kubectl", *connection, f"--certificate-authority={tmp_path}/ca.crt", *arguments]
-            environment = clean_environment(KUBECONFIG=str(tmp_path / "none"))
-            return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=120, env=environment)
-
-        wait_for(lambda: run("get", "--raw=/readyz").returncode == 0, "the API server", timeout=240)
-        yield run
-
-
-def test_a_real_api_server_accepts_the_manifests_as_restricted(kubectl, rendered):
-    assert kubectl("create", "namespace", "skidway").returncode == 0
-    assert kubectl("label", "namespace", "skidway", "pod-security.kubernetes.io/warn=restricted").returncode == 0
-    apply = ("apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--filename=-")
-    accepted = kubectl(*apply, stdin=rendered)
-    assert accepted.returncode == 0, accepted.stderr
-    assert accepted.stdout.count("created") == 5
-    lax = rendered.replace("allowPrivilegeEscalation: false", "allowPrivilegeEscalation: true")
-    assert "restricted" in kubectl(*apply, stdin=lax).stderr
-    assert "unknown field" in kubectl(*apply, stdin=rendered.replace("startupProbe", "startProbe")).stderr
-
-
-def test_each_broker_of_the_compose_file_has_settings_that_hold_together():
-    image = dict(re.findall(r"(SKIDWAY_\w+)=(\S+)", (DEPLOY / "Dockerfile").read_text()))
-    services = json.loads(output("docker-compose", "-f", DEPLOY / "compose.yaml", "config", "--format", "json"))[
-        "services"
-    ]
-    assert len(services) == 3
-    for name, service in services.items():
-        node = resolve(from_environment(image | service["environment"])).node
-        published = {port["target"]: f"{port['host_ip']}:{port['published']}" for port in service["ports"]}
-        assert (node.advertise, node.kafka_advertise) == (published[7400], published[9092])
-        assert node.voters[node.node_id] == f"{name}:7400"
+pytestmark = [pytest.mark.timeout(400), needs("kubectl")]
 
 
 class Pods:
@@ -168,6 +74,7 @@ class Pods:
             "metadata.name": f"skidway-{ordinal}",
             "metadata.namespace": self.namespace,
             "metadata.labels['apps.kubernetes.io/pod-index']": str(ordinal),
+            "metadata.labels['topology.kubernetes.io/zone']": f"zone-{ordinal}",
         }
         volumes = {"data": self.directory / f"data-{ordinal}", "credentials": self.directory / "credentials"}
         variables = {}
@@ -193,6 +100,8 @@ def test_the_pods_form_a_cluster_by_name_and_find_one_that_returns_at_another_ad
         pods.start(2, "c")
         for ordinal in range(3):
             wait_for(lambda ordinal=ordinal: pods.probe(ordinal, "readinessProbe") == 200, "the pods to be ready")
+        brokers = json.loads(pods.skidway("cluster", "status", "--json"))["brokers"]
+        assert [broker["rack"] for broker in brokers] == ["zone-0", "zone-1", "zone-2"]
         pods.skidway("topic", "create", "t", "--config", "min.insync.replicas=3")
         pods.skidway("produce", "t", input="before\n")
 
