@@ -56,6 +56,11 @@ class Pool:
     def has_room(self, size: float = math.inf) -> bool:
         return self.used_bytes < self._large_limit or (size <= SMALL_BYTES and self._small_bytes < self._small_limit)
 
+    @property
+    def is_overrun(self) -> bool:
+        """Whether work that could not wait has taken the pool a quarter past its limit."""
+        return self.used_bytes > self._overrun_limit
+
     def reserve(self, size: int = 0) -> Reservation:
         """Never fails: ask `has_room` first, unless the memory is in use already."""
         reservation = Reservation(self)
@@ -69,8 +74,8 @@ class Pool:
         self._reclaim_stalled()
         return Fault(
             code,
-            f"node {self._node_id} is at its limit of {self.limit_bytes >> 20} MiB of {self.name} in memory, so "
-            "nothing was done: try again, and if this lasts, raise its --memory-budget or add brokers",
+            f"node {self._node_id} is at its limit of {self.limit_bytes >> 20} MiB of {self.name} in memory: "
+            "try again, and if this lasts, raise its --memory-budget or add brokers",
         )
 
     def call_when_free(self, waiter: Callable[[], None]) -> None:

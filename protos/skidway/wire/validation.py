@@ -15,6 +15,7 @@ from skidway.wire.batch import (
     TRANSACTIONAL,
     BatchHeader,
     assemble,
+    let_threads_run,
     locate_body,
     read_header,
     verify_checksum,
@@ -28,43 +29,84 @@ MAX_RECORDS_PER_BATCH = 1_000_000
 MAX_TIMESTAMP_AHEAD_MS = 3_600_000
 NO_TIMESTAMP = -1
 
+_RECORDS_PER_STEP = 5000
+_HEADERS_PER_STEP = 5000
+
 
 def validate_batch(batch: bytes, *, max_bytes: int, needs_key: bool, now_ms: int) -> tuple[bytes, BatchHeader]:
     """Returns the batch, with its max timestamp corrected if need be, and its header; or raises a Fault."""
-    if len(batch) > max_bytes:
-        raise Fault(
-            Code.RECORD_TOO_LARGE,
-            f"the batch is {len(batch)} bytes and the limit is {max_bytes}; "
-            "send smaller records or raise the topic's max.message.bytes",
-        )
-    if len(batch) > MAGIC_AT and batch[MAGIC_AT] != MAGIC:
-        raise _invalid(f"it has format version {batch[MAGIC_AT]}, and only record batch v2 is supported")
-    header = read_header(batch)
-    if header.size > len(batch):
-        raise Fault(Code.CORRUPT_BATCH, f"the batch is cut short: {len(batch)} of its {header.size} bytes came")
-    verify_checksum(batch, 0, header)
-    _check_header(header, len(batch))
-    try:
-        body, start, _ = locate_body(batch, 0, header)
-        lowest, highest = _walk(body, start, header.count, needs_key)
-    except IndexError:
-        raise _invalid(f"its data ends before the {header.count} records that it claims") from None
-    except ValueError as error:
-        raise _invalid(str(error)) from None
+    validation = Validation(batch, max_bytes, needs_key, now_ms)
+    while (validated := validation.advance()) is None:
+        let_threads_run()
+    return validated
 
-    earliest, latest = header.base_timestamp + lowest, header.base_timestamp + highest
-    if earliest < NO_TIMESTAMP:
-        raise Fault(Code.INVALID_TIMESTAMP, f"timestamp {earliest} is negative; use milliseconds since 1970")
-    if latest > now_ms + MAX_TIMESTAMP_AHEAD_MS:
-        raise Fault(
-            Code.INVALID_TIMESTAMP,
-            f"timestamp {latest} is more than an hour ahead of the broker's clock ({now_ms}); "
-            "use milliseconds since 1970 and check the producer's clock",
-        )
-    if latest != header.max_timestamp:
+
+class Validation:
+    """`validate_batch` in steps of bounded work, between which the caller can do something else."""
+
+    def __init__(self, batch: bytes, max_bytes: int, needs_key: bool, now_ms: int) -> None:
+        if len(batch) > max_bytes:
+            raise Fault(
+                Code.RECORD_TOO_LARGE,
+                f"the batch is {len(batch)} bytes and the limit is {max_bytes}; "
+                "send smaller records or raise the topic's max.message.bytes",
+            )
+        if len(batch) > MAGIC_AT and batch[MAGIC_AT] != MAGIC:
+            raise _invalid(f"it has format version {batch[MAGIC_AT]}, and only record batch v2 is supported")
+        header = read_header(batch)
+        if header.size > len(batch):
+            raise Fault(Code.CORRUPT_BATCH, f"the batch is cut short: {len(batch)} of its {header.size} bytes came")
+        verify_checksum(batch, 0, header)
+        _check_header(header, len(batch))
+        body, start, _ = locate_body(batch, 0, header)
+        self.steps = 0
+        """The records and headers that the last `advance` checked."""
+        self._batch = batch
+        self._header: BatchHeader = header
+        self._needs_key = needs_key
+        self._now_ms = now_ms
+        self._body: bytes = body
+        self._at: int = start
+        self._checked = 0
+        self._extremes: list[int] = []  # The lowest and the highest timestamp delta of each step.
+
+    def advance(self) -> tuple[bytes, BatchHeader] | None:
+        """What `validate_batch` returns, or None if records remain to be checked."""
+        count: int = self._header.count
+        first = self._checked
+        stamps: set[int] = set()
+        try:
+            self._at, self._checked, headers = _walk(
+                self._body, self._at, first, min(count, first + _RECORDS_PER_STEP), self._needs_key, stamps
+            )
+        except IndexError:
+            raise _invalid(f"its data ends before the {count} records that it claims") from None
+        except ValueError as error:
+            raise _invalid(str(error)) from None
+        self.steps = self._checked - first + headers
+        if self._checked == count and self._at != len(self._body):
+            raise _invalid(f"it holds more data than the {count} records that it claims")
+        if max(stamps) >> 64:
+            raise _invalid("a timestamp delta does not fit in 64 bits")
+        deltas = [(n >> 1) ^ -(n & 1) for n in stamps]
+        self._extremes += (min(deltas), max(deltas))
+        return self._with_timestamps_checked() if self._checked == count else None
+
+    def _with_timestamps_checked(self) -> tuple[bytes, BatchHeader]:
+        header, now_ms = self._header, self._now_ms
+        earliest, latest = header.base_timestamp + min(self._extremes), header.base_timestamp + max(self._extremes)
+        if earliest < NO_TIMESTAMP:
+            raise Fault(Code.INVALID_TIMESTAMP, f"timestamp {earliest} is negative; use milliseconds since 1970")
+        if latest > now_ms + MAX_TIMESTAMP_AHEAD_MS:
+            raise Fault(
+                Code.INVALID_TIMESTAMP,
+                f"timestamp {latest} is more than an hour ahead of the broker's clock ({now_ms}); "
+                "use milliseconds since 1970 and check the producer's clock",
+            )
+        if latest == header.max_timestamp:
+            return self._batch, header
         header = header._replace(max_timestamp=latest)
-        batch = assemble(header, batch[HEADER_BYTES:])
-    return batch, header
+        return assemble(header, self._batch[HEADER_BYTES:]), header
 
 
 def _invalid(reason: str) -> Fault:
@@ -93,12 +135,15 @@ def _check_header(header: BatchHeader, size: int) -> None:
         raise _invalid("it has a producer id, so its producer epoch and sequence must not be negative")
 
 
-def _walk(body: bytes, at: int, count: int, needs_key: bool) -> tuple[int, int]:
-    """Checks each record and returns the lowest and highest timestamp deltas."""
-    stamps: set[int] = set()
+def _walk(body: bytes, at: int, first: int, stop: int, needs_key: bool, stamps: set[int]) -> tuple[int, int, int]:
+    """Checks the records from `first` until `stop`, or fewer if they have many headers, and collects their timestamps.
+
+    Returns the position and the number of the next record, and how many headers there were.
+    """
     previous = -1
+    all_headers = 0
     # Each `n` is a number in zigzag form: even for a length, 1 for null, and otherwise negative.
-    for expected in range(0, 2 * count, 2):
+    for expected in range(2 * first, 2 * stop, 2):
         n = body[at]
         if n < 128:
             at += 1
@@ -162,13 +207,11 @@ def _walk(body: bytes, at: int, count: int, needs_key: bool) -> tuple[int, int]:
             if headers > MAX_HEADERS_PER_RECORD:
                 raise ValueError(f"a record has {headers} headers and the limit is {MAX_HEADERS_PER_RECORD}")
             at = decode_headers(body, at)[1]
+            all_headers += headers
+            if all_headers > _HEADERS_PER_STEP and at == end:
+                return at, (expected >> 1) + 1, all_headers
         else:
             at += 1
         if at != end:
             raise ValueError(f"the length of record {expected >> 1} does not match its fields")
-    if at != len(body):
-        raise ValueError(f"it holds more data than the {count} records that it claims")
-    if max(stamps) >> 64:
-        raise ValueError("a timestamp delta does not fit in 64 bits")
-    deltas = [(n >> 1) ^ -(n & 1) for n in stamps]
-    return min(deltas), max(deltas)
+    return at, stop, all_headers

@@ -102,3 +102,21 @@ def test_a_mangled_batch_with_a_valid_checksum_is_refused_or_readable(codec):
         assert [record.offset for record in records] == [0, 1]
         assert max(record.timestamp_ms for record in records) == header.max_timestamp
     assert 50 < accepted < 1400
+
+
+@pytest.mark.parametrize(("count", "headers"), [(30_000, 0), (40, 1000)])
+def test_a_long_batch_is_checked_in_bounded_steps_that_miss_nothing(count, headers):
+    def batch(last_key):
+        stamps = [900 if n == count // 2 else n % 7 for n in range(count)]
+        keys = [b""] * (count - 1) + [last_key]
+        body = b"".join(encode_record(n, stamps[n], keys[n], None, [("", None)] * headers) for n in range(count))
+        return seal_batch(body, count, NOW, NOW)
+
+    steps, checking = [], validation.Validation(batch(b""), 1 << 20, True, NOW)
+    while (validated := checking.advance()) is None:
+        steps.append(checking.steps)
+    assert sum(steps) + checking.steps == count * (1 + headers)
+    assert max(steps) < 7000
+    assert validated[1].max_timestamp == read_header(validated[0]).max_timestamp == NOW + 900
+    with pytest.raises(Fault, match=f"record {count - 1} has no key"):
+        validate(batch(None), needs_key=True)
