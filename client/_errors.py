@@ -87,6 +87,20 @@ class RecordsDeletedError(OffsetOutOfRangeError):
     missing: int
 
 
+class LogTruncatedError(OffsetOutOfRangeError):
+    """Records that the consumer has read are no longer in the log, as after a forced election.
+
+    Attributes:
+        topic: The topic.
+        partition: The partition.
+        offset: The first offset whose record is lost. Others may have taken the offsets from here on.
+    """
+
+    topic: str
+    partition: int
+    offset: int
+
+
 class LogDamagedError(SkidwayError):
     """Stored records are damaged and cannot be read."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from skidway.broker.node.partitions import Fetched, Offsets, Position
+from skidway.broker.node.truncation import LogTruncated
 from skidway.broker.node.writes import Acks
 from skidway.v1 import broker_pb2 as pb
 from skidway.v1 import errors_pb2
@@ -28,13 +29,38 @@ def error_message(fault: Fault | None) -> errors_pb2.Error | None:
 
 def position_message(position: Position) -> pb.FetchPosition:
     return pb.FetchPosition(
-        topic=position.topic, partition=position.partition, offset=position.offset, topic_id=position.topic_id
+        topic=position.topic,
+        partition=position.partition,
+        offset=position.offset,
+        topic_id=position.topic_id,
+        last_epoch=position.last_epoch,
     )
+
+
+def position_from(message: pb.FetchPosition, max_bytes: int) -> Position:
+    last_epoch = message.last_epoch if message.HasField("last_epoch") else None
+    return Position(message.topic, message.partition, message.offset, max_bytes, message.topic_id, last_epoch)
+
+
+def add_fetched(response: pb.FetchStreamResponse, fetched: Fetched) -> None:
+    """In place, because appending a message would copy its batches once more."""
+    result = response.results.add(
+        batches=fetched.batches,
+        high_watermark=fetched.high_watermark,
+        log_start_offset=fetched.log_start_offset,
+        error=error_message(fetched.fault),
+        last_epoch=fetched.last_epoch,
+    )
+    if isinstance(fetched.fault, LogTruncated):
+        result.last_epoch, result.truncation_offset = fetched.fault.epoch, fetched.fault.offset
 
 
 def fetched_from(message: pb.FetchedBatches) -> Fetched:
     fault = Fault.from_proto(message.error) if message.HasField("error") else None
-    return Fetched(message.batches, message.high_watermark, message.log_start_offset, fault)
+    last_epoch = message.last_epoch if message.HasField("last_epoch") else None
+    if fault is not None and fault.code is Code.LOG_TRUNCATED:
+        fault, last_epoch = LogTruncated(fault.message, message.last_epoch, message.truncation_offset), None
+    return Fetched(message.batches, message.high_watermark, message.log_start_offset, fault, last_epoch)
 
 
 def offsets_message(offsets: Offsets) -> pb.PartitionOffsets:

@@ -11,6 +11,7 @@ from skidway.broker.node.environment import Environment
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.membership import Membership
 from skidway.broker.node.meters import Meters
+from skidway.broker.node.truncation import check_not_truncated, epoch_before
 from skidway.broker.node.waiting import Signal
 from skidway.broker.node.writes import Acks, Write
 from skidway.coordinator.metadata.image import Partition, PartitionKey, Topic
@@ -31,6 +32,8 @@ class Position(NamedTuple):
     max_bytes: int = MAX_FETCH_BYTES
     topic_id: str = ""
     """If set, the topic must have this id."""
+    last_epoch: int | None = None
+    """If set, the record before the offset must be of this leader epoch."""
 
 
 @dataclass(slots=True)
@@ -39,6 +42,8 @@ class Fetched:
     high_watermark: int = 0
     log_start_offset: int = 0
     fault: Fault | None = None
+    last_epoch: int | None = None
+    """For a position that has none."""
 
 
 @dataclass(slots=True)
@@ -94,7 +99,7 @@ class Partitions:
             return leader
         name = f"partition {partition} of {topic!r}"
         if placed.leader is None:
-            awaited = list(placed.isr or placed.eligible or placed.crashed or placed.replicas)
+            awaited = list(placed.awaited)
             raise Fault(Code.NO_LEADER, f"{name} has no leader: it waits for node(s) {awaited}, so start them")
         if placed.leader == self._node_id:
             raise Fault(Code.NOT_LEADER, f"node {self._node_id} is stopping and no longer leads {name}")
@@ -222,6 +227,10 @@ class _Fetch:
                     self._finished = True
                     continue
                 result.high_watermark, result.log_start_offset = leader.log.high_watermark, leader.log.start_offset
+                if position.last_epoch is None:
+                    result.last_epoch = epoch_before(leader, position.offset)
+                else:
+                    check_not_truncated(leader, position.offset, position.last_epoch)
                 offset = _end_of(result.batches) if result.batches else position.offset
                 room = min(self._max_bytes - self._total, position.max_bytes - len(result.batches))
                 batches = leader.read(offset, max(room, 0), at_least_one=self._total == 0)

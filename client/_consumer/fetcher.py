@@ -11,15 +11,18 @@ import itertools
 import time
 from collections import deque
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from skidway.client._connection import io_thread
 from skidway.client._connection.backoff import RETRY_PAUSE
 from skidway.client._connection.cluster import Cluster, Route
 from skidway.client._connection.link import Lost, Stream
 from skidway.client._connection.tasks import Scheduler
+from skidway.client._consumer.epochs import FetchedEpochs
 from skidway.client._consumer.settings import Settings
 from skidway.client._consumer.subscription import Chunk, PartitionState, Subscription
 from skidway.client._errors import (
+    LogTruncatedError,
     OffsetOutOfRangeError,
     RecordsDeletedError,
     SkidwayError,
@@ -62,6 +65,7 @@ class Fetcher:
         self._subscription = subscription
         self._cluster = cluster
         self._streams: dict[_StreamId, _FetchStream] = {}
+        self._epochs: WeakKeyDictionary[PartitionState, FetchedEpochs] = WeakKeyDictionary()
         self._counter = itertools.count(1)
         self._scheduler = Scheduler(self._pump)
         self.poke = self._scheduler.poke
@@ -139,8 +143,14 @@ class Fetcher:
             partition_max_bytes=settings.partition_bytes,
             leader_only=route.direct,
         )
-        for state, _, offset in asks:
-            request.positions.add(topic=state.name.topic, partition=state.id[1], offset=offset, topic_id=state.id[0])
+        for state, generation, offset in asks:
+            request.positions.add(
+                topic=state.name.topic,
+                partition=state.id[1],
+                offset=offset,
+                topic_id=state.id[0],
+                last_epoch=self._epochs[state].last(generation, offset) if state in self._epochs else None,
+            )
         fetch.requests.append((now + wait, asks))
         fetch.stream.send(request)
 
@@ -181,7 +191,7 @@ class Fetcher:
             try:
                 if result.HasField("error"):
                     raise Fault.from_proto(result.error)
-                outcome = split(result.batches, asked.offset)
+                outcome = self._take(asked, result)
             except Fault as fault:
                 if worth_retrying(fault):
                     self._cluster.refresh_soon()
@@ -197,10 +207,33 @@ class Fetcher:
             self._subscription.tell()
         self.poke()
 
+    def _take(self, asked: _Asked, result: pb.FetchedBatches) -> list[Chunk]:
+        state, generation, offset = asked
+        starts = [(result.last_epoch, offset)] if result.HasField("last_epoch") else []
+        chunks = split(result.batches, offset, starts)
+        if (chunks or starts) and (state.generation, state.fetch_offset) == (generation, offset):
+            next_offset = chunks[-1].next_offset if chunks else offset
+            self._epochs.setdefault(state, FetchedEpochs()).extend(generation, offset, starts, next_offset)
+        return chunks
+
+    def _truncated(self, state: PartitionState, result: pb.FetchedBatches) -> LogTruncatedError:
+        topic, partition = state.name
+        offset = self._epochs[state].divergence(result.last_epoch, result.truncation_offset)
+        error = LogTruncatedError(
+            f"Topic {topic!r} partition {partition} has lost the records that were read from offset {offset} on, as "
+            f"after a forced election, and others may have taken their offsets. Seek to {offset} to read those, or "
+            "move the group there with `skidway group seek`.",
+            code=Code.LOG_TRUNCATED.name,
+        )
+        error.topic, error.partition, error.offset = topic, partition, offset
+        return error
+
     def _handle_refusal(self, asked: _Asked, result: pb.FetchedBatches, fault: Fault) -> list[Chunk] | SkidwayError:
         state, generation, offset = asked
         topic, partition = state.name
         where, start = f"topic {topic!r} partition {partition}", result.log_start_offset
+        if fault.code is Code.LOG_TRUNCATED:
+            return self._truncated(state, result)
         if fault.code is not Code.OFFSET_OUT_OF_RANGE:
             return from_fault(fault, f"Cannot read {where} at offset {offset}: {fault}")
         if offset >= start:
@@ -256,15 +289,21 @@ def report_stall(settings: Settings, subscription: Subscription, cluster: Cluste
         io_thread.warn(f"cannot {what}; still trying", cause=causes)
 
 
-def split(batches: bytes, offset: int) -> list[Chunk]:
-    """Cuts a reply into chunks. A compressed batch ends its chunk, since nothing says how far it expands."""
+def split(batches: bytes, offset: int, epochs: list[tuple[int, int]] | None = None) -> list[Chunk]:
+    """Cuts a reply into chunks. A compressed batch ends its chunk, since nothing says how far it expands.
+
+    Each leader epoch that begins in them is added to `epochs`, with its first offset.
+    """
     chunks: list[Chunk] = []
     start = next_offset = 0
     for position, header in iter_batches(batches):
         end, next_offset = position + header.size, header.next_offset
         if next_offset <= offset:
             start = end
-        elif end - start >= _CHUNK_BYTES or header.attributes & CODEC_MASK:
+            continue
+        if epochs is not None and (not epochs or header.leader_epoch != epochs[-1][0]):
+            epochs.append((header.leader_epoch, header.base_offset))
+        if end - start >= _CHUNK_BYTES or header.attributes & CODEC_MASK:
             chunks.append(Chunk(batches[start:end], next_offset))
             start = end
     if start < len(batches):

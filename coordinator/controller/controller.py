@@ -10,7 +10,7 @@ import random
 from collections.abc import Mapping
 from dataclasses import replace
 
-from skidway.coordinator.controller import access, brokers, elections, plans, topics, upgrades
+from skidway.coordinator.controller import access, brokers, forced_elections, plans, topics, upgrades
 from skidway.coordinator.controller.reports import Reports
 from skidway.coordinator.controller.sessions import Sessions
 from skidway.coordinator.metadata.changes import change_between, decode_snapshot
@@ -151,21 +151,10 @@ class Controller:
             case "change_user":
                 return access.change_user(image, request.change_user), 0
             case "force_election":
-                return _force_election(image, request.force_election, reports)
+                return forced_elections.force_one(image, request.force_election, reports)
+            case "force_elections":
+                return forced_elections.force_all(image, request.force_elections, reports), 0
         raise Fault(Code.INVALID_ARGUMENT, "the controller does not know this request: upgrade every broker first")
 
     def _random_id(self) -> str:
         return f"{self._rng.getrandbits(128):032x}"
-
-
-def _force_election(image: Image, request: pb.ForceElection, reports: Reports) -> tuple[Image, int]:
-    topic = image.topic(request.topic)
-    partition = topic.partition(request.partition)
-    name = f"partition {partition.index} of {topic.name!r}"
-    if partition.leader is not None:
-        raise Fault(Code.INVALID_ARGUMENT, f"{name} is led by node {partition.leader}: there is nothing to force")
-    ends = reports.log_ends(topic, partition)
-    if not ends:
-        raise Fault(Code.INVALID_ARGUMENT, f"{name} has no live replica: start one of nodes {list(partition.replicas)}")
-    forced = elections.force(partition, ends)
-    return image.map_partitions(lambda _, p: forced if p is partition else p), forced.isr[0]

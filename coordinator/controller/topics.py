@@ -16,12 +16,16 @@ MAX_PARTITIONS = 20_000
 """In the whole cluster. It keeps the largest change, which touches them all, within one Raft entry."""
 
 
+def default_replicas(image: Image) -> int:
+    return min(3, usable_brokers(image))
+
+
 def create_topic(image: Image, request: pb.CreateTopic, topic_id: str) -> Image:
     if request.name in image.topics:
         raise Fault(
             Code.TOPIC_EXISTS, f"topic {request.name!r} already exists: choose another name, or delete it first"
         )
-    replicas = request.replicas if request.HasField("replicas") else min(3, usable_brokers(image))
+    replicas = request.replicas if request.HasField("replicas") else default_replicas(image)
     _check_replicas(image, request.name, replicas)
     if request.partitions < 1:
         raise Fault(

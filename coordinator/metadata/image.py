@@ -59,6 +59,11 @@ class Partition:
         return self.target or self.replicas
 
     @property
+    def awaited(self) -> tuple[int, ...]:
+        """While there is no leader, the replicas whose return would give it one without loss."""
+        return self.isr or self.eligible or self.crashed or self.replicas
+
+    @property
     def is_under_replicated(self) -> bool:
         return any(node not in self.isr for node in self.origin or self.replicas)
 

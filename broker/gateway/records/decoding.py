@@ -20,6 +20,8 @@ class DecodedRecords(NamedTuple):
     records: list[pb.Record]
     next_offset: int
     size_bytes: int
+    last_epoch: int | None
+    """The leader epoch of the offset before `next_offset`, unless that is still the offset asked for."""
 
 
 async def decode_batches(
@@ -34,7 +36,7 @@ async def decode_batches(
 
 def _convert(batches: bytes, offset: int, max_bytes: int, max_records: int) -> DecodedRecords:
     records: list[pb.Record] = []
-    total, room = 0, min(max_bytes, MAX_REPLY_BYTES)
+    total, room, last_epoch = 0, min(max_bytes, MAX_REPLY_BYTES), None
     for position, header in iter_batches(batches):
         for record in decode_records(batches[position : position + header.size], from_offset=offset):
             message = pb.Record(
@@ -44,8 +46,10 @@ def _convert(batches: bytes, offset: int, max_bytes: int, max_records: int) -> D
                 message.headers.add(name=name, value=value)
             size = message.ByteSize() + RECORD_FRAME_BYTES
             if records and (total + size > room or len(records) == max_records):
-                return DecodedRecords(records, record.offset, total)
+                epoch = header.leader_epoch if record.offset > header.base_offset else last_epoch
+                return DecodedRecords(records, record.offset, total, epoch)
             records.append(message)
             total += size
-        offset = max(offset, header.next_offset)
-    return DecodedRecords(records, offset, total)
+        if header.next_offset > offset:
+            offset, last_epoch = header.next_offset, header.leader_epoch
+    return DecodedRecords(records, offset, total, last_epoch)

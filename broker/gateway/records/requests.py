@@ -89,7 +89,9 @@ class RecordRequests:
         retry_until = min(deadline, max(wait_until, node.env.now() + _LEADER_SECONDS))
         topic = await node.admin.find_topic(request.topic, deadline)
         max_bytes = min(request.max_bytes or _DEFAULT_FETCH_BYTES, MAX_REPLY_BYTES)
-        position = Position(topic.name, request.partition, request.offset, max_bytes, request.topic_id or topic.id)
+        topic_id = request.topic_id or topic.id
+        last_epoch = request.last_epoch if request.HasField("last_epoch") else None
+        position = Position(topic.name, request.partition, request.offset, max_bytes, topic_id, last_epoch)
         while True:
             (fetched,) = await self._router.fetch([position], 1, max_bytes, Patience(wait_until))
             if fetched.fault is None:
@@ -106,6 +108,7 @@ class RecordRequests:
             high_watermark=fetched.high_watermark,
             log_start_offset=fetched.log_start_offset,
             topic_id=topic.id,
+            last_epoch=next((e for e in (decoded.last_epoch, fetched.last_epoch, last_epoch) if e is not None), None),
         )
 
 

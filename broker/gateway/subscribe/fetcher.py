@@ -42,6 +42,12 @@ class HeldPartition:
     given_up: bool = False
     """The client has acknowledged the revocation."""
     retry_at: float = -math.inf
+    last_epoch: int | None = None
+    """The leader epoch of the record before `next_offset`, once it is known."""
+
+    def position(self, max_bytes: int) -> Position:
+        at = self.assigned
+        return Position(at.topic, at.partition, self.next_offset, max_bytes, at.topic_id, self.last_epoch)
 
     def at(self, offset: int) -> pb.CommittedOffset:
         assigned = self.assigned
@@ -87,16 +93,15 @@ class SubscriptionFetcher:
             # The first partition of a fetch may take all its bytes, so each gets its turn there.
             self._partitions.append(self._partitions.pop(0))
             limit = max(self._max_bytes, _DEFAULT_DELIVERY_BYTES)
-            positions = [
-                Position(r.assigned.topic, r.assigned.partition, r.next_offset, limit, r.assigned.topic_id)
-                for r in ready
-            ]
+            positions = [held.position(limit) for held in ready]
             results = await self._router.fetch(positions, 1, limit, self._patience)
             for held, fetched in zip(ready, results, strict=True):
                 if fetched.fault is not None:
                     await self._recover(held, fetched, fetched.fault)
                 elif fetched.batches:
                     await self._deliver(held, fetched)
+                elif held.last_epoch is None:
+                    held.last_epoch = fetched.last_epoch
 
     async def _deliver(self, held: HeldPartition, fetched: Fetched) -> None:
         fetched_end = max(header.next_offset for _, header in iter_batches(fetched.batches))
@@ -115,7 +120,7 @@ class SubscriptionFetcher:
                     commit=self._commit_request([held.at(end)]),
                 )
                 self._put(pb.SubscribeResponse(delivery=delivery), held, end)
-            held.next_offset = decoded.next_offset
+            held.next_offset, held.last_epoch = decoded.next_offset, decoded.last_epoch
 
     def _split(self, records: list[Record], size_bytes: int) -> Iterator[list[Record]]:
         most = self._asked.max_records or len(records)
@@ -137,6 +142,8 @@ class SubscriptionFetcher:
             return
         assigned, offset, start = held.assigned, held.next_offset, fetched.log_start_offset
         deleted = fault.code is Code.OFFSET_OUT_OF_RANGE and offset < start
+        if deleted:
+            held.last_epoch = None
         if deleted and not held.has_position:
             held.next_offset = start
         elif deleted and self._asked.skip_deleted:

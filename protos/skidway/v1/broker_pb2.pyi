@@ -309,6 +309,7 @@ class FetchRequest(_message.Message):
     MAX_BYTES_FIELD_NUMBER: _builtins.int
     MAX_RECORDS_FIELD_NUMBER: _builtins.int
     TOPIC_ID_FIELD_NUMBER: _builtins.int
+    LAST_EPOCH_FIELD_NUMBER: _builtins.int
     topic: _builtins.str
     partition: _builtins.int
     offset: _builtins.int
@@ -321,6 +322,10 @@ class FetchRequest(_message.Message):
     """The most records to return. Unset: no limit."""
     topic_id: _builtins.str
     """If set, fail with UNKNOWN_TOPIC unless the topic has this id, which tells a topic from a later one of the same name."""
+    last_epoch: _builtins.int
+    """The last_epoch of the reply whose next_offset this is. If set, fail with LOG_TRUNCATED if the log has since been
+    cut below that offset.
+    """
     def __init__(
         self,
         *,
@@ -331,12 +336,15 @@ class FetchRequest(_message.Message):
         max_bytes: _builtins.int = ...,
         max_records: _builtins.int = ...,
         topic_id: _builtins.str = ...,
+        last_epoch: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch", "last_epoch", b"last_epoch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_bytes", b"max_bytes", "max_records", b"max_records", "max_wait_ms", b"max_wait_ms", "offset", b"offset", "partition", b"partition", "topic", b"topic", "topic_id", b"topic_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch", "last_epoch", b"last_epoch", "max_bytes", b"max_bytes", "max_records", b"max_records", "max_wait_ms", b"max_wait_ms", "offset", b"offset", "partition", b"partition", "topic", b"topic", "topic_id", b"topic_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__last_epoch: _TypeAlias = _typing.Literal["last_epoch"]  # noqa: Y015
+    _WhichOneofArgType__last_epoch: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__last_epoch) -> _WhichOneofReturnType__last_epoch | None: ...
 
 Global___FetchRequest: _TypeAlias = FetchRequest  # noqa: Y015
 
@@ -349,6 +357,7 @@ class FetchResponse(_message.Message):
     HIGH_WATERMARK_FIELD_NUMBER: _builtins.int
     LOG_START_OFFSET_FIELD_NUMBER: _builtins.int
     TOPIC_ID_FIELD_NUMBER: _builtins.int
+    LAST_EPOCH_FIELD_NUMBER: _builtins.int
     next_offset: _builtins.int
     """The offset to ask for next."""
     high_watermark: _builtins.int
@@ -356,6 +365,8 @@ class FetchResponse(_message.Message):
     log_start_offset: _builtins.int
     """The offset of the oldest record kept."""
     topic_id: _builtins.str
+    last_epoch: _builtins.int
+    """The leader epoch in which the record before next_offset was written. Unset if that is not known."""
     @_builtins.property
     def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___Record]: ...
     def __init__(
@@ -366,12 +377,15 @@ class FetchResponse(_message.Message):
         high_watermark: _builtins.int = ...,
         log_start_offset: _builtins.int = ...,
         topic_id: _builtins.str = ...,
+        last_epoch: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch", "last_epoch", b"last_epoch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["high_watermark", b"high_watermark", "log_start_offset", b"log_start_offset", "next_offset", b"next_offset", "records", b"records", "topic_id", b"topic_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch", "high_watermark", b"high_watermark", "last_epoch", b"last_epoch", "log_start_offset", b"log_start_offset", "next_offset", b"next_offset", "records", b"records", "topic_id", b"topic_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__last_epoch: _TypeAlias = _typing.Literal["last_epoch"]  # noqa: Y015
+    _WhichOneofArgType__last_epoch: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__last_epoch) -> _WhichOneofReturnType__last_epoch | None: ...
 
 Global___FetchResponse: _TypeAlias = FetchResponse  # noqa: Y015
 
@@ -498,11 +512,16 @@ class FetchPosition(_message.Message):
     PARTITION_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     TOPIC_ID_FIELD_NUMBER: _builtins.int
+    LAST_EPOCH_FIELD_NUMBER: _builtins.int
     topic: _builtins.str
     partition: _builtins.int
     offset: _builtins.int
     topic_id: _builtins.str
     """If set, the partition fails with UNKNOWN_TOPIC unless the topic has this id."""
+    last_epoch: _builtins.int
+    """The leader epoch of the record before offset: that in the header of the last batch read or, before the first, the
+    last_epoch of an earlier reply. If set, the partition fails with LOG_TRUNCATED if the log has been cut below offset.
+    """
     def __init__(
         self,
         *,
@@ -510,12 +529,15 @@ class FetchPosition(_message.Message):
         partition: _builtins.int = ...,
         offset: _builtins.int = ...,
         topic_id: _builtins.str = ...,
+        last_epoch: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch", "last_epoch", b"last_epoch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "partition", b"partition", "topic", b"topic", "topic_id", b"topic_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch", "last_epoch", b"last_epoch", "offset", b"offset", "partition", b"partition", "topic", b"topic", "topic_id", b"topic_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__last_epoch: _TypeAlias = _typing.Literal["last_epoch"]  # noqa: Y015
+    _WhichOneofArgType__last_epoch: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__last_epoch) -> _WhichOneofReturnType__last_epoch | None: ...
 
 Global___FetchPosition: _TypeAlias = FetchPosition  # noqa: Y015
 
@@ -600,12 +622,20 @@ class FetchedBatches(_message.Message):
     HIGH_WATERMARK_FIELD_NUMBER: _builtins.int
     LOG_START_OFFSET_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    LAST_EPOCH_FIELD_NUMBER: _builtins.int
+    TRUNCATION_OFFSET_FIELD_NUMBER: _builtins.int
     batches: _builtins.bytes
     """Whole batches, end to end. The first may begin before the offset asked for, and compaction may have emptied some."""
     high_watermark: _builtins.int
     """The offset after the last record that can be read. Also set with OFFSET_OUT_OF_RANGE."""
     log_start_offset: _builtins.int
     """The offset of the oldest record kept. Also set with OFFSET_OUT_OF_RANGE."""
+    last_epoch: _builtins.int
+    """For a position without a last_epoch: the one to send with it from now on, if it is known.
+    With LOG_TRUNCATED: the log's last epoch up to the one sent. Whatever was read in later ones is lost.
+    """
+    truncation_offset: _builtins.int
+    """With LOG_TRUNCATED: whatever was read from this offset on is lost too."""
     @_builtins.property
     def error(self) -> _errors_pb2.Error: ...
     def __init__(
@@ -615,12 +645,16 @@ class FetchedBatches(_message.Message):
         high_watermark: _builtins.int = ...,
         log_start_offset: _builtins.int = ...,
         error: _errors_pb2.Error | None = ...,
+        last_epoch: _builtins.int | None = ...,
+        truncation_offset: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch", "error", b"error", "last_epoch", b"last_epoch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "error", b"error", "high_watermark", b"high_watermark", "log_start_offset", b"log_start_offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch", "batches", b"batches", "error", b"error", "high_watermark", b"high_watermark", "last_epoch", b"last_epoch", "log_start_offset", b"log_start_offset", "truncation_offset", b"truncation_offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__last_epoch: _TypeAlias = _typing.Literal["last_epoch"]  # noqa: Y015
+    _WhichOneofArgType__last_epoch: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__last_epoch) -> _WhichOneofReturnType__last_epoch | None: ...
 
 Global___FetchedBatches: _TypeAlias = FetchedBatches  # noqa: Y015
 
@@ -701,6 +735,7 @@ class Broker(_message.Message):
     DRAINING_FIELD_NUMBER: _builtins.int
     REPLICAS_FIELD_NUMBER: _builtins.int
     LEADERS_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     node_id: _builtins.int
     address: _builtins.str
     """Its advertised gRPC address, HOST:PORT."""
@@ -714,6 +749,10 @@ class Broker(_message.Message):
     replicas: _builtins.int
     """How many replicas it holds, and how many of them it leads. Set by DescribeCluster only."""
     leaders: _builtins.int
+    version: _builtins.str
+    """The version of Skidway that it ran when last heard, such as "0.2.0". Set by DescribeCluster only, and empty if the
+    broker that answers has not heard from it.
+    """
     def __init__(
         self,
         *,
@@ -725,10 +764,11 @@ class Broker(_message.Message):
         draining: _builtins.bool = ...,
         replicas: _builtins.int = ...,
         leaders: _builtins.int = ...,
+        version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "draining", b"draining", "leaders", b"leaders", "node_id", b"node_id", "rack", b"rack", "replicas", b"replicas", "state", b"state", "voter", b"voter"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "draining", b"draining", "leaders", b"leaders", "node_id", b"node_id", "rack", b"rack", "replicas", b"replicas", "state", b"state", "version", b"version", "voter", b"voter"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

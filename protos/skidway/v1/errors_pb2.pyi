@@ -65,6 +65,10 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     """The disk is full or failing. Nothing was written. Retry."""
     ERROR_CODE_LOG_DAMAGED: _ErrorCode.ValueType  # 26
     """The stored records at this offset are damaged and no replica can repair them. The message says where good ones resume."""
+    ERROR_CODE_LOG_TRUNCATED: _ErrorCode.ValueType  # 27
+    """Records that the reader has read are no longer in the log, as after a forced election, and others may have taken
+    their offsets. The message says where to read from.
+    """
     ERROR_CODE_RECORD_TOO_LARGE: _ErrorCode.ValueType  # 30
     """The batch is larger than the topic's max.message.bytes. Nothing was written."""
     ERROR_CODE_CORRUPT_BATCH: _ErrorCode.ValueType  # 31
@@ -149,6 +153,10 @@ ERROR_CODE_STORAGE_FAILED: ErrorCode.ValueType  # 25
 """The disk is full or failing. Nothing was written. Retry."""
 ERROR_CODE_LOG_DAMAGED: ErrorCode.ValueType  # 26
 """The stored records at this offset are damaged and no replica can repair them. The message says where good ones resume."""
+ERROR_CODE_LOG_TRUNCATED: ErrorCode.ValueType  # 27
+"""Records that the reader has read are no longer in the log, as after a forced election, and others may have taken
+their offsets. The message says where to read from.
+"""
 ERROR_CODE_RECORD_TOO_LARGE: ErrorCode.ValueType  # 30
 """The batch is larger than the topic's max.message.bytes. Nothing was written."""
 ERROR_CODE_CORRUPT_BATCH: ErrorCode.ValueType  # 31

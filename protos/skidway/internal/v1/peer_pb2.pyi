@@ -404,6 +404,7 @@ class Request(_message.Message):
     ALLOCATE_PRODUCER_IDS_FIELD_NUMBER: _builtins.int
     FORCE_ELECTION_FIELD_NUMBER: _builtins.int
     MOVE_FIELD_NUMBER: _builtins.int
+    FORCE_ELECTIONS_FIELD_NUMBER: _builtins.int
     CHANGE_USER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     @_builtins.property
@@ -419,6 +420,10 @@ class Request(_message.Message):
     @_builtins.property
     def move(self) -> Global___Move: ...
     @_builtins.property
+    def force_elections(self) -> Global___ForceElections:
+        """A controller of the first release refuses it, as it does any kind that it does not know."""
+
+    @_builtins.property
     def change_user(self) -> _users_pb2.ChangeUser: ...
     def __init__(
         self,
@@ -430,13 +435,14 @@ class Request(_message.Message):
         allocate_producer_ids: Global___AllocateProducerIds | None = ...,
         force_election: Global___ForceElection | None = ...,
         move: Global___Move | None = ...,
+        force_elections: Global___ForceElections | None = ...,
         change_user: _users_pb2.ChangeUser | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "change_user", b"change_user", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "force_election", b"force_election", "kind", b"kind", "move", b"move"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "change_user", b"change_user", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "force_election", b"force_election", "force_elections", b"force_elections", "kind", b"kind", "move", b"move"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "change_user", b"change_user", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "force_election", b"force_election", "id", b"id", "kind", b"kind", "move", b"move"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "change_user", b"change_user", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "force_election", b"force_election", "force_elections", b"force_elections", "id", b"id", "kind", b"kind", "move", b"move"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["create_topic", "alter_topic", "delete_topic", "allocate_producer_ids", "force_election", "move", "change_user"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["create_topic", "alter_topic", "delete_topic", "allocate_producer_ids", "force_election", "move", "force_elections", "change_user"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -659,6 +665,28 @@ class ForceElection(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ForceElection: _TypeAlias = ForceElection  # noqa: Y015
+
+@_typing.final
+class ForceElections(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOPIC_FIELD_NUMBER: _builtins.int
+    topic: _builtins.str
+    """Unset: every topic."""
+    def __init__(
+        self,
+        *,
+        topic: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_topic", b"_topic", "topic", b"topic"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_topic", b"_topic", "topic", b"topic"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__topic: _TypeAlias = _typing.Literal["topic"]  # noqa: Y015
+    _WhichOneofArgType__topic: _TypeAlias = _typing.Literal["_topic", b"_topic"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__topic) -> _WhichOneofReturnType__topic | None: ...
+
+Global___ForceElections: _TypeAlias = ForceElections  # noqa: Y015
 
 @_typing.final
 class Rejection(_message.Message):
