@@ -31,7 +31,7 @@ def awaited(image: Image, sessions: Sessions, level: int, now: float) -> dict[in
         broker, session = image.brokers.get(node), sessions.get(node)
         if session is None or session.ended or sessions.is_silent(node, now):
             if broker is not None:
-                reasons[node] = "is down: start it, or drain it"
+                reasons[node] = "is down: start it or, if it is not a voter, drain it"
         elif known_level(session) < level:
             reasons[node] = "runs an earlier release: upgrade it"
         elif broker is None or broker.incarnation != session.incarnation or broker.state is not BrokerState.LIVE:

@@ -126,6 +126,8 @@ class Checker:
             self._cluster.scheduler.fail(error)
 
     def _saw_image(self, node: Node) -> None:
+        if node.image.feature_level > node.membership.peers.known_level:
+            raise Violation("early feature", f"node {node.node_id} got metadata of a level that it does not know")
         self._follow(node.image)
         for key, leader in node.replicas.leaders.items():
             known = self._leaders.get((key, leader.epoch))
@@ -142,6 +144,12 @@ class Checker:
         if image.version <= self.image.version:
             return
         before, self.image = self.image, image
+        if image.feature_level < before.feature_level:
+            raise Violation("metadata differs", f"the feature level fell in version {image.version}")
+        if image.feature_level > before.feature_level:
+            for machine in self._cluster.machines.values():
+                if machine.known_level < image.feature_level:
+                    raise Violation("early feature", f"the feature level rose before {machine} was upgraded")
         for topic, partition in image.partitions():
             ledger = self.ledgers.get((topic.id, partition.index))
             if ledger is None:

@@ -13,6 +13,7 @@ from skidway.broker.config import NodeConfig
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.node import Node
 from skidway.broker.storage.log import Log
+from skidway.coordinator.metadata.levels import LATEST_LEVEL
 from skidway.coordinator.raft.member import RaftMember
 from tests.simulation.disk import SimulatedDisk
 from tests.simulation.loop import Callback, Crashed, ProcessLoop, Violation
@@ -35,6 +36,8 @@ class Machine:
         self.node_id = node_id
         self.claimed_id = node_id
         """What its process is given as --node-id."""
+        self.known_level = LATEST_LEVEL
+        """The highest feature level of the release that its next process runs."""
         self.disk = SimulatedDisk(cluster.fork_rng(), _ROOMY)
         self.raft_store = MemoryStore()
         self.process: Process | None = None
@@ -184,6 +187,7 @@ class Process:
         self.port = Port(cluster.network, self)
         self.disk = _OpenDisk(self)
         self.rng = cluster.fork_rng()
+        self._known_level = machine.known_level
         self.loop.create_task(self._live())
 
     def close_port(self) -> None:
@@ -209,6 +213,7 @@ class Process:
             start_raft=lambda state, listener, *, may_found: _RaftThread(self, state, listener, may_found),
         )
         node = self.node = Node(NodeConfig(machine.claimed_id, address_of(machine.node_id), voters), env)
+        node.membership.peers.known_level = self._known_level
         cluster.checker.watch(machine, node)
         self.listening = True
         try:

@@ -10,10 +10,13 @@ from collections import Counter
 from skidway.coordinator.raft.timing import Timing
 from tests.simulation.cluster import Cluster
 from tests.simulation.faults import Faults
+from tests.simulation.upgrades import RollingUpgrade
 from tests.simulation.workload import Workload
 
 _SHAPES = ((3, 3), (3, 3), (3, 3), (3, 3), (3, 3), (3, 3), (5, 3), (5, 5))
 """Nodes and voters."""
+UPGRADE_EVERY = 5
+"""One seed in this many begins with brokers of an earlier release."""
 
 
 class Run:
@@ -25,6 +28,8 @@ class Run:
         self._seconds = rng.choice((4, 6, 8, 16))
         self._workload = Workload(self.cluster)
         self._faults = Faults(self.cluster, self._workload)
+        mixed = seed % UPGRADE_EVERY == UPGRADE_EVERY - 1
+        self._upgrade = RollingUpgrade(self.cluster, random.Random(f"upgrade {seed}")) if mixed else None
 
     def play(self) -> None:
         """Raises `Violation`."""
@@ -39,10 +44,17 @@ class Run:
     async def _main(self) -> None:
         await self.cluster.start()
         await self._workload.start()
+        upgrading = self._upgrade and self.cluster.spawn(self._upgrade.run(self._seconds))
         await self._faults.run(self._seconds)
+        if upgrading:
+            await upgrading
         self._workload.wind_down()
-        await self.cluster.recover(lambda: self._faults.unfinished() or self._workload.unfinished())
+        await self.cluster.recover(self._unfinished)
         await self._workload.check_commits()
+
+    def _unfinished(self) -> str | None:
+        parts = filter(None, (self._faults, self._workload, self._upgrade))
+        return next(filter(None, (part.unfinished() for part in parts)), None)
 
     def totals(self) -> Counter[str]:
         checker = self.cluster.checker
@@ -55,6 +67,8 @@ class Run:
                 "commits confirmed": checker.commits.confirmed,
                 "partitions": len(ledgers),
                 "partitions struck beyond the guarantee": sum(ledger.exposure.was_breached for ledger in ledgers),
+                "seeds with two versions": int(self._upgrade is not None),
+                "upgrades completed": int(self._upgrade is not None and checker.image.feature_level > 1),
                 "faults": self._faults.dealt.total(),
                 **{f"faults: {kind.replace('_', ' ')}": count for kind, count in self._faults.dealt.items()},
             }
