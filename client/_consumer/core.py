@@ -22,7 +22,7 @@ from skidway.client._connection.facade import RunOnIoThread, by_awaiting
 from skidway.client._consumer.membership import Membership
 from skidway.client._consumer.session import Session
 from skidway.client._consumer.settings import Settings
-from skidway.client._consumer.subscription import Chunk, PartitionState, Subscription
+from skidway.client._consumer.subscription import Chunk, FetchBuffer, PartitionState, Subscription
 from skidway.client._errors import (
     ClosedError,
     FencedError,
@@ -161,12 +161,12 @@ class ConsumerCore:
 
     def at_end(self) -> bool:
         subscription = self._subscription
-        with subscription.lock:
-            return (
-                self._settings.to_end
-                and subscription.settled
-                and all(s.live and s.at_end for s in subscription.held.values())
-            )
+        return (
+            self._settings.to_end
+            and subscription.settled
+            and all(state.live and state.at_end for state in subscription.all())
+            and subscription.settled  # The I/O thread may have lost the partitions meanwhile.
+        )
 
     async def _wait_for_records(self, timeout: float) -> PartitionState | None:
         self._require_usable()
@@ -206,36 +206,38 @@ class ConsumerCore:
         while (state := subscription.next_ready()) is not None:
             if state.decoded:
                 return state
-            if state.chunks:
-                self._decode(state)
-            elif state.error is not None:
+            buffer = state.buffer
+            error = buffer.error  # Read first: it is set after the chunks that come before it.
+            if buffer.chunks:
+                self._decode(state, buffer)
+            elif error is not None:
                 if not may_raise:
                     return None
                 subscription.end_turn(state)
-                raise fresh(state.error)
+                raise fresh(error)
         return None
 
-    def _decode(self, state: PartitionState) -> None:
-        position, generation = state.position or 0, state.generation
+    def _decode(self, state: PartitionState, buffer: FetchBuffer) -> None:
+        position = state.position or 0
         try:
-            if (chunk := self._subscription.take_chunk(state)) is not None:
-                self._decode_some(state, chunk, position, generation)
-        except BaseException as error:  # Ctrl-C too: the chunk may have been taken, so it must be fetched again.
-            with self._subscription.lock:
-                self._subscription.move(state, position)
-                if isinstance(error, Fault):
-                    where = f"topic {state.name.topic!r} partition {state.name.partition} at offset {position}"
-                    state.error = from_fault(error, f"Cannot read {where}: {error}. Seek to try again or to move on.")
-                    return
+            self._decode_some(state, buffer, position)
+        except Fault as fault:
+            where = f"topic {state.name.topic!r} partition {state.name.partition} at offset {position}"
+            unreadable = FetchBuffer(position)
+            unreadable.error = from_fault(fault, f"Cannot read {where}: {fault}. Seek to try again or to move on.")
+            state.buffer = unreadable
+        except BaseException:  # Ctrl-C: the chunk may have been taken, so it must be fetched again.
+            self._subscription.move(state, position)
             self._subscription.wake_io()
             raise
 
-    def _decode_some(self, state: PartitionState, chunk: Chunk, position: int, generation: int) -> None:
+    def _decode_some(self, state: PartitionState, buffer: FetchBuffer, position: int) -> None:
+        chunk = self._subscription.take_chunk(buffer)
         decoder, next_offset = chunk.begun or Decoder(chunk.batches, *state.name, position), chunk.next_offset
         consumed = decoder.consumed
         records = decoder.take(_DECODED_RECORDS)
         if len(records) == _DECODED_RECORDS and records[-1].offset + 1 < min(next_offset, state.end):
-            self._subscription.put_back(state, generation, Chunk(b"", next_offset, decoder))
+            buffer.chunks.appendleft(Chunk(b"", next_offset, decoder))
             next_offset = records[-1].offset + 1
         if next_offset > state.end:
             records = [record for record in records if record.offset < state.end]
@@ -255,12 +257,7 @@ class ConsumerCore:
         try:
             if leaving := [state for state in subscription.all() if state.revoking and not state.released]:
                 await self._let_go(leaving)
-            with subscription.lock:
-                arriving = [state for state in subscription.held.values() if state.live and not state.announced]
-                for state in arriving:
-                    state.announced = True
-                    subscription.ready[state] = None
-            await self._call(self._on_assign, arriving)
+            await self._call(self._on_assign, subscription.announce())
             if subscription.errors:
                 raise subscription.errors.popleft()
         except BaseException:
@@ -297,7 +294,7 @@ class ConsumerCore:
 
     def assignment(self) -> list[TopicPartition]:
         """The partitions that this consumer holds, as of the last poll."""
-        return sorted(state.name for state in self._subscription.all() if state.announced and not state.released)
+        return sorted(state.name for state in self._subscription.announced())
 
     def pause(self, partitions: Partitions = None) -> None:
         """Stops returning records of these (topic, partition) pairs, or of all, now or when they are assigned."""
@@ -353,6 +350,8 @@ class ConsumerCore:
         name, place = self._name((topic, partition)), check.place("The place to seek to", to)
         state = await self._state(name)
         offset = place if isinstance(place, int) else (await self._run(self._session.locate([(name, place)])))[0]
+        if state.position is None:
+            await self._run(self._session.begin_at(state, offset))
         self._subscription.move(state, offset)
         self._unfinished.add(state)
         self._subscription.wake_io()
@@ -378,7 +377,7 @@ class ConsumerCore:
         member = self._member()
         if offsets is None:
             self._finish_all()
-            held = [state for state in self._subscription.all() if state.announced and not state.released]
+            held = self._subscription.announced()
             chosen = {s: s.position for s in held if s.position is not None and s.position != s.committed}
         elif not isinstance(offsets, Mapping):
             raise InvalidArgumentError(f'offsets must be a mapping such as {{("orders", 0): 42}}, not {offsets!r:.60}.')
@@ -413,7 +412,7 @@ class ConsumerCore:
     async def leave(self, raised: BaseException | None) -> None:
         if self._refusal is not None:
             return
-        held = [state for state in self._subscription.all() if state.announced and not state.released]
+        held = self._subscription.announced()
         try:
             if raised is None:
                 self._finish_all()
@@ -436,7 +435,3 @@ class ConsumerCore:
                 if raised is None:
                     raise
                 raised.add_note(f"skidway: {error}")
-            finally:
-                for state in self._subscription.all():
-                    state.decoded.clear()
-                    self._subscription.remove(state)

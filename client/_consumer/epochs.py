@@ -12,19 +12,19 @@ from collections.abc import Iterable
 class FetchedEpochs:
     def __init__(self) -> None:
         self._starts: list[tuple[int, int]] = []  # Each epoch, and the first offset that was fetched in it.
-        self._end = (-1, -1)  # The partition's generation, and the offset after the run.
+        self._end = -1  # The offset after the run.
 
-    def last(self, generation: int, offset: int) -> int | None:
+    def last(self, offset: int) -> int | None:
         """The epoch of the record before `offset`, if that is where the run ends."""
-        return self._starts[-1][0] if self._starts and self._end == (generation, offset) else None
+        return self._starts[-1][0] if self._starts and self._end == offset else None
 
-    def extend(self, generation: int, offset: int, starts: Iterable[tuple[int, int]], next_offset: int) -> None:
-        if self._end != (generation, offset):
+    def extend(self, offset: int, starts: Iterable[tuple[int, int]], next_offset: int) -> None:
+        if self._end != offset:
             self._starts.clear()
         for epoch, start in starts:
             if not self._starts or epoch > self._starts[-1][0]:
                 self._starts.append((epoch, max(start, offset)))
-        self._end = (generation, next_offset)
+        self._end = next_offset
 
     def divergence(self, epoch: int, end_offset: int) -> int:
         """Where the run parts from a log in which `epoch`, the last that it may share, ends at `end_offset`."""

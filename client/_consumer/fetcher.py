@@ -11,16 +11,14 @@ import itertools
 import time
 from collections import deque
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from skidway.client._connection import io_thread
 from skidway.client._connection.backoff import RETRY_PAUSE
 from skidway.client._connection.cluster import Cluster, Route
 from skidway.client._connection.link import Lost, Stream
 from skidway.client._connection.tasks import Scheduler
-from skidway.client._consumer.epochs import FetchedEpochs
 from skidway.client._consumer.settings import Settings
-from skidway.client._consumer.subscription import Chunk, PartitionState, Subscription
+from skidway.client._consumer.subscription import Chunk, FetchBuffer, PartitionState, Subscription
 from skidway.client._errors import (
     LogTruncatedError,
     OffsetOutOfRangeError,
@@ -45,7 +43,7 @@ _REPLY_BYTES = 4 * 1024 * 1024
 
 class _Asked(NamedTuple):
     state: PartitionState
-    generation: int
+    buffer: FetchBuffer
     offset: int
 
 
@@ -65,7 +63,6 @@ class Fetcher:
         self._subscription = subscription
         self._cluster = cluster
         self._streams: dict[_StreamId, _FetchStream] = {}
-        self._epochs: WeakKeyDictionary[PartitionState, FetchedEpochs] = WeakKeyDictionary()
         self._counter = itertools.count(1)
         self._scheduler = Scheduler(self._pump)
         self.poke = self._scheduler.poke
@@ -78,11 +75,11 @@ class Fetcher:
     def _pump(self) -> None:
         now = time.monotonic()
         wanted: dict[int, list[PartitionState]] = {}
-        pause = _TICK
+        pause, full = _TICK, self._subscription.is_full()
         if (refusal := self._cluster.refusal()) is not None:
             self._subscription.fail_once(from_fault(refusal, f"Cannot log in: {refusal}."))
         for state in self._subscription.all():
-            if not self._wants_records(state):
+            if full or not self._wants_records(state):
                 state.failing_since = None
                 continue
             self._report_if_stuck(state, now)
@@ -104,13 +101,13 @@ class Fetcher:
                     self._note_trouble(state, "no broker can be reached", now)
 
     def _wants_records(self, state: PartitionState) -> bool:
+        buffer = state.buffer
         return (
             state.position is not None
             and state.live
-            and not (state.paused or state.must_commit_origin or state.error)
-            and state.buffered < self._settings.partition_bytes
-            and self._subscription.buffered < self._settings.buffer_bytes
-            and (state.fetch_offset < state.end or (state.fetch_offset > state.end and not state.verified))
+            and not (state.paused or state.must_commit_origin or buffer.error)
+            and buffer.size < self._settings.partition_bytes
+            and (buffer.next_offset < state.end or (buffer.next_offset > state.end and not buffer.verified))
         )
 
     def _leader(self, state: PartitionState) -> int | None:
@@ -127,14 +124,11 @@ class Fetcher:
             wait = max(wait, _IDLE_WAIT)
         if fetch.requests:
             # A second request ends the wait of the first, after which all are asked for together.
-            asking = {(asked.state, asked.generation) for asked in fetch.requests[0][1]}
-            states, wait = [state for state in states if (state, state.generation) not in asking], 0.0
+            asking = {(asked.state, asked.buffer) for asked in fetch.requests[0][1]}
+            states, wait = [state for state in states if (state, state.buffer) not in asking], 0.0
             if not states or len(fetch.requests) > 1:
                 return
-        with self._subscription.lock:
-            asks = [
-                _Asked(state, state.generation, state.fetch_offset) for state in sorted(states, key=lambda s: s.served)
-            ]
+        asks = [_Asked(s, buffer := s.buffer, buffer.next_offset) for s in sorted(states, key=lambda s: s.served)]
         request = pb.FetchStreamRequest(
             request_id=next(self._counter),
             min_bytes=1 if settings.to_end else settings.min_bytes,
@@ -143,13 +137,13 @@ class Fetcher:
             partition_max_bytes=settings.partition_bytes,
             leader_only=route.direct,
         )
-        for state, generation, offset in asks:
+        for state, buffer, offset in asks:
             request.positions.add(
                 topic=state.name.topic,
                 partition=state.id[1],
                 offset=offset,
                 topic_id=state.id[0],
-                last_epoch=self._epochs[state].last(generation, offset) if state in self._epochs else None,
+                last_epoch=buffer.epochs.last(offset),
             )
         fetch.requests.append((now + wait, asks))
         fetch.stream.send(request)
@@ -208,17 +202,17 @@ class Fetcher:
         self.poke()
 
     def _take(self, asked: _Asked, result: pb.FetchedBatches) -> list[Chunk]:
-        state, generation, offset = asked
+        _, buffer, offset = asked
         starts = [(result.last_epoch, offset)] if result.HasField("last_epoch") else []
         chunks = split(result.batches, offset, starts)
-        if (chunks or starts) and (state.generation, state.fetch_offset) == (generation, offset):
+        if (chunks or starts) and buffer.next_offset == offset:
             next_offset = chunks[-1].next_offset if chunks else offset
-            self._epochs.setdefault(state, FetchedEpochs()).extend(generation, offset, starts, next_offset)
+            buffer.epochs.extend(offset, starts, next_offset)
         return chunks
 
-    def _truncated(self, state: PartitionState, result: pb.FetchedBatches) -> LogTruncatedError:
-        topic, partition = state.name
-        offset = self._epochs[state].divergence(result.last_epoch, result.truncation_offset)
+    def _truncated(self, asked: _Asked, result: pb.FetchedBatches) -> LogTruncatedError:
+        topic, partition = asked.state.name
+        offset = asked.buffer.epochs.divergence(result.last_epoch, result.truncation_offset)
         error = LogTruncatedError(
             f"Topic {topic!r} partition {partition} has lost the records that were read from offset {offset} on, as "
             f"after a forced election, and others may have taken their offsets. Seek to {offset} to read those, or "
@@ -229,11 +223,11 @@ class Fetcher:
         return error
 
     def _handle_refusal(self, asked: _Asked, result: pb.FetchedBatches, fault: Fault) -> list[Chunk] | SkidwayError:
-        state, generation, offset = asked
+        state, buffer, offset = asked
         topic, partition = state.name
         where, start = f"topic {topic!r} partition {partition}", result.log_start_offset
         if fault.code is Code.LOG_TRUNCATED:
-            return self._truncated(state, result)
+            return self._truncated(asked, result)
         if fault.code is not Code.OFFSET_OUT_OF_RANGE:
             return from_fault(fault, f"Cannot read {where} at offset {offset}: {fault}")
         if offset >= start:
@@ -242,7 +236,7 @@ class Fetcher:
                 "wrong or the log has lost records. Seek, or move the group with `skidway group seek`.",
                 code=fault.code.name,
             )
-        if state.floating:
+        if buffer.floating:
             state.origin = start
         elif not self._settings.skip_deleted:
             error = RecordsDeletedError(
@@ -252,7 +246,7 @@ class Fetcher:
             )
             error.topic, error.partition, error.offset, error.missing = topic, partition, offset, start - offset
             return error
-        elif generation == state.generation:
+        elif buffer is state.buffer:
             io_thread.warn(
                 "skipped deleted records", topic=topic, partition=partition, offset=offset, missing=start - offset
             )

@@ -87,6 +87,8 @@ class Session:
                 await self.member.close(timeout)
         finally:
             io_thread.residents().discard(self)
+            for state in self._subscription.all():
+                self._subscription.remove(state)
             self._subscription.tell(attention=True)
             await self._cluster.close()
 
@@ -127,17 +129,16 @@ class Session:
         subscription = self._subscription
         assigned = {(partition.topic_id, partition.partition): partition for partition in assignment}
         changed = False
-        with subscription.lock:
-            for state in subscription.all():
-                if state.id not in assigned and state.live:
-                    state.revoking = changed = True
-                    if not state.announced:  # No need to wait for an application that never saw it.
-                        state.released = True
-                        self.release([state])
-            for partition_id, partition in assigned.items():
-                if partition_id not in subscription.held:
-                    self._add(partition)
-                    changed = True
+        for state in subscription.all():
+            if state.id not in assigned and state.live:
+                state.revoking = changed = True
+                if state.first_to("revoke"):  # No need to wait for an application that never saw it.
+                    state.released = True
+                    self.release([state])
+        for partition_id, partition in assigned.items():
+            if partition_id not in subscription.held:
+                self._add(partition)
+                changed = True
         if changed:
             subscription.tell(attention=True)
             self._after_new_partitions()
@@ -152,7 +153,6 @@ class Session:
             # All that is in a partition which came after the consumer opened is later than "latest".
             state.start = self._first_ends.get(state.id, "earliest") if start == "latest" else start
             state.must_commit_origin = self.member is not None and (start == "latest" or isinstance(start, datetime))
-            state.floating = state.start == "earliest"
         if isinstance(state.start, int):
             self._subscription.begin(state, state.start)
         self._subscription.add(state)
@@ -173,6 +173,12 @@ class Session:
             self._subscription.tell()
 
     # Where they begin
+
+    async def begin_at(self, state: PartitionState, offset: int) -> None:
+        """For a seek that comes before the partition's start has been found."""
+        if state.position is None:
+            self._subscription.begin(state, offset)
+            self._after_new_partitions()
 
     async def _locate_starts(self) -> None:
         """A partition without a leader does not hold up the others."""

@@ -1,21 +1,25 @@
 """What a consumer's two threads share: the state of each partition that it holds.
 
-The I/O thread adds partitions and puts undecoded chunks in them. The application's thread decodes the chunks and alone
-moves `position` and `finished` once they are set. A partition's chunks run without a gap from its position to its
-`fetch_offset`, and `finished` never passes a record that the application may still be working on.
+The I/O thread adds and removes partitions, and puts undecoded chunks in their buffers. The application's thread decodes
+the chunks and alone moves `position` and `finished` once they are set. A partition's chunks run without a gap from its
+position to its buffer's `next_offset`, and `finished` never passes a record that the application may still be using.
+
+There is no lock, because a signal handler can stop the application's thread anywhere and then wait for the I/O thread.
+Instead a field has one writer, chunks cross in a deque, and a seek replaces a partition's whole buffer, so that a fetch
+that was under way fills one that nobody reads.
 """
 
 from __future__ import annotations
 
 import math
-import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from skidway.client._checks import Place
 from skidway.client._connection.tasks import Signal
+from skidway.client._consumer.epochs import FetchedEpochs
 from skidway.client._consumer.settings import Settings
 from skidway.client._errors import SkidwayError
 from skidway.client._types import TopicPartition
@@ -32,6 +36,24 @@ class Chunk(NamedTuple):
     begun: Decoder | None = None  # In place of the batches, once their first records have been taken.
 
 
+class FetchBuffer:
+    """What has been fetched for one partition since its position was last moved."""
+
+    def __init__(self, offset: int, *, floating: bool = False) -> None:
+        self.next_offset = offset
+        self.floating = floating  # It is to begin at the earliest record, wherever retention has moved that.
+        self.verified = False  # A leader has accepted the position.
+        self.chunks: deque[Chunk] = deque()
+        self.error: SkidwayError | None = None  # Due after the chunks, and until a seek.
+        self.epochs = FetchedEpochs()
+        self.bytes_added = 0
+        self.bytes_taken = 0
+
+    @property
+    def size(self) -> int:
+        return self.bytes_added - self.bytes_taken
+
+
 class PartitionState:
     def __init__(self, topic: str, topic_id: str, partition: int) -> None:
         self.name = TopicPartition(topic, partition)
@@ -45,27 +67,26 @@ class PartitionState:
         self.committed: int | None = None
         self.auto_committed = 0  # The value of `finished` that needs no commit.
         self.must_commit_origin = False
-        self.floating = False  # It is to begin at the earliest record, wherever retention has moved that.
 
-        self.fetch_offset = 0
-        self.generation = 0  # Rises when fetches under way become useless.
-        self.verified = False  # A leader has accepted the position.
+        self.buffer = FetchBuffer(0)
         self.served = 0
         self.retry_at = 0.0
         self.failing_since: float | None = None
         self.trouble = ""
-        self.chunks: deque[Chunk] = deque()
-        self.buffered = 0
         self.decoded: deque[Record] = deque()
         self.decoded_until = 0
         self.decoded_bytes = 0
-        self.error: SkidwayError | None = None  # Due after the chunks, and until a seek.
 
         self.paused = False
         self.announced = False  # The application knows that it has this partition.
         self.revoking = False
         self.lost = False  # It may be another member's already.
         self.released = False  # The application has let go.
+        self._first: dict[None, str] = {}
+
+    def first_to(self, step: Literal["announce", "revoke"]) -> bool:
+        """Settles a race between the two threads: whichever step is asked for first is the one that happens."""
+        return self._first.setdefault(None, step) == step
 
     @property
     def live(self) -> bool:
@@ -75,16 +96,13 @@ class PartitionState:
     def at_end(self) -> bool:
         if self.position is None or self.must_commit_origin:
             return False
-        return self.position == self.end or (self.position > self.end and self.verified)
+        return self.position == self.end or (self.position > self.end and self.buffer.verified)
 
 
 class Subscription:
     def __init__(self, settings: Settings) -> None:
-        self.lock = threading.RLock()  # A signal handler may close the consumer.
         self.held: dict[PartitionId, PartitionState] = {}
-        self.ready: dict[PartitionState, None] = {}  # Those with something for the application, in turn.
         self.errors: deque[SkidwayError] = deque(maxlen=16)
-        self.buffered = 0
         self.attention = False  # The application has more to do than take records.
         self.opened = False
         self.settled = False  # No more partitions are on their way.
@@ -95,12 +113,15 @@ class Subscription:
         self.wake_io: Callable[[], None] = lambda: None
         self._settings = settings
         self._news = Signal()
+        self._arrivals: deque[PartitionState] = deque()  # Those that the I/O thread has added something to.
+        self._ready: OrderedDict[PartitionState, None] = OrderedDict()  # Those that the application reads, in turn.
+        self._bytes_taken = 0
+        self._room_after = -1  # The value of `_bytes_taken` beyond which the buffers together are no longer full.
         self._paused_by_default = False
         self._pause_exceptions: set[TopicPartition] = set()
 
     def all(self) -> list[PartitionState]:
-        with self.lock:
-            return list(self.held.values())
+        return list(self.held.values())
 
     def find(self, name: TopicPartition) -> PartitionState | None:
         return next((state for state in reversed(self.all()) if state.name == name and not state.released), None)
@@ -109,7 +130,8 @@ class Subscription:
 
     def tell(self, *, attention: bool = False) -> None:
         """Wakes the application if it is waiting."""
-        self.attention |= attention
+        if attention:
+            self.attention = True
         self.news += 1
         self._news.notify()
 
@@ -128,117 +150,110 @@ class Subscription:
             self.fail(error)
 
     def add(self, state: PartitionState) -> None:
-        with self.lock:
-            state.paused = self._paused_by_default != (state.name in self._pause_exceptions)
-            self.held[state.id] = state
+        state.paused = self._is_paused(state)
+        self.held[state.id] = state
 
     def remove(self, state: PartitionState) -> None:
-        with self.lock:
-            self._drop_chunks(state)
-            if self.held.get(state.id) is state:
-                del self.held[state.id]
+        state.buffer = FetchBuffer(0)
+        if self.held.get(state.id) is state:
+            del self.held[state.id]
 
     def begin(self, state: PartitionState, offset: int) -> None:
-        with self.lock:
-            state.origin = offset
-            if state.position is None:
-                state.finished = state.auto_committed = state.fetch_offset = state.position = offset
+        state.origin = offset
+        if state.position is None:
+            state.buffer = FetchBuffer(offset, floating=state.start == "earliest")
+            state.finished = state.auto_committed = state.position = offset
 
-    def fetched(self, state: PartitionState, generation: int, offset: int, chunks: list[Chunk] | SkidwayError) -> None:
+    def is_full(self) -> bool:
+        """Whether the buffers together hold `buffer_bytes`. If so, `wake_io` is called once they no longer do."""
+        taken = self._bytes_taken
+        self._room_after = taken + sum(state.buffer.size for state in self.all()) - self._settings.buffer_bytes
+        return self._bytes_taken <= self._room_after
+
+    def fetched(
+        self, state: PartitionState, buffer: FetchBuffer, offset: int, chunks: list[Chunk] | SkidwayError
+    ) -> None:
         """Takes the result of a fetch, unless a seek or another fetch has got there first."""
-        with self.lock:
-            if state.generation != generation or state.fetch_offset != offset or self.held.get(state.id) is not state:
+        if state.buffer is not buffer or buffer.next_offset != offset:
+            return
+        if isinstance(chunks, SkidwayError):
+            buffer.error = chunks
+        else:
+            buffer.verified = True
+            if not chunks:
                 return
-            if isinstance(chunks, SkidwayError):
-                state.error = chunks
-            else:
-                state.verified = True
-                if not chunks:
-                    return
-                size = sum(len(chunk.batches) for chunk in chunks)
-                state.chunks += chunks
-                state.fetch_offset = chunks[-1].next_offset
-                state.floating &= not size
-                state.buffered += size
-                self.buffered += size
-            self.ready[state] = None
+            size = sum(len(chunk.batches) for chunk in chunks)
+            buffer.next_offset = chunks[-1].next_offset
+            buffer.floating &= not size
+            buffer.bytes_added += size
+            buffer.chunks += chunks
+        self._arrivals.append(state)
 
     # In the application's thread
 
-    def take_chunk(self, state: PartitionState) -> Chunk | None:
-        with self.lock:
-            if not state.chunks:
-                return None
-            chunk = state.chunks.popleft()
-            size, settings = len(chunk.batches), self._settings
-            state.buffered -= size
-            self.buffered -= size
-            made_room = (
-                state.buffered < settings.partition_bytes <= state.buffered + size
-                or self.buffered < settings.buffer_bytes <= self.buffered + size
-            )
-        if made_room:
+    def announce(self) -> list[PartitionState]:
+        """Lets the application have the partitions that are new to it, and returns them."""
+        new = [state for state in self.all() if state.live and not state.announced and state.first_to("announce")]
+        for state in new:
+            state.paused = self._is_paused(state)  # A `pause` may have crossed with `add`.
+            self._ready[state] = None
+            state.announced = True
+        return new
+
+    def announced(self) -> list[PartitionState]:
+        return [state for state in self.all() if state.announced and not state.released]
+
+    def take_chunk(self, buffer: FetchBuffer) -> Chunk:
+        chunk = buffer.chunks.popleft()
+        size = len(chunk.batches)
+        buffer.bytes_taken += size
+        self._bytes_taken += size
+        left, taken = buffer.size, self._bytes_taken
+        if left < self._settings.partition_bytes <= left + size or taken - size <= self._room_after < taken:
             self.wake_io()
         return chunk
 
-    def put_back(self, state: PartitionState, generation: int, rest: Chunk) -> None:
-        with self.lock:
-            if state.generation == generation:
-                state.chunks.appendleft(rest)
-
     def next_ready(self) -> PartitionState | None:
         """The partition whose turn it is. It keeps its turn until `end_turn`."""
-        with self.lock:
-            while self.ready:
-                state = next(iter(self.ready))
-                if (
-                    state.announced
-                    and state.live
-                    and not state.paused
-                    and (state.decoded or state.chunks or state.error)
-                ):
-                    return state
-                del self.ready[state]
-            return None
+        while self._arrivals:
+            self._ready[self._arrivals[0]] = None  # Before it is removed, so that Ctrl-C cannot lose it.
+            self._arrivals.popleft()
+        while self._ready:
+            state = next(iter(self._ready))
+            has_some = state.decoded or state.buffer.chunks or state.buffer.error
+            if has_some and state.announced and state.live and not state.paused:
+                return state
+            del self._ready[state]
+        return None
 
     def end_turn(self, state: PartitionState) -> None:
-        with self.lock:
-            if state.chunks and state.chunks[0].begun:
-                return  # A begun chunk is outside the buffer's count, so there must not be one for every partition.
-            self.ready.pop(state, None)
-            self.ready[state] = None
+        chunks = state.buffer.chunks
+        # A begun chunk is outside the buffer's count, so there must not be one for every partition.
+        if state in self._ready and not (chunks and chunks[0].begun):
+            self._ready.move_to_end(state)
 
     def move(self, state: PartitionState, offset: int) -> None:
-        with self.lock:
-            if state.position is None:
-                state.finished = state.auto_committed = offset
-            self._drop_chunks(state)
-            state.decoded.clear()
-            state.finished = min(state.finished, offset)
-            state.fetch_offset = state.position = offset
-            state.error, state.verified, state.floating = None, False, False
+        """For a partition that has begun."""
+        state.finished = min(state.finished, offset)
+        state.buffer, state.decoded, state.position = FetchBuffer(offset), deque(), offset
 
     def pause(self, names: Iterable[TopicPartition] | None, paused: bool) -> None:
-        with self.lock:
-            if names is None:
-                self._paused_by_default = paused
-                self._pause_exceptions.clear()
-            elif paused == self._paused_by_default:
-                self._pause_exceptions.difference_update(names)
-            else:
-                self._pause_exceptions.update(names)
-            for state in self.held.values():
-                state.paused = self._paused_by_default != (state.name in self._pause_exceptions)
-                if not state.paused:
-                    self.ready[state] = None
-                elif state.position is not None:
-                    # What it has fetched would take the others' share of the buffer.
-                    self._drop_chunks(state)
-                    state.decoded.clear()
-                    state.fetch_offset, state.error = state.position, None
+        if names is None:
+            self._paused_by_default = paused
+            self._pause_exceptions.clear()
+        elif paused == self._paused_by_default:
+            self._pause_exceptions.difference_update(names)
+        else:
+            self._pause_exceptions.update(names)
+        for state in self.all():
+            state.paused = self._is_paused(state)
+            if not state.paused:
+                self._ready[state] = None
+            elif state.position is not None:
+                # What it has fetched would take the others' share of the buffer.
+                empty = FetchBuffer(state.position, floating=state.buffer.floating)
+                empty.verified = state.buffer.verified
+                state.buffer, state.decoded = empty, deque()
 
-    def _drop_chunks(self, state: PartitionState) -> None:
-        state.chunks.clear()
-        self.buffered -= state.buffered
-        state.buffered = 0
-        state.generation += 1
+    def _is_paused(self, state: PartitionState) -> bool:
+        return self._paused_by_default != (state.name in self._pause_exceptions)

@@ -267,10 +267,10 @@ def test_only_one_partition_holds_a_half_decoded_batch(admin, address, name):
     with Consumer(address, [name]) as consumer:
         records = take(consumer, 1)
         states = consumer._core._subscription.all()
-        wait_for(lambda: all(state.fetch_offset == 1700 for state in states), "every partition to be fetched")
+        wait_for(lambda: all(state.buffer.next_offset == 1700 for state in states), "every partition to be fetched")
         while len(records) < 4 * 1700:
             records += consumer.poll(30, max_records=300) or pytest.fail("records are missing")
-            assert sum(bool(state.chunks and state.chunks[0].begun) for state in states) <= 1
+            assert sum(bool(state.buffer.chunks and state.buffer.chunks[0].begun) for state in states) <= 1
     assert sorted(record[1:3] for record in records) == [(p, offset) for p in range(4) for offset in range(1700)]
 
 

@@ -23,9 +23,23 @@ def test_a_reply_that_a_seek_or_another_reply_has_overtaken_is_dropped():
     subscription, state = Subscription(SimpleNamespace()), PartitionState("t", "id", 0)
     subscription.add(state)
     subscription.begin(state, 0)
+    before = state.buffer
     for _ in range(2):
-        subscription.fetched(state, 0, 0, [Chunk(b"abc", 1)])
-    assert (list(state.chunks), subscription.buffered) == ([Chunk(b"abc", 1)], 3)
+        subscription.fetched(state, before, 0, [Chunk(b"abc", 1)])
+    assert (list(state.buffer.chunks), state.buffer.size) == ([Chunk(b"abc", 1)], 3)
     subscription.move(state, 1)
-    subscription.fetched(state, 0, 1, [Chunk(b"def", 2)])
-    assert (list(state.chunks), subscription.buffered, state.fetch_offset) == ([], 0, 1)
+    subscription.fetched(state, before, 1, [Chunk(b"def", 2)])
+    assert (list(state.buffer.chunks), state.buffer.size, state.buffer.next_offset) == ([], 0, 1)
+
+
+def test_the_fetcher_is_woken_once_when_the_buffers_together_have_room_again():
+    subscription, wakes = Subscription(SimpleNamespace(buffer_bytes=10, partition_bytes=100)), []
+    subscription.wake_io = lambda: wakes.append(sum(state.buffer.size for state in subscription.all()))
+    for partition in range(5):
+        subscription.add(state := PartitionState("t", "id", partition))
+        subscription.begin(state, 0)
+        subscription.fetched(state, state.buffer, 0, [Chunk(b"abc", 1)])
+    assert subscription.is_full()
+    for state in subscription.all():
+        subscription.take_chunk(state.buffer)
+    assert wakes == [9] and not subscription.is_full()
