@@ -21,10 +21,10 @@ _Result = TypeVar("_Result")
 class Pacer:
     """For nested or hot loops: `if pacer.spend(): await pacer.give_way()`. A short request never waits."""
 
-    __slots__ = ("_left",)
+    __slots__ = ("_left", "_per_turn")
 
-    def __init__(self) -> None:
-        self._left = ITEMS_PER_TURN
+    def __init__(self, items_per_turn: int = ITEMS_PER_TURN) -> None:
+        self._left = self._per_turn = items_per_turn
 
     def spend(self, items: int = 1) -> bool:
         """Whether the turn is used up."""
@@ -32,7 +32,7 @@ class Pacer:
         return self._left < 0
 
     async def give_way(self) -> None:
-        self._left = ITEMS_PER_TURN
+        self._left = self._per_turn
         await asyncio.sleep(0)
 
 

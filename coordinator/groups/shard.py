@@ -219,9 +219,12 @@ class Shard:
             results.append(None)
         return results
 
-    def delete_commits(self, group: str, partitions: Sequence[tuple[str, int]]) -> list[Fault | None]:
+    def delete_commits(
+        self, group: str, partitions: Sequence[tuple[str, int]], *, must_exist: bool = True
+    ) -> list[Fault | None]:
         """Of topics that no member reads."""
-        self._check_exists(group)
+        if must_exist:
+            self._check_exists(group)
         read = {topic for member in self._members(group) if not member.away for topic in member.topics}
         results: list[Fault | None] = []
         for topic, number in partitions:
@@ -242,8 +245,9 @@ class Shard:
     def describe_classic(self, group: str) -> ClassicView:
         return self.classic.view(group) if self.classic.live(group) else as_classic(self.describe(group))
 
-    def outlines(self) -> list[ClassicView]:
-        return [self.classic.view(s.name) if self.classic.live(s.name) else outline(s) for s in self.summaries()]
+    def outlines(self, groups: Sequence[str] | None = None) -> list[ClassicView]:
+        live, view = self.classic.live, self.classic.view
+        return [view(s.name) if live(s.name) else outline(s) for s in self.summaries(groups)]
 
     def commits(self, group: str) -> list[Offset]:
         limits.check_group_name(group)
@@ -261,10 +265,12 @@ class Shard:
         self._commits.delete_group(group)
         self._retention.reset(group)
 
-    def summaries(self) -> list[Summary]:
-        return [
-            self._summary(group) for group in sorted({*self._memberships, *self.classic.names, *self._commits.groups})
-        ]
+    def group_names(self) -> list[str]:
+        return sorted({*self._memberships, *self.classic.names, *self._commits.groups})
+
+    def summaries(self, groups: Sequence[str] | None = None) -> list[Summary]:
+        """Of all groups, or of those among `groups` that exist."""
+        return [self._summary(g) for g in (self.group_names() if groups is None else groups) if self._exists(g)]
 
     def describe(self, group: str) -> GroupView:
         self._check_exists(group)

@@ -6,12 +6,24 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from skidway.broker.node.environment import Environment
-from skidway.broker.node.runtime import CoordinatorRuntime
+from skidway.broker.node.runtime import ActiveShard, CoordinatorRuntime
 from skidway.coordinator.groups import Offset, Shard
 from skidway.coordinator.groups.classic_model import ClassicView, Join, Joined, MemberIdentity, Rejected, Ticket
 from skidway.wire.errors import Fault
 
 _Reply = TypeVar("_Reply")
+
+
+async def each_group(
+    active: ActiveShard[Shard], view: Callable[[Shard, Sequence[str]], list[_Reply]], deadline: float
+) -> list[_Reply]:
+    """A view of each of a shard's groups, of which there can be too many for one turn of the event loop."""
+    views = []
+    for found in await active.ask_in_slices(view, await active.decide(Shard.group_names, deadline), deadline):
+        if isinstance(found, Fault):
+            raise found
+        views.append(found)
+    return views
 
 
 class ClassicCalls:
@@ -33,20 +45,29 @@ class ClassicCalls:
             lambda shard: shard.classic.heartbeat(caller, self._env.now()), deadline
         )
 
-    async def leave(self, group: str, callers: Sequence[MemberIdentity], deadline: float) -> list[Rejected | None]:
-        return await self._runtime.shard_of(group).ask(
-            lambda shard: shard.classic.leave(callers, self._env.now()), deadline
+    async def leave(self, group: str, callers: Sequence[MemberIdentity], deadline: float) -> list[Fault | None]:
+        return await self._runtime.shard_of(group).ask_in_slices(
+            lambda shard, some: shard.classic.leave(some, self._env.now()), callers, deadline
         )
 
     async def commit(self, caller: MemberIdentity, offsets: Sequence[Offset], deadline: float) -> list[Fault | None]:
-        return await self._runtime.shard_of(caller.group).ask(
-            lambda shard: shard.commit_classic(caller, offsets, self._env.now(), self._env.wall_ms()), deadline
+        return await self._runtime.shard_of(caller.group).ask_in_slices(
+            lambda shard, some: shard.commit_classic(caller, some, self._env.now(), self._env.wall_ms()),
+            offsets,
+            deadline,
         )
 
     async def delete_commits(
         self, group: str, partitions: Sequence[tuple[str, int]], deadline: float
     ) -> list[Fault | None]:
-        return await self._runtime.shard_of(group).ask(lambda shard: shard.delete_commits(group, partitions), deadline)
+        started = False
+
+        def delete(shard: Shard, some: Sequence[tuple[str, int]]) -> list[Fault | None]:
+            nonlocal started
+            must_exist, started = not started, True  # An earlier slice may have deleted the group's last commit.
+            return shard.delete_commits(group, some, must_exist=must_exist)
+
+        return await self._runtime.shard_of(group).ask_in_slices(delete, partitions, deadline)
 
     async def describe(self, group: str, deadline: float) -> ClassicView:
         return await self._runtime.shard_of(group).ask(lambda shard: shard.describe_classic(group), deadline)
@@ -55,7 +76,7 @@ class ClassicCalls:
         """The groups that this node coordinates. Their members may be left out."""
         views = []
         for active in self._runtime.shards().values():
-            views += await active.ask(lambda shard: shard.outlines(), deadline)
+            views += await each_group(active, Shard.outlines, deadline)
         return views
 
     async def _hold(self, group: str, event: Callable[[Shard], Ticket[_Reply]], deadline: float) -> _Reply:

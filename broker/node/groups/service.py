@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from skidway.broker.node.groups.classic import ClassicCalls
+from skidway.broker.node.groups.classic import ClassicCalls, each_group
 from skidway.broker.node.runtime import ActiveShard, CoordinatorRuntime, MachineDefinition
 from skidway.coordinator.groups import (
     PROBE,
@@ -75,9 +75,12 @@ class Groups:
         self, group: str, member_id: str, epoch: int, offsets: Sequence[Offset], deadline: float, *, whole: bool = False
     ) -> list[Fault | None]:
         wall_ms = self._node.env.wall_ms()
-        return await self._shard_of(group).ask(
-            lambda shard: shard.commit(group, member_id, epoch, offsets, wall_ms, whole=whole), deadline
-        )
+
+        def commit(shard: Shard, some: Sequence[Offset] = offsets) -> list[Fault | None]:
+            return shard.commit(group, member_id, epoch, some, wall_ms, whole=whole)
+
+        active = self._shard_of(group)
+        return await (active.ask(commit, deadline) if whole else active.ask_in_slices(commit, offsets, deadline))
 
     async def commits(self, group: str, deadline: float) -> list[Offset]:
         return await self._shard_of(group).ask(lambda shard: shard.commits(group), deadline, newest=True)
@@ -91,7 +94,7 @@ class Groups:
     async def summaries(self, deadline: float) -> dict[int, list[Summary]]:
         """The groups that this node coordinates, by partition of the commits topic."""
         shards = self._runtime.shards()
-        return {index: await active.ask(lambda shard: shard.summaries(), deadline) for index, active in shards.items()}
+        return {index: await each_group(active, Shard.summaries, deadline) for index, active in shards.items()}
 
     def _shard_of(self, group: str) -> ActiveShard[Shard]:
         check_group_name(group)

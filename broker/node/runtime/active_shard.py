@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, TypeVar
 
 import structlog
@@ -22,8 +22,11 @@ from skidway.wire.errors import Code, Fault
 
 WRITE_TIMEOUT = 30.0
 
+_ITEMS_PER_SLICE = 500
+
 _log = structlog.get_logger()
 _T = TypeVar("_T")
+_Item = TypeVar("_Item")
 
 
 class ActiveShard(Generic[Machine]):
@@ -74,6 +77,28 @@ class ActiveShard(Generic[Machine]):
         answer = await self.decide(event, deadline, newest=newest)
         await self.await_replication(deadline)
         return answer
+
+    async def ask_in_slices(
+        self, event: Callable[[Machine, Sequence[_Item]], Sequence[_T]], items: Sequence[_Item], deadline: float
+    ) -> list[_T | Fault]:
+        """As `ask`, for an event that answers each of many items by itself. Other events may come between slices.
+
+        A refusal of the first slice is raised. That of a later one is the answer for the rest, as some have been done.
+        """
+        answers: list[_T | Fault] = []
+        for first in range(0, len(items) or 1, _ITEMS_PER_SLICE):
+            if first:
+                await asyncio.sleep(0)
+            part = items[first : first + _ITEMS_PER_SLICE]
+            try:
+                answers += await self.decide(lambda shard: event(shard, part), deadline)  # noqa: B023
+            except Fault as fault:
+                if not first:
+                    raise
+                answers += [fault] * (len(items) - first)
+                break
+        await self.await_replication(deadline)
+        return answers
 
     async def decide(self, event: Callable[[Machine], _T], deadline: float, *, newest: bool = False) -> _T:
         """The first half of `ask`, for a call that goes on to wait for a change.
