@@ -12,14 +12,16 @@ from types import SimpleNamespace as Struct
 from typing import Any
 
 from skidway.broker.kafka_api.framing import Hangup
-from skidway.broker.kafka_api.shapes import Shape
+from skidway.broker.kafka_api.shapes import MAX_ITEMS, Shape, TooManyItems
 
-__all__ = ["API_VERSIONS", "CONSUMER_GROUP_HEARTBEAT", "Codec", "Request", "Struct"]
+__all__ = ["API_VERSIONS", "CONSUMER_GROUP_HEARTBEAT", "Codec", "Request", "Struct", "is_quick_to_encode"]
 
 API_VERSIONS = 18
 CONSUMER_GROUP_HEARTBEAT = 68
 
-_FETCH = 1
+_PRODUCE, _FETCH = 0, 1
+_QUICK_ITEMS = 2000
+_QUICK_BYTES = 8 * 1024 * 1024
 _HEADER = struct.Struct(">hhih")
 _PREFIX = struct.Struct(">ii")
 _INT16, _INT32 = struct.Struct(">h"), struct.Struct(">i")
@@ -34,6 +36,8 @@ class Request:
     correlation_id: int
     client_id: str
     body: Any = None
+    items: int = 0
+    """In all its lists."""
 
 
 class Codec:
@@ -51,7 +55,16 @@ class Codec:
         self._replies = {kind.API_KEY: kind for name, kind in messages if name.endswith("Response")}
         self._shapes: dict[tuple[int, int], Shape] = {}
 
-    def decode(self, frame: memoryview, *, header_only: bool = False) -> Request:
+    def decode_if_quick(self, frame: memoryview, *, header_only: bool = False) -> Request | None:
+        """As `decode`; or None if that would hold the event loop too long, and must be done in a thread."""
+        if len(frame) > _QUICK_BYTES and not header_only:
+            return None
+        try:
+            return self.decode(frame, header_only=header_only, max_items=_QUICK_ITEMS)
+        except TooManyItems:
+            return None
+
+    def decode(self, frame: memoryview, *, header_only: bool = False, max_items: int = MAX_ITEMS) -> Request:
         """For a key and version that are served. Raises `Hangup` if the request is malformed."""
         key, version, correlation_id, length = _HEADER.unpack_from(frame)
         at = _HEADER.size + max(length, 0)
@@ -62,8 +75,9 @@ class Codec:
         shape = self._shapes.get((key, version))
         if shape is None:
             shape = self._shapes[key, version] = Shape(kind.json, version)
+        body, request.items = shape.check(frame, at, max_items)
         try:
-            request.body = kind.decode(frame[shape.check(frame, at) :], version=version)
+            request.body = kind.decode(frame[body:], version=version)
         except UnicodeDecodeError:
             raise Hangup("it sent a request with a string that is not UTF-8") from None
         return request
@@ -80,6 +94,21 @@ class Codec:
             if request.key != API_VERSIONS and kind.flexible_version_q(request.version):
                 pieces.insert(0, b"\0")  # The header's tagged fields.
         return [_PREFIX.pack(sum(map(len, pieces)) + _INT32.size, request.correlation_id), *pieces]
+
+
+def is_quick_to_encode(request: Request, reply: object) -> bool:
+    """Whether the event loop can do it. A reply to a write or a fetch has as many items as its request."""
+    if request.key in (_PRODUCE, _FETCH):
+        return request.items <= _QUICK_ITEMS
+    left, pending = _QUICK_ITEMS, [reply]
+    while pending and left >= 0:
+        for value in vars(pending.pop()).values():
+            if isinstance(value, list) and value and isinstance(value[0], Struct):
+                left -= len(value)
+                pending += value
+            elif isinstance(value, bytes | str):
+                left -= len(value) * _QUICK_ITEMS // _QUICK_BYTES
+    return left >= 0
 
 
 def _heartbeat_refusal(reply: Struct) -> bytes:

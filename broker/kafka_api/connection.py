@@ -2,25 +2,31 @@
 
 A produce request is appended while those before it still wait for their replicas; any other request waits until all
 before it are answered. Nothing is taken from the inbox while the client is not reading or too many replies wait, and
-the socket is not read while the inbox is full, so a connection holds a bounded amount.
+the socket is not read while the inbox is full, so a connection holds a bounded amount. What it holds counts against
+the memory budget, and the socket is not read while that is spent either.
 """
 
 from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Protocol, cast
 
 import structlog
 
 from skidway.broker.kafka_api.apis import APIS, BEFORE_LOGIN, PRODUCE, is_too_new, max_request_bytes
-from skidway.broker.kafka_api.codec import Codec, Request, Struct
+from skidway.broker.kafka_api.codec import Codec, Request, Struct, is_quick_to_encode
 from skidway.broker.kafka_api.framing import Hangup, Inbox
 from skidway.broker.kafka_api.login import admit
+from skidway.broker.kafka_api.outbox import Outbox
 from skidway.broker.kafka_api.session import Later, Session
+from skidway.broker.kafka_api.shapes import MAX_ITEMS
+from skidway.broker.node.memory import SMALL_BYTES, MemoryBudget
 from skidway.broker.node.writes import settle
 from skidway.broker.security.tls import common_name
+from skidway.broker.storage.disk import Offload
 
 MAX_WAITING_REPLIES = 64
 READ_AHEAD_BYTES = 512 * 1024
@@ -30,7 +36,7 @@ IDLE_SECONDS = 600.0
 LOGIN_SECONDS = 30.0
 
 _REQUESTS_PER_TURN = 8
-_OWN_WRITE_BYTES = 32 * 1024  # From here on, a system call costs less than copying.
+_ITEM_BYTES = 512  # About what one item of a request's lists takes, decoded and answered.
 
 log = structlog.get_logger()
 
@@ -38,15 +44,18 @@ log = structlog.get_logger()
 class Port(Protocol):
     """What connections share."""
 
+    memory: MemoryBudget
+    compute: Offload
+
     def now(self) -> float: ...
     def codec(self) -> Awaitable[Codec]: ...
     def opened(self, connection: Connection, host: str) -> Session: ...
-    def received(self, connection: Connection, size: int) -> None: ...
     def hung_up(self, host: str, reason: str) -> None: ...
 
 
 class Connection(asyncio.Protocol):
     _transport: asyncio.Transport
+    _outbox: Outbox
     _codec: Codec
     session: Session
 
@@ -56,15 +65,21 @@ class Connection(asyncio.Protocol):
         """When the request that is still arriving was first waited for."""
         self._port = port
         self._waiting: deque[tuple[Request, Later]] = deque()
+        self._waiting_items = 0
         self._progress = asyncio.Event()
         self._replies_due = asyncio.Event()
-        self._writable = True
+        self._held = port.memory.requests.reserve()
+        self._in_progress_bytes = 0
+        self._taken_since_review = True
+        self._is_reclaimable = False
         self._lost = False
         self._opened_at = port.now()
         self._idle_since: float | None = port.now()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        on_stall = partial(self.abort, "it does not read its replies, and others need the memory")
+        self._outbox = Outbox(self._transport, self._port.memory.replies.reserve(), on_stall)
         self.session = self._port.opened(self, (transport.get_extra_info("peername") or ("",))[0])
         self.session.certificate_name = common_name(transport.get_extra_info("ssl_object"))
 
@@ -77,7 +92,13 @@ class Connection(asyncio.Protocol):
                 self._transport.pause_reading()
         elif self.partial_since is None:
             self._progress.set()
-        self._port.received(self, len(data))
+        self._count()
+        if self._may_read():
+            return
+        if self._held.pool.is_overrun and inbox.is_starved:
+            self.abort(self._held.pool.refusal().message)
+        else:
+            self._wait_for_memory()
 
     def eof_received(self) -> bool:
         """What has come is still carried out: a producer with acks=0 may close as soon as it has sent."""
@@ -86,17 +107,24 @@ class Connection(asyncio.Protocol):
         return self.session.guard.tls is None  # With TLS, asyncio cannot keep half a connection open.
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._writable = self._lost = True
+        self._lost = True
+        self._outbox.close()
         self.eof_received()
 
     def pause_writing(self) -> None:
-        self._writable = False
+        self._outbox.pause()
 
     def resume_writing(self) -> None:
-        self._writable = True
+        self._outbox.resume()
         self._progress.set()
 
     def review(self, now: float) -> None:
+        is_stuck = not self._taken_since_review and (self.inbox.size or self._held.size > SMALL_BYTES)
+        if is_stuck and not self._is_reclaimable:
+            self._is_reclaimable = True
+            reason = "its request is slow to arrive or to end, and others need the memory: send smaller ones"
+            self._held.reclaim_with(partial(self.abort, reason))
+        self._taken_since_review = False
         if self.partial_since is not None and now > self.partial_since + REQUEST_SECONDS:
             self.abort(f"it did not finish a request within {REQUEST_SECONDS:.0f} s")
         elif self.session.is_stranger and now > self._opened_at + LOGIN_SECONDS:
@@ -108,6 +136,7 @@ class Connection(asyncio.Protocol):
         if reason:
             self._port.hung_up(self.session.host, reason)
         self.inbox.clear()
+        self._count()
         self.partial_since = None
         self._transport.abort()
 
@@ -134,18 +163,41 @@ class Connection(asyncio.Protocol):
             log.exception("a Kafka request failed", client=self.session.host)
         finally:
             self.abort()
+            self._outbox.close()
+            self._held.release()
+            self._held.pool.cancel_call(self._read_on)
+
+    def _count(self) -> None:
+        self._held.resize(self.inbox.size + self._in_progress_bytes + self._waiting_items * _ITEM_BYTES)
+
+    def _may_read(self) -> bool:
+        """One that holds most of the pool reads on, or a request larger than the pool would wait for itself."""
+        held = self._held
+        return held.pool.has_room(held.size) or 2 * held.size > held.pool.used_bytes
+
+    def _wait_for_memory(self) -> None:
+        self._transport.pause_reading()
+        self._held.pool.call_when_free(self._read_on)
+
+    def _read_on(self) -> None:
+        if self.session.gone or (self.inbox.size > READ_AHEAD_BYTES and not self.inbox.is_starved):
+            return
+        if self._may_read():
+            self._transport.resume_reading()
+        else:
+            self._wait_for_memory()
 
     def _max_request_bytes(self, key: int, version: int) -> int:
         return max_request_bytes(key, version, auth=self.session.guard.required, stranger=self.session.is_stranger)
 
     async def _drain(self) -> None:
-        while self._waiting:
+        while self._waiting or not self._outbox.is_clear:
             await self._wait()
         if self.session.guard.tls is None:
             self._transport.set_write_buffer_limits(0)
         elif not self._lost:  # The limits do not cover what is already encrypted; closing sends that too.
             self._transport.close()
-        while not self._writable or not (self._lost or self.session.guard.tls is None):
+        while not self._outbox.is_clear or not (self._lost or self.session.guard.tls is None):
             await self._wait()
 
     async def _serve(self) -> None:
@@ -153,7 +205,11 @@ class Connection(asyncio.Protocol):
         while (frame := await self._next_frame()) is not None:
             if not served:
                 self._codec = await self._port.codec()
-            request = self._codec.decode(frame, header_only=is_too_new(frame))
+            request = self._codec.decode_if_quick(frame, header_only=is_too_new(frame))
+            if request is None:
+                request = await self._port.compute(partial(self._codec.decode, frame))
+            self._in_progress_bytes += request.items * _ITEM_BYTES
+            self._count()
             del frame
             while self._waiting and request.key != PRODUCE:
                 await self._wait()
@@ -161,10 +217,12 @@ class Connection(asyncio.Protocol):
                 await admit(self.session)
             reply = await APIS[request.key].handle(self.session, request)
             if isinstance(reply, Later):
-                self._send_in_turn(request, reply)
+                await self._send_in_turn(request, reply)
             elif reply is not None:
-                self._send(request, reply)
+                await self._send(request, reply)
             del request, reply
+            self._in_progress_bytes = 0
+            self._count()
             if self.session.farewell:
                 raise Hangup(self.session.farewell)
             served += 1
@@ -173,29 +231,37 @@ class Connection(asyncio.Protocol):
 
     async def _next_frame(self) -> memoryview | None:
         self._idle_since = self._port.now()
-        while not self._writable or len(self._waiting) >= MAX_WAITING_REPLIES:
+        while not self._outbox.is_clear or self._has_too_many_waiting():
             await self._wait()
         while (frame := self.inbox.take()) is None:
             if self.session.gone:
                 return None
             if self.inbox.size and self.partial_since is None:
                 self.partial_since = self._port.now()
-            self._transport.resume_reading()
+            self._read_on()
             await self._wait()
         self._idle_since = self.partial_since = None
-        if self.inbox.size <= READ_AHEAD_BYTES and not self.session.gone:
-            self._transport.resume_reading()
+        self._in_progress_bytes = len(frame)
+        self._taken_since_review = True
+        if self._is_reclaimable:
+            self._is_reclaimable = False
+            self._held.keep()
+        self._read_on()
         return frame
+
+    def _has_too_many_waiting(self) -> bool:
+        return len(self._waiting) >= MAX_WAITING_REPLIES or self._waiting_items >= MAX_ITEMS
 
     async def _wait(self) -> None:
         self._progress.clear()
         await self._progress.wait()
 
-    def _send_in_turn(self, request: Request, later: Later) -> None:
+    async def _send_in_turn(self, request: Request, later: Later) -> None:
         if not self._waiting and all(write.done for write in later.writes):
-            self._send(request, later.reply())
+            await self._send(request, later.reply)
         else:
             self._waiting.append((request, later))
+            self._waiting_items += request.items
             self._replies_due.set()
 
     async def _send_replies(self) -> None:
@@ -204,22 +270,15 @@ class Connection(asyncio.Protocol):
             while self._waiting:
                 request, later = self._waiting[0]
                 await settle(later.writes, later.deadline)
+                await self._send(request, later.reply)
                 self._waiting.popleft()
-                self._send(request, later.reply())
+                self._waiting_items -= request.items
+                self._count()
                 self._progress.set()
             self._replies_due.clear()
 
-    def _send(self, request: Request, reply: Struct) -> None:
-        small: list[bytes] = []
-        for piece in self._codec.encode(request, reply):
-            if len(piece) < _OWN_WRITE_BYTES:
-                small.append(piece)
-            else:
-                self._write(b"".join(small))
-                small.clear()
-                self._write(piece)
-        self._write(b"".join(small))
+    async def _send(self, request: Request, reply: Struct | Callable[[], Struct]) -> None:
+        def encode() -> list[bytes]:
+            return self._codec.encode(request, reply() if callable(reply) else reply)
 
-    def _write(self, data: bytes) -> None:
-        if data and not self._transport.is_closing():
-            self._transport.write(memoryview(data))  # As a view, what the socket does not take is copied only once.
+        self._outbox.send(encode() if is_quick_to_encode(request, reply) else await self._port.compute(encode))

@@ -10,6 +10,7 @@ _HEAD = struct.Struct(">ihh")
 _SIZE_BYTES = 4
 _MIN_REQUEST_BYTES = 10
 _SMALL_CHUNK_BYTES = 4096
+_JOIN_BYTES = 8 * 1024 * 1024  # A longer request is put together as it comes: one join would hold the event loop.
 _STRANGERS = {
     (b"\x16\x03",): "it speaks TLS, and this port is plaintext: set security.protocol=PLAINTEXT",
     (b"PRI * HT",): "it speaks HTTP/2 or gRPC, and this is the Kafka port: use the address of --listen",
@@ -27,6 +28,7 @@ class Inbox:
         self.size = 0
         self._max_bytes = max_bytes
         self._chunks: deque[memoryview] = deque()
+        self._growing = bytearray()
         self._wanted = 0  # The length of the next frame, once its head has been checked.
 
     @property
@@ -35,7 +37,11 @@ class Inbox:
         return self.size < (self._wanted or _HEAD.size)
 
     def add(self, data: bytes) -> None:
+        is_growing = self._wanted > _JOIN_BYTES and self.size < self._wanted
         self.size += len(data)
+        if is_growing:
+            self._grow(data)
+            return
         # A view costs some 200 bytes, so a sender of single bytes must not get one for each.
         if self._chunks and len(self._chunks[-1]) + len(data) <= _SMALL_CHUNK_BYTES:
             data = b"".join((self._chunks.pop(), data))
@@ -61,7 +67,16 @@ class Inbox:
 
     def clear(self) -> None:
         self._chunks.clear()
+        self._growing = bytearray()
         self.size = self._wanted = 0
+
+    def _grow(self, data: bytes) -> None:
+        while self._chunks:
+            self._growing += self._chunks.popleft()
+        self._growing += data
+        if self.size >= self._wanted:
+            self._chunks.append(memoryview(self._growing))
+            self._growing = bytearray()
 
     def _front(self, length: int) -> memoryview:
         """The first chunk, made at least this long."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import math
 import resource
 from collections.abc import Awaitable
 
@@ -17,10 +16,9 @@ from skidway.broker.kafka_api.session import Session
 from skidway.broker.kafka_api.tls import Handshakes
 from skidway.broker.node.node import Node
 from skidway.broker.security.guard import Guard
+from skidway.broker.storage.disk import Offload
 
 MAX_CONNECTIONS = 10_000
-MAX_BUFFERED_BYTES = 512 * 1024 * 1024
-"""Of requests not yet carried out, on all connections."""
 
 _REVIEW_SECONDS = 1.0
 _STOP_SECONDS = 1.0
@@ -34,6 +32,8 @@ class KafkaServer:
 
     def __init__(self, node: Node, guard: Guard) -> None:
         self.now = node.env.now
+        self.memory = node.memory
+        self.compute: Offload = node.compute
         self._node = node
         self._guard = guard
         self._handshakes = guard.tls and Handshakes(
@@ -43,7 +43,6 @@ class KafkaServer:
         self._listener: asyncio.Server | None = None
         self._reviewer: asyncio.Task[None] | None = None
         self._codec: asyncio.Future[Codec] | None = None
-        self._buffered_at_most = 0
         self._hangups = 0
         # Half of the process's files, so that clients cannot take those that the logs need.
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -93,20 +92,6 @@ class KafkaServer:
             self._connections[connection] = task = asyncio.create_task(connection.run())
             task.add_done_callback(lambda _: self._connections.pop(connection))
         return Session(self._node, self._advertised, host, self._guard)
-
-    def received(self, connection: Connection, size: int) -> None:
-        """Counts only what comes in, and adds up what is really held when that estimate passes the limit."""
-        self._buffered_at_most += size
-        if self._buffered_at_most <= MAX_BUFFERED_BYTES:
-            return
-        held = sum(other.inbox.size for other in self._connections)
-        # Those that have taken longest over a request go first. The margin keeps this from running for every read.
-        for other in sorted(self._connections, key=lambda c: (c.partial_since or math.inf, -c.inbox.size)):
-            if held <= MAX_BUFFERED_BYTES * 3 // 4:
-                break
-            held -= other.inbox.size
-            other.abort(f"the requests that are arriving fill {MAX_BUFFERED_BYTES >> 20} MiB: send smaller ones")
-        self._buffered_at_most = held
 
     def hung_up(self, host: str, reason: str) -> None:
         self._hangups += 1

@@ -22,6 +22,10 @@ _INT16, _INT32 = struct.Struct(">h").unpack_from, struct.Struct(">i").unpack_fro
 _FIXED, _STRING, _BYTES, _LIST, _TAGS = range(5)
 
 
+class TooManyItems(Hangup):
+    pass
+
+
 class _Step(NamedTuple):
     kind: int
     width: int = 0
@@ -36,25 +40,29 @@ class Shape:
         self._flexible = _covers(schema["flexibleVersions"], version)
         self._steps = _struct_steps(schema["fields"], version, self._flexible)
 
-    def check(self, frame: memoryview, at: int) -> int:
-        """Given where the header's client id ends, returns where the body begins. Bytes after the body are ignored."""
-        walk = _Walk(frame, self._flexible)
+    def check(self, frame: memoryview, at: int, max_items: int = MAX_ITEMS) -> tuple[int, int]:
+        """Given where the header's client id ends, returns where the body begins and how many items its lists have.
+
+        Bytes after the body are ignored.
+        """
+        walk = _Walk(frame, self._flexible, max_items)
         try:
             body = walk.over((_Step(_TAGS),), at) if self._flexible else at
             if walk.over(self._steps, body) <= len(frame):
-                return body
+                return body, walk.items
         except (IndexError, struct.error):
             pass
         raise Hangup("it sent a request that ends before its fields do")
 
 
 class _Walk:
-    __slots__ = ("_data", "_flexible", "_items", "_tags")
+    __slots__ = ("_data", "_flexible", "_max_items", "_tags", "items")
 
-    def __init__(self, data: memoryview, flexible: bool) -> None:
+    def __init__(self, data: memoryview, flexible: bool, max_items: int) -> None:
         self._data = data
+        self._max_items = max_items
         self._flexible = flexible
-        self._items = self._tags = 0
+        self.items = self._tags = 0
 
     def over(self, steps: Sequence[_Step], at: int) -> int:
         data = self._data
@@ -76,9 +84,9 @@ class _Walk:
                 if length < -1 or not nullable:
                     raise Hangup(f"it sent a request with a length of {length} where a value is required")
             elif kind == _LIST:
-                self._items += length
-                if self._items > MAX_ITEMS:
-                    raise Hangup(f"it sent a request that lists more than {MAX_ITEMS} items: ask for fewer at once")
+                self.items += length
+                if self.items > self._max_items:
+                    raise TooManyItems(f"it sent a request that lists more than {MAX_ITEMS} items: ask for fewer")
                 for _ in range(length):
                     at = self.over(item, at)
             elif kind == _STRING and length > _MAX_STRING_BYTES:
