@@ -146,7 +146,7 @@ class Compaction:
             work, output = await self._worker.run(self._advance)
         except _MetDamage as damage:
             if not self._is_void():
-                self.log.reader.examine(damage.offset)
+                await self.log.examine(damage.offset)
             await self.abandon()
             return _STEP_WORK
         if self._is_void() or (output and not self._may_purge(output.tombstones)):
@@ -178,15 +178,12 @@ class Compaction:
         del self._remaining[: len(output.sources)]
         if output.changed:
             segment = output.segment
-            first = state.segment_number(segment.base_offset)
-            state.segments[first : first + len(output.sources)] = [segment]
-            state.obsolete += output.sources
-            state.purged_below = max(state.purged_below, output.tombstones.purged_below)
+            state.replace_segments(output.sources, segment)
+            state.note_purge(output.tombstones.purged_below)
             self.log.reader.forget_positions()
-        segment.purge_due_ms, segment.held_tombstone = output.tombstones.next_due_ms, output.tombstones.first_held
-        state.reshaped = True
+        state.note_tombstones(segment, output.tombstones.next_due_ms, output.tombstones.first_held)
         if segment.next_offset >= self._filter.mapped_below:
-            state.compacted_below = self._filter.mapped_below
+            state.note_compacted(self._filter.mapped_below)
             self.finished = True
         if output.changed or self.finished:
             await self.log.durability.save()

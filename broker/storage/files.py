@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 
-from skidway.broker.storage.disk import Disk
+from skidway.broker.storage.disk import Disk, Readable
 from skidway.wire.batch import crc32c
 
 FORMAT_VERSION = 2
@@ -80,7 +80,7 @@ def size_if_present(disk: Disk, path: str) -> int | None:
         return None
 
 
-def read_if_present(disk: Disk, path: str, position: int, size: int) -> bytes:
+def read_if_present(disk: Readable, path: str, position: int, size: int) -> bytes:
     """A missing file reads as an empty one, which its reader then finds too short."""
     try:
         return disk.read(path, position, size)

@@ -1,37 +1,39 @@
 """One replica of one partition: batches at consecutive offsets, in segment files.
 
 Everything here runs on the event loop. An append either happens whole or leaves the log as it was, and offsets are
-reused only after a cut has been made durable.
+reused only after a cut has been made durable. No plain method syncs, or reads what the page cache lacks: it raises
+`NotCached`, and a coroutine beside it does the same work on a worker thread.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import errno
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
-import structlog
-
-from skidway.broker.storage.disk import Disk
+from skidway.broker.storage.cold_reads import ColdReads
+from skidway.broker.storage.disk import Disk, NotCached
 from skidway.broker.storage.durability import Durability
-from skidway.broker.storage.epochs import Epochs
-from skidway.broker.storage.producers import Producers
-from skidway.broker.storage.reader import Reader, replay
+from skidway.broker.storage.reader import Reader
 from skidway.broker.storage.reserve import DISK_FULL, Reserve
-from skidway.broker.storage.scan import MAX_STORED_BATCH_BYTES, Batch, Hole
+from skidway.broker.storage.scan import MAX_STORED_BATCH_BYTES
 from skidway.broker.storage.segment import Segment, fillers, is_filler
-from skidway.broker.storage.state import Damage, LogState
+from skidway.broker.storage.state import CutPoint, Damage, LogState
 from skidway.coordinator.metadata.topic_config import TopicConfig
 from skidway.wire.batch import BatchHeader, Bytes, iter_batches, read_header, stamp, verify_checksum
 from skidway.wire.errors import Code, Fault
 
-__all__ = ["Appended", "Damage", "Log", "Shared"]
+__all__ = ["Appended", "CutNotCached", "Damage", "Log", "NotCached", "Shared"]
 
-logger = structlog.get_logger()
+T = TypeVar("T")
 
 DEFAULT_CONFIG = TopicConfig()
 _MIN_RETENTION_ROLL_BYTES = 1024 * 1024
 _MAX_GAP_OFFSETS = 2**44
+_NOWHERE = 2**63
 _OWN_WRITE_BYTES = 64 * 1024  # From here on, a system call costs less than copying.
 
 
@@ -41,12 +43,18 @@ class Appended(NamedTuple):
     duplicate: bool
 
 
+class CutNotCached(NotCached):
+    def __init__(self, offset: int) -> None:
+        self.offset = offset
+
+
 @dataclass(slots=True)
 class Shared:
     """What the logs of one store have in common."""
 
     disk: Disk
     reserve: Reserve
+    cold_reads: ColdReads
     on_damage: Callable[[Log], None]
     unflushed_since_ms: dict[Log, int] = field(default_factory=dict)
 
@@ -63,6 +71,7 @@ class Log:
         self.reader = Reader(shared.disk, state, lambda: shared.on_damage(self))
         self._shared = shared
         self._disk = shared.disk
+        self._unchecked_from = _NOWHERE
 
     @property
     def start_offset(self) -> int:
@@ -78,7 +87,7 @@ class Log:
 
     @high_watermark.setter
     def high_watermark(self, offset: int) -> None:
-        self.state.high_watermark = max(self.state.start_offset, min(offset, self.end_offset))
+        self.state.set_high_watermark(offset)
 
     @property
     def flushed_offset(self) -> int:
@@ -86,11 +95,14 @@ class Log:
 
     @property
     def needs_flush(self) -> bool:
-        return self.end_offset - self.durability.flushed_offset >= (self.config or DEFAULT_CONFIG).flush_messages
+        """Whether flush.messages asks for it, or a cut has yet to be made durable."""
+        durability = self.durability
+        unflushed = self.state.segments[-1].next_offset - durability.flushed_offset
+        return unflushed >= (self.config or DEFAULT_CONFIG).flush_messages or durability.blocks_writes
 
     @property
     def failed(self) -> bool:
-        """Whether a sync failed. Writes are then refused until the unflushed tail is cut or the broker restarts."""
+        """Whether a sync failed. Writes are then refused until the unflushed tail is cut, or until `restore`."""
         return self.durability.sync_failure is not None
 
     @property
@@ -118,7 +130,7 @@ class Log:
 
     def begin_epoch(self, epoch: int) -> int:
         """Starts leading. Returns the epoch's first offset."""
-        return max(self.state.epochs.begin(epoch, self.end_offset), self.state.start_offset)
+        return self.state.begin_epoch(epoch)
 
     def end_of_epoch(self, epoch: int) -> tuple[int, int]:
         """The largest known epoch up to `epoch` and where it ends, or (-1, -1) if `epoch` is above all known."""
@@ -185,7 +197,7 @@ class Log:
         first = 0
         if batches and batches[0][0].base_offset < self.end_offset:
             self._begin_before_start(*batches[0], now_ms)
-            first = 1
+            return  # That is a cut, so the rest must wait for a flush.
         while first < len(batches):
             # One write for as many small ones as fit in the segment.
             last, room = first + 1, self._segment_bytes() - batches[first][0].size
@@ -202,20 +214,17 @@ class Log:
 
     def _begin_before_start(self, header: BatchHeader, batch: Bytes, now_ms: int) -> None:
         """Gives an empty log a first segment that begins with this batch, and keeps the log's start."""
-        state, start_offset = self.state, self.state.start_offset
-        self._raise_if_retired()
+        state = self.state
+        self._raise_if_unwritable()
         self._shared.reserve.claim(len(batch))
         segment = Segment(
             state.name.directory, header.base_offset, header.base_offset, version=state.next_serial(), staged=True
         )
         self.durability.create_file(segment)
         self._disk.write(segment.path, 0, batch)
-        state.forget_from(header.base_offset)
-        state.restart_at(start_offset)
-        self._note_cut(start_offset)
-        state.segments = [segment]
+        state.begin_before_start(segment)
+        self._note_cut()
         state.note_batch(header, header.leader_epoch, now_ms)
-        self.durability.settle()
 
     def _segment_bytes(self) -> int:
         """Retention removes whole segments, so a small limit needs segments to match."""
@@ -226,10 +235,9 @@ class Log:
 
     def _write(self, data: Bytes, now_ms: int) -> None:
         state, durability = self.state, self.durability
-        self._raise_if_retired()
         self._shared.reserve.claim(len(data))
-        if durability.unsettled or durability.sync_failure:
-            durability.settle()
+        if durability.retired or durability.blocks_writes:
+            self._raise_if_unwritable()
         segment = state.segments[-1]
         # New batches are kept out of a damaged file, which may even be shorter than it should be.
         if segment.size + len(data) > self._segment_bytes() or (
@@ -244,6 +252,7 @@ class Log:
         except OSError:
             self._shared.reserve.look_again()
             durability.undo_write(segment)
+            self._shared.unflushed_since_ms.setdefault(self, now_ms)
             raise
         self.reader.note_append(segment.next_offset, segment.size)
         segment.store_marks(self._disk)
@@ -253,8 +262,7 @@ class Log:
         """Starts a new segment, unless the newest is empty. Its file is made when it is first needed."""
         state = self.state
         if state.segments[-1].next_offset > state.segments[-1].base_offset:
-            state.segments.append(Segment(state.name.directory, self.end_offset, self.end_offset))
-            state.reshaped = True
+            state.add_segment(self.end_offset)
 
     def read(self, offset: int, max_bytes: int, limit_offset: int, at_least_one: bool = True) -> bytes:
         """Whole batches wholly below `limit_offset`, from the one that holds `offset`. Some may hold no records."""
@@ -264,70 +272,127 @@ class Log:
         except OSError as error:
             raise self._storage_failed("read", error) from error
 
+    async def read_from_disk(self, offset: int, max_bytes: int, limit_offset: int, at_least_one: bool = True) -> bytes:
+        """As `read`, but from one segment only."""
+        return await self._on_worker(offset, lambda reader: reader.read(offset, max_bytes, limit_offset, at_least_one))
+
     def offset_for_time(self, timestamp_ms: int, limit_offset: int) -> tuple[int, int] | None:
-        """The offset and timestamp of the first record below `limit_offset` that is not older than `timestamp_ms`."""
         self._raise_if_retired()
         try:
             return self.reader.offset_for_time(timestamp_ms, limit_offset)
         except OSError as error:
             raise self._storage_failed("read", error) from error
 
-    def truncate(self, offset: int) -> None:
-        """Durably drops the batch that holds `offset` and all after it. Below the start, the log restarts there."""
-        self._raise_if_retired()
-        try:
-            if offset < self.end_offset:
-                self._cut(max(offset, 0))
-            if self.durability.unsettled:
-                self.durability.settle()
-        except OSError as error:
-            raise self._storage_failed("truncate", error) from error
+    async def search_by_time(self, timestamp_ms: int, limit_offset: int) -> tuple[int, int] | None:
+        """The offset and timestamp of the first record below `limit_offset` that is not older than `timestamp_ms`."""
+        state, offset = self.state, 0
 
-    def _cut(self, offset: int) -> None:
+        def search(reader: Reader) -> tuple[tuple[int, int] | None, int]:
+            return reader.offset_for_time(timestamp_ms, limit_offset), reader.end_offset
+
+        self._raise_if_retired()
+        while True:
+            segments = state.segments[state.segment_number(max(offset, state.start_offset)) :]
+            likely = (s for s in segments if s.max_timestamp >= timestamp_ms and s.next_offset > offset)
+            segment = next(likely, None)
+            if segment is None or segment.base_offset >= limit_offset:
+                return None
+            async with self._shared.cold_reads.decoding:
+                found, offset = await self._on_worker(segment.base_offset, search)
+            if found is not None:
+                return found
+
+    async def examine(self, offset: int) -> None:
+        """Records the damage at `offset`, if there is any."""
+        with suppress(Fault):
+            await self._on_worker(offset, lambda reader: reader.examine(offset))
+
+    async def _on_worker(self, offset: int, work: Callable[[Reader], T]) -> T:
+        """Runs `work` on a copy of the segment that holds `offset`, again if that segment changes meanwhile."""
         state = self.state
-        end_offset = offset
-        if offset >= state.start_offset:
-            number = state.segment_number(offset)
-            segment = state.segments[number]
-            marks, mark, items = self.reader.walk_from(segment, lambda mark: mark.offset < offset)
-            kept: list[Batch | Hole] = []
-            for item in items:
-                if offset < (item.header.next_offset if isinstance(item, Batch) else item.end_offset or 0):
-                    break
-                kept.append(item)
-            segment.rewind(marks, mark)
-            for item in kept:
-                replay(segment, item)
-            state.obsolete += state.segments[number + 1 :]
-            del state.segments[number + 1 :]
-            end_offset = segment.next_offset
-        state.forget_from(end_offset)
-        if end_offset < state.start_offset:
-            state.restart_at(min(offset, state.start_offset))
-        self._note_cut(end_offset)
+        while True:
+            self._raise_if_retired()
+            segment = state.segments[state.segment_number(max(offset, state.start_offset))]
+            cuts, path, view = state.cuts, segment.path, state.view(segment)
+            reader = self.reader.copy_for(self._disk, view)
+            outcome: T | Fault | OSError
+            try:
+                outcome = await self._shared.cold_reads.run(partial(work, reader))
+            except (Fault, OSError) as error:
+                outcome = error
+            if self.durability.retired or state.cuts != cuts or segment.path != path or not state.holds(segment):
+                continue
+            if isinstance(outcome, OSError):
+                raise self._storage_failed("read", outcome) from outcome
+            self.reader.adopt_position(reader)
+            if reader.rebuilt_index:
+                state.replace_index(segment, view.segments[0])
+            self._note_damage(view.damage)
+            if isinstance(outcome, Fault):
+                raise outcome
+            return outcome
+
+    def _note_damage(self, ranges: Iterable[tuple[int, int]]) -> None:
+        news = [self.state.note_damage(*pair) for pair in ranges]
+        if any(news):
+            self._shared.on_damage(self)
+
+    def truncate(self, offset: int) -> None:
+        """Drops the batch that holds `offset` and all after it. Below the start, the log restarts there.
+
+        The log takes no writes until the next `flush` has made that durable. `CutNotCached` leaves it unchanged.
+        """
+        self._raise_if_retired()
+        offset = max(offset, 0)
+        if offset < self.end_offset:
+            try:
+                self._cut(offset, self.reader.find_cut(offset) if offset >= self.start_offset else None)
+            except NotCached:
+                raise CutNotCached(offset) from None
+            except OSError as error:
+                raise self._storage_failed("truncate", error) from error
+
+    async def truncate_from_disk(self, offset: int) -> None:
+        point = await self._on_worker(offset, lambda reader: reader.find_cut(offset))
+        if offset < self.end_offset:
+            self._cut(offset, point if offset >= self.start_offset else None)
+
+    def _cut(self, offset: int, point: CutPoint | None) -> None:
+        self.state.cut(offset, point)
+        self._note_cut()
 
     def reset(self, offset: int, purged_below: int = 0) -> None:
-        """Durably drops every batch, epoch and producer, and starts again at `offset`."""
+        """Drops every batch, epoch and producer, and starts again at `offset`. It is durable as `truncate` is."""
         self._raise_if_retired()
-        state = self.state
-        state.restart_at(offset)
-        state.epochs, state.producers, state.purged_below = Epochs(), Producers(), purged_below
-        self._note_cut(offset)
-        try:
-            self.durability.settle()
-        except OSError as error:
-            raise self._storage_failed("reset", error) from error
+        self.state.reset(offset, purged_below)
+        self._note_cut()
 
-    def _note_cut(self, offset: int) -> None:
+    def _note_cut(self) -> None:
         self.reader.forget_positions()
-        self.durability.note_cut(offset)
+        self.durability.note_cut()
+        self._shared.unflushed_since_ms.setdefault(self, 0)
+
+    async def restore(self) -> None:
+        """Puts right what a failing disk has left behind. What it has lost becomes damage. Raises `OSError`."""
+        state, durability = self.state, self.durability
+        short = await durability.replace_lost_files()
+        self._note_damage([(segment.base_offset, segment.next_offset) for segment in short if state.holds(segment)])
+        if self.failed:
+            self._unchecked_from = min(durability.flushed_offset, self._unchecked_from)
+            await durability.rewrite_unflushed()
+        try:
+            while (offset := self._unchecked_from) < self.end_offset:
+                self._unchecked_from = await self._on_worker(offset, partial(Reader.check_from, offset=offset))
+        except Fault as fault:
+            if not durability.retired:
+                raise OSError(errno.EIO, fault.message) from fault
+        self._unchecked_from = _NOWHERE
 
     def advance_start(self, offset: int) -> None:
         """Raises the start, at most to the high watermark. It is durable after the store's next `maintain`."""
         offset = min(offset, self.state.high_watermark)
         if offset > self.state.start_offset:
             self.state.raise_start(offset)
-            self.state.reshaped = True
 
     async def flush(self) -> None:
         """Makes durable all that was appended before the call and has not been cut or deleted since."""
@@ -344,9 +409,16 @@ class Log:
         if self.durability.retired:
             raise Fault(Code.NOT_LEADER, f"this broker no longer serves {self.state.name}; look up its leader again")
 
+    def _raise_if_unwritable(self) -> None:
+        self._raise_if_retired()
+        if (failure := self.durability.sync_failure) is not None:
+            raise OSError(failure.errno, f"a sync failed ({failure.strerror})")
+        if self.durability.blocks_writes:
+            raise Fault(Code.UNAVAILABLE, f"{self.state.name} is being cut back, so nothing was written: try again")
+
     def _storage_failed(self, action: str, error: OSError) -> Fault:
         if self.failed:
-            remedy = "check the disk, then restart the broker"
+            remedy = "check the disk, and writes resume by themselves once it works"
         elif error.errno in DISK_FULL:
             remedy = "free some space, delete a topic or lower its retention, and writes resume by themselves"
         else:

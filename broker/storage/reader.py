@@ -9,11 +9,12 @@ from itertools import chain
 
 import structlog
 
-from skidway.broker.storage.disk import Disk
+from skidway.broker.storage.cold_reads import CachedOnly
+from skidway.broker.storage.disk import NotCached, Readable
 from skidway.broker.storage.files import read_if_present
-from skidway.broker.storage.scan import MAX_STORED_BATCH_BYTES, Batch, Hole, walk_segment
+from skidway.broker.storage.scan import MAX_STORED_BATCH_BYTES, Batch, Hole, replay, walk_segment
 from skidway.broker.storage.segment import NO_TIMESTAMP, BadIndex, Mark, Segment
-from skidway.broker.storage.state import LogState
+from skidway.broker.storage.state import CutPoint, LogState
 from skidway.wire.batch import CHECKED_FROM, HEADER_BYTES, LENGTH_PREFIX_BYTES, MAGIC, crc32c
 from skidway.wire.errors import Code, Fault
 from skidway.wire.records import decode_records
@@ -22,38 +23,34 @@ logger = structlog.get_logger()
 
 _FRAME = struct.Struct(">qiibI2xi")  # Base offset, length, epoch, magic, checksum, last offset delta.
 _REMEMBERED_POSITIONS = 24
+MAX_BATCHES_PER_READ = 10_000  # Checking tiny batches costs time that their bytes do not show.
 
 
-def replay(segment: Segment, item: Batch | Hole) -> None:
-    """Accounts for something found at the end of a segment that is being measured again."""
-    if isinstance(item, Batch):
-        segment.note(item.header.size, item.header.next_offset, item.header.max_timestamp)
-    else:
-        segment.size, segment.next_offset = item.end_position, item.end_offset or item.offset
-
-
-def rebuild_index(disk: Disk, state: LogState, segment: Segment) -> None:
+def rebuild_index(disk: Readable, state: LogState, segment: Segment) -> None:
     logger.warning("rebuilding a missing or wrong index", file=segment.index_path)
     fresh = Segment(segment.directory, segment.base_offset, segment.base_offset)
     for item in walk_segment(disk, segment, state.epochs.agrees, segment.start):
         replay(fresh, item)
-    segment.stored_marks, segment.unstored_marks = 0, fresh.unstored_marks
-    segment.indexed_position = fresh.indexed_position
-    segment.store_marks(disk, at_least=1)
-    state.reshaped = True
+    state.replace_index(segment, fresh)
 
 
 class Reader:
     """Raises OSError if the disk fails, and LOG_DAMAGED for offsets that it cannot vouch for."""
 
-    def __init__(self, disk: Disk, state: LogState, on_damage: Callable[[], None]) -> None:
+    def __init__(self, disk: Readable, state: LogState, on_damage: Callable[[], None]) -> None:
+        self.rebuilt_index = False
         self._disk = disk
         self._state = state
         self._on_damage = on_damage
+        self._batches_left = 0
         # Where recent reads ended and recent appends began, which is where nearly every read starts. They are kept
         # apart so that a busy writer does not push out the place of a slow reader.
         self._read_ends: dict[int, int] = {}
         self._appends: dict[int, int] = {}
+
+    @property
+    def end_offset(self) -> int:
+        return self._state.end_offset
 
     def note_append(self, offset: int, position: int) -> None:
         _remember(self._appends, offset, position)
@@ -61,6 +58,16 @@ class Reader:
     def forget_positions(self) -> None:
         self._read_ends.clear()
         self._appends.clear()
+
+    def copy_for(self, disk: Readable, view: LogState) -> Reader:
+        """A reader for another thread. What it learns stays with it and with the `view`."""
+        reader = Reader(disk, view, lambda: None)
+        reader._read_ends, reader._appends = dict(self._read_ends), dict(self._appends)
+        return reader
+
+    def adopt_position(self, copy: Reader) -> None:
+        if copy._read_ends:
+            _remember(self._read_ends, *copy._read_ends.popitem())
 
     def read(self, offset: int, max_bytes: int, limit_offset: int, at_least_one: bool) -> bytes:
         state = self._state
@@ -73,6 +80,7 @@ class Reader:
         number = state.segment_number(offset)
         reached, position = self._locate(state.segments[number], offset)
         parts: list[bytes] = []
+        self._batches_left = MAX_BATCHES_PER_READ
         while True:
             segment = state.segments[number]
             data, reached, bad = self._read_from(
@@ -86,7 +94,7 @@ class Reader:
                 if not parts:
                     self._raise_if_damaged(offset)
                     raise OSError(errno.EIO, "two reads of the same bytes differed")
-            if bad or reached < segment.next_offset or reached >= limit_offset:
+            if bad or reached < segment.next_offset or reached >= limit_offset or not self._batches_left:
                 _remember(self._read_ends, reached, position + len(data))
                 return b"".join(parts)
             number, position = number + 1, 0
@@ -103,7 +111,8 @@ class Reader:
         limit_offset = min(limit_offset, segment.next_offset)
         epoch, epoch_end = self._state.epochs.span_at(offset)
         unpack, at, bad = _FRAME.unpack_from, 0, False
-        while offset < limit_offset:
+        left = self._batches_left
+        while offset < limit_offset and left:
             if at + HEADER_BYTES > len(data):
                 bad = len(data) < wanted or wanted == available
                 break
@@ -130,7 +139,8 @@ class Reader:
                 break
             if offset + delta >= limit_offset:
                 break
-            offset, at = offset + delta + 1, end
+            offset, at, left = offset + delta + 1, end, left - 1
+        self._batches_left = left
         return data[:at], offset, bad
 
     def _locate(self, segment: Segment, offset: int) -> tuple[int, int]:
@@ -158,6 +168,25 @@ class Reader:
                 return item
         return None
 
+    def find_cut(self, offset: int) -> CutPoint:
+        """Where the log would end without the batch that holds `offset` and all after it."""
+        segment = self._state.segments[self._state.segment_number(offset)]
+        marks, mark, items = self.walk_from(segment, lambda mark: mark.offset < offset)
+        kept: list[Batch | Hole] = []
+        for item in items:
+            if offset < (item.header.next_offset if isinstance(item, Batch) else item.end_offset or 0):
+                break
+            kept.append(item)
+        return CutPoint(segment.base_offset, marks, mark, kept)
+
+    def check_from(self, offset: int) -> int:
+        """Records the damage from `offset` to the end of its segment, and returns that end."""
+        segment = self._state.segments[self._state.segment_number(offset)]
+        for item in self.walk_from(segment, lambda mark: mark.offset <= offset)[2]:
+            if isinstance(item, Hole):
+                self.note_hole(item)
+        return segment.next_offset
+
     def note_hole(self, hole: Hole) -> None:
         if self._state.note_damage(hole.offset, hole.end_offset or 0):
             self._on_damage()
@@ -182,7 +211,10 @@ class Reader:
                     break
         except BadIndex:
             pass
+        if isinstance(self._disk, CachedOnly):  # A whole segment is too much for the loop, cached or not.
+            raise NotCached
         rebuild_index(self._disk, self._state, segment)
+        self.rebuilt_index = True
         try:
             marks, mark = segment.last_mark(self._disk, fits)
         except BadIndex:

@@ -13,11 +13,10 @@ import structlog
 
 from skidway.broker.storage.checkpoint import Progress
 from skidway.broker.storage.disk import Disk
-from skidway.broker.storage.durability import Durability
 from skidway.broker.storage.epochs import Epochs
 from skidway.broker.storage.files import DamagedFile, list_if_present, read_checked, remove_if_present, size_if_present
 from skidway.broker.storage.layout import AUXILIARY_NAME, SEGMENT_NAME, START_MARK_NAME, STATE, LogName
-from skidway.broker.storage.reader import rebuild_index, replay
+from skidway.broker.storage.reader import rebuild_index
 from skidway.broker.storage.scan import Batch, Hole, Scanner, walk_segment
 from skidway.broker.storage.segment import Mark, Segment
 from skidway.broker.storage.state import LogState
@@ -25,7 +24,6 @@ from skidway.broker.storage.state import LogState
 logger = structlog.get_logger()
 
 _SECTOR_BYTES = 512
-_COPY_BYTES = 1024 * 1024
 
 
 @dataclass(slots=True)
@@ -62,8 +60,7 @@ class _Examination:
         if payload is not None:
             state = LogState.decode(name, payload)
         elif self._state_lost:
-            state = LogState.empty(name, self._bases[0] if self._bases else progress.start_offset)
-            state.cuts = progress.cuts
+            state = LogState.empty(name, self._bases[0] if self._bases else progress.start_offset, progress.cuts)
         else:
             state = LogState.empty(name)
         self._state = state
@@ -90,19 +87,18 @@ class _Examination:
         if state.end_offset < self._flushed:
             found.losses.append(f"it was flushed up to offset {self._flushed}, but now ends at {state.end_offset}")
             found.needs_settling = True
-        if self._state_lost:  # How far compaction got is lost too, so assume the most.
-            state.purged_below = state.end_offset if self._compacted else 0
+        if self._state_lost and self._compacted:  # How far compaction got is lost too, so assume the most.
+            state.note_purge(state.end_offset)
         self._find_leftovers()
-        state.high_watermark = min(max(state.high_watermark, progress.high_watermark), state.end_offset)
+        state.set_high_watermark(max(state.high_watermark, progress.high_watermark))
         if state.end_offset < state.start_offset:
-            state.epochs = Epochs()
-            state.restart_at(state.start_offset)
+            state.reset(state.start_offset, state.purged_below, keep_producers=True)
             found.needs_settling = True
         state.raise_start(state.start_offset)
         found.flushed_offset = min(self._flushed, state.end_offset)
         found.sync_failed = progress.sync_failed
         if found.needs_settling:
-            state.cuts += 1
+            state.note_cut()
         return found
 
     def _follow_start_marks(self) -> None:
@@ -111,29 +107,26 @@ class _Examination:
         for mark in filter(None, map(START_MARK_NAME.fullmatch, self._names)):
             if int(mark[1]) > saved_start and int(mark[2]) >= state.cuts:
                 state.raise_start(max(state.start_offset, int(mark[1])))
-                state.reshaped = True
             else:
                 self._found.leftovers.append(f"{state.name.directory}/{mark[0]}")
         if state.start_offset > saved_start:
             # The removed files may have been the only link from the saved state to segments that began since.
             base = max((base for base in self._bases if base <= state.start_offset), default=state.start_offset)
             if base > state.segments[-1].base_offset:
-                state.segments.append(Segment(state.name.directory, base, base))
+                state.add_segment(base)
 
     def _check_saved_segments(self) -> bool:
         """Reads only segments that are too short or were damaged. Returns whether the log may go on past them."""
         state, disk = self._state, self._disk
-        damage, state.damage = state.damage, []
-        if damage:  # An operator may have restored the file, which compaction has been passing over.
-            state.compacted_below, state.reshaped = 0, True
+        damage = state.take_damage()
         for segment in state.segments:
             if segment.version and size_if_present(disk, segment.staged_path) is not None:
-                segment.path, segment.staged = segment.staged_path, True
+                segment.set_staged(True)
                 self._found.needs_settling = True
             size = size_if_present(disk, segment.path) or 0
             if size < segment.size:
                 if segment is state.segments[-1] and segment.base_offset >= max(self._bases, default=0):
-                    self._cut_to_file(segment, size)
+                    state.cut_to_file(Scanner(disk, segment, size, state.epochs.agrees).walk(segment.start))
                     return False
                 self._found.losses.append(f"{segment.path} has {size} of its {segment.size} bytes")
             if size < segment.size or any(a < segment.next_offset and segment.base_offset < b for a, b in damage):
@@ -143,18 +136,6 @@ class _Examination:
             if not segment.index_looks_sound(disk):
                 self._found.bad_indexes.append(segment)
         return True
-
-    def _cut_to_file(self, segment: Segment, size: int) -> None:
-        state = self._state
-        scanner = Scanner(self._disk, segment, size, state.epochs.agrees)
-        segment.rewind(0, segment.start)
-        for item in scanner.walk(segment.start):
-            if isinstance(item, Hole):
-                if item.end_offset is None:
-                    break
-                state.note_damage(item.offset, item.end_offset)
-            replay(segment, item)
-        state.forget_from(segment.next_offset)
 
     def _epoch_fits(self, offset: int, epoch: int) -> bool:
         recorded = self._recorded_epochs.span_at(offset)[0]
@@ -178,8 +159,7 @@ class _Examination:
                     if tail is None or tail.cut_short:
                         self._found.losses.append(f"offsets {state.end_offset} to {following - 1} are missing")
                     self._keep_damage(Hole(segment.size, max(size, segment.size), state.end_offset, following))
-                state.segments.append(Segment(state.name.directory, following, following))
-                state.reshaped = True
+                state.add_segment(following)
                 continue
             if tail is not None and tail.offset < self._flushed and not tail.cut_short:
                 self._keep_damage(tail._replace(end_offset=self._flushed))
@@ -203,14 +183,7 @@ class _Examination:
         return None
 
     def _keep_damage(self, hole: Hole) -> None:
-        state = self._state
-        end_offset = hole.end_offset or 0
-        state.note_damage(hole.offset, end_offset)
-        replay(state.segments[-1], hole)
-        state.segments[-1].last_write_ms = self._now_ms
-        for epoch, first_offset in self._recorded_epochs.entries:
-            if hole.offset <= first_offset < end_offset:
-                state.epochs.note_batch(epoch, first_offset)
+        self._state.note_lost_batches(hole, self._recorded_epochs.entries, self._now_ms)
 
     def _was_never_written(self, segment: Segment, hole: Hole) -> bool:
         """A power cut can keep a later page and lose an earlier one, which then reads as zeros."""
@@ -231,43 +204,28 @@ class _Examination:
                 continue
             if match := SEGMENT_NAME.fullmatch(entry):
                 # The log could grow to its base offset, and it would then pass for the next segment.
-                state.obsolete.append(Segment(state.name.directory, int(match[1]), int(match[1])))
+                state.add_obsolete(int(match[1]))
                 found.needs_settling = True
             elif AUXILIARY_NAME.fullmatch(entry):
                 found.leftovers.append(path)
 
 
-def repair(disk: Disk, found: Findings, durability: Durability) -> None:
-    """Acts on the findings. What a full disk prevents is left for the log to finish later."""
+def repair(disk: Disk, found: Findings) -> None:
+    """Reports the findings, and mends the files that the log does not depend on."""
     state = found.state
     directory = state.name.directory
     for text in found.repairs:
         logger.warning("log repaired", log=directory, detail=text)
     for text in found.losses:
         logger.error("flushed records are missing", log=directory, detail=text)
-    durability.flushed_offset, durability.saved_offset = found.flushed_offset, found.saved_offset
-    durability.unsettled = found.needs_settling
-    if found.sync_failed:
-        try:
-            _write_again(disk, state, found.flushed_offset)
-        except OSError as error:
-            durability.sync_failure = error
     for segment in found.bad_indexes:
         if state.holds(segment):
             rebuild_index(disk, state, segment)
+            segment.store_marks(disk, at_least=1)
     try:
         if found.leftovers:
             disk.sync_dir(directory)  # The state file that disowns them may not be durable yet.
         for path in found.leftovers:
             remove_if_present(disk, path)
-        if found.needs_settling:
-            durability.settle()
     except OSError as error:
-        logger.error("cannot finish repairing a log yet", log=directory, error=str(error))
-
-
-def _write_again(disk: Disk, state: LogState, flushed_offset: int) -> None:
-    """After a failed sync, bytes can be readable yet not on the disk. Writing them again makes the next sync count."""
-    for segment in state.segments[state.segment_number(flushed_offset) :]:
-        for position in range(0, segment.size, _COPY_BYTES):
-            disk.write(segment.path, position, disk.read(segment.path, position, _COPY_BYTES))
+        logger.error("cannot remove a log's leftover files", log=directory, error=str(error))

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from skidway.broker.storage.disk import Disk
+from skidway.broker.storage.disk import Readable
 from skidway.broker.storage.files import read_if_present
 from skidway.broker.storage.segment import Mark, Segment
 from skidway.wire.batch import HEADER_BYTES, LENGTH_PREFIX_BYTES, BatchHeader, checksum_matches, read_header
@@ -46,7 +46,7 @@ class Hole(NamedTuple):
 
 class Scanner:
     def __init__(
-        self, disk: Disk, segment: Segment, size: int, epoch_fits: EpochCheck, end_offset: int | None = None
+        self, disk: Readable, segment: Segment, size: int, epoch_fits: EpochCheck, end_offset: int | None = None
     ) -> None:
         self._disk = disk
         self._segment = segment
@@ -150,7 +150,15 @@ class Scanner:
         return int.from_bytes(self._read(end, 8)) == header.next_offset
 
 
-def walk_segment(disk: Disk, segment: Segment, epoch_fits: EpochCheck, start: Mark) -> Iterator[Batch | Hole]:
+def replay(segment: Segment, item: Batch | Hole) -> None:
+    """Accounts for something found at the end of a segment that is being measured again."""
+    if isinstance(item, Batch):
+        segment.note(item.header.size, item.header.next_offset, item.header.max_timestamp)
+    else:
+        segment.size, segment.next_offset = item.end_position, item.end_offset or item.offset
+
+
+def walk_segment(disk: Readable, segment: Segment, epoch_fits: EpochCheck, start: Mark) -> Iterator[Batch | Hole]:
     """Walks what the segment is known to hold now. Every hole has an end offset."""
     end_offset = segment.next_offset
     items = Scanner(disk, segment, segment.size, epoch_fits, end_offset).walk(start)

@@ -1,7 +1,7 @@
 """Reads every log through, after start-up and then daily, so that damage is found while a replica can still mend it.
 
 The reading is done off the loop, where a truncation can make good data look bad. So it only raises suspicions, and
-each is checked again on the loop.
+the log checks each again.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ class Scrubber:
         items = walk_segment(self._disk, segment, Epochs(state.epochs.entries).agrees, mark)
         cost, reached, suspect = await self._worker.run(partial(_check, items))
         if suspect is not None and not log.durability.retired and state.cuts == cuts and state.holds(segment):
-            log.reader.examine(suspect)
+            await log.examine(suspect)
         self._resume = (cuts, reached) if reached and reached.offset < stop_offset else None
         return cost
 

@@ -11,10 +11,10 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from skidway.broker.storage.disk import Disk
+from skidway.broker.storage.disk import Disk, Readable
 from skidway.broker.storage.files import read_if_present
 from skidway.wire.batch import BatchHeader, assemble, crc32c
 
@@ -60,7 +60,10 @@ class Segment:
     path: str = field(init=False)
 
     def __post_init__(self) -> None:
-        self.path = self.staged_path if self.staged else self.final_path
+        self.set_staged(self.staged)
+
+    def set_staged(self, staged: bool) -> None:
+        self.staged, self.path = staged, self.staged_path if staged else self.final_path
 
     @property
     def final_path(self) -> str:
@@ -77,6 +80,9 @@ class Segment:
     @property
     def start(self) -> Mark:
         return Mark(self.base_offset, 0, NO_TIMESTAMP)
+
+    def copy(self) -> Segment:
+        return replace(self, unstored_marks=self.unstored_marks[:])
 
     def note(self, size: int, next_offset: int, max_timestamp: int) -> None:
         """Accounts for a batch at the end of the file."""
@@ -112,7 +118,13 @@ class Segment:
         self.unstored_marks = []
         self.index_unsynced = True
 
-    def last_mark(self, disk: Disk, fits: Callable[[Mark], bool]) -> tuple[int, Mark]:
+    def take_unsynced_index(self, disk: Disk) -> str | None:
+        """Writes all buffered entries. Returns the index's path if it has changed since the last call."""
+        self.store_marks(disk, at_least=1)
+        unsynced, self.index_unsynced = self.index_unsynced, False
+        return self.index_path if unsynced else None
+
+    def last_mark(self, disk: Readable, fits: Callable[[Mark], bool]) -> tuple[int, Mark]:
         """The last index entry that fits, or else the start, and how many entries lead up to it. Raises BadIndex."""
         low, high, best = 0, self.stored_marks + len(self.unstored_marks), self.start
         if self.unstored_marks and fits(self.unstored_marks[0]):
@@ -137,7 +149,7 @@ class Segment:
             return False
         return read_if_present(disk, self.index_path, 0, len(_INDEX_MAGIC)) == _INDEX_MAGIC
 
-    def _mark(self, disk: Disk, number: int) -> Mark:
+    def _mark(self, disk: Readable, number: int) -> Mark:
         if number >= self.stored_marks:
             return self.unstored_marks[number - self.stored_marks]
         entry = read_if_present(disk, self.index_path, len(_INDEX_MAGIC) + number * _ENTRY.size, _ENTRY.size)

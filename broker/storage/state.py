@@ -3,12 +3,17 @@
 The file describes only bytes that were synced before it was written, and it decides which segment files belong to
 the log. So replacing it is the single step that commits a truncation, a retention or a compaction, and recovery reads
 only the batches that came after it.
+
+`LogState` is the one owner of this state: other modules read its fields, and change them only through its methods. What
+is derived from the batches (epochs, producers) must be handled in five places, all here: `note_batch`, `_forget_from`,
+`reset`, `snapshot` and `decode`.
 """
 
 from __future__ import annotations
 
 import json
 from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -16,7 +21,8 @@ from typing import Any, NamedTuple
 from skidway.broker.storage.epochs import Epochs
 from skidway.broker.storage.layout import LogName
 from skidway.broker.storage.producers import Producers
-from skidway.broker.storage.segment import Segment
+from skidway.broker.storage.scan import Batch, Hole, replay
+from skidway.broker.storage.segment import Mark, Segment
 from skidway.wire.batch import BatchHeader
 
 _NUMBERS = ("start_offset", "high_watermark", "purged_below", "compacted_below", "cuts", "serial")
@@ -44,6 +50,24 @@ class Damage(NamedTuple):
     end_offset: int
 
 
+class CutPoint(NamedTuple):
+    """Where a segment is to end: after its first `marks` index entries, the last of them `mark`, and then `kept`."""
+
+    segment_base: int
+    marks: int
+    mark: Mark
+    kept: Sequence[Batch | Hole]
+
+
+class PendingSave(NamedTuple):
+    """A snapshot on its way to the state file, and what is settled once it is there."""
+
+    snapshot: dict[str, Any]
+    segments: list[Segment]
+    obsolete_count: int
+    unsaved_bytes: int
+
+
 @dataclass(eq=False, slots=True)
 class LogState:
     name: LogName
@@ -62,8 +86,8 @@ class LogState:
     unsaved_bytes: int = 0
 
     @classmethod
-    def empty(cls, name: LogName, offset: int = 0) -> LogState:
-        return cls(name, [Segment(name.directory, offset, offset)], offset, offset)
+    def empty(cls, name: LogName, offset: int = 0, cuts: int = 0) -> LogState:
+        return cls(name, [Segment(name.directory, offset, offset)], offset, offset, cuts=cuts)
 
     @property
     def end_offset(self) -> int:
@@ -80,6 +104,23 @@ class LogState:
     def holds(self, segment: Segment) -> bool:
         return self.segments[self.segment_number(segment.base_offset)] is segment
 
+    def view(self, segment: Segment) -> LogState:
+        """A log of this one segment that shares nothing mutable, so another thread can read it."""
+        epochs = Epochs(self.epochs.entries)
+        return LogState(self.name, [segment.copy()], self.start_offset, epochs=epochs, damage=self.damage[:])
+
+    # The end of the log.
+
+    def begin_epoch(self, epoch: int) -> int:
+        return max(self.epochs.begin(epoch, self.end_offset), self.start_offset)
+
+    def set_high_watermark(self, offset: int) -> None:
+        self.high_watermark = max(self.start_offset, min(offset, self.segments[-1].next_offset))
+
+    def add_segment(self, base_offset: int) -> None:
+        self.segments.append(Segment(self.name.directory, base_offset, base_offset))
+        self.reshaped = True
+
     def note_batch(self, header: BatchHeader, epoch: int, now_ms: int) -> None:
         """Accounts for a batch written at the end of the log."""
         segment = self.segments[-1]
@@ -92,6 +133,21 @@ class LogState:
         if header.producer_id >= 0:
             self.producers.note_batch(header, base_offset, now_ms)
         self.unsaved_bytes += header.size
+
+    def note_lost_batches(self, hole: Hole, epochs: Iterable[tuple[int, int]], now_ms: int) -> None:
+        """Accounts for damage at the end of the log. `epochs` are those on record, which may have begun within it."""
+        end_offset = hole.end_offset or 0
+        self.note_damage(hole.offset, end_offset)
+        replay(self.segments[-1], hole)
+        self.segments[-1].last_write_ms = now_ms
+        for epoch, first_offset in epochs:
+            if hole.offset <= first_offset < end_offset:
+                self.epochs.note_batch(epoch, first_offset)
+
+    def expire_producers(self, now_ms: int) -> None:
+        self.producers.expire(now_ms)
+
+    # Damage and indexes.
 
     def note_damage(self, start_offset: int, end_offset: int) -> bool:
         """Returns whether it is news."""
@@ -108,16 +164,32 @@ class LogState:
         self.reshaped = True
         return True
 
-    def raise_start(self, offset: int) -> None:
-        self.start_offset = offset
-        self.high_watermark = max(self.high_watermark, offset)
-        self.epochs.drop_before(offset)
-        self._keep_damage([Damage(max(start, offset), end) for start, end in self.damage if end > offset])
+    def take_damage(self) -> list[Damage]:
+        """Forgets the damage, for recovery to look for it again: an operator may have restored the file."""
+        damage = self.damage
+        self._keep_damage([])
+        self.reshaped |= bool(damage)
+        return damage
 
     def _keep_damage(self, remaining: list[Damage]) -> None:
         if len(remaining) < len(self.damage):
             self.compacted_below = 0  # Compaction has been passing over the damaged segment and all before it.
         self.damage = remaining
+
+    def replace_index(self, segment: Segment, measured: Segment) -> None:
+        """With that of a segment made by walking the same file. The next save stores it."""
+        segment.stored_marks, segment.unstored_marks = 0, measured.unstored_marks
+        segment.indexed_position = measured.indexed_position
+        self.reshaped = True
+
+    # The start of the log.
+
+    def raise_start(self, offset: int) -> None:
+        self.reshaped |= offset > self.start_offset
+        self.start_offset = offset
+        self.high_watermark = max(self.high_watermark, offset)
+        self.epochs.drop_before(offset)
+        self._keep_damage([Damage(max(start, offset), end) for start, end in self.damage if end > offset])
 
     def drop_segments_before_start(self) -> None:
         if count := self.segment_number(self.start_offset):
@@ -125,7 +197,52 @@ class LogState:
             del self.segments[:count]
             self.reshaped = True
 
-    def forget_from(self, offset: int) -> None:
+    # Cuts. After any of these the files hold batches that the state has dropped, until the state is saved.
+
+    def note_cut(self) -> None:
+        self.cuts += 1
+
+    def cut(self, offset: int, point: CutPoint | None) -> None:
+        """Drops the batch that holds `offset` and all after it. There is no `point` if that is before the start."""
+        end_offset = offset
+        if point is not None:
+            number = self.segment_number(point.segment_base)
+            segment = self.segments[number]
+            segment.rewind(point.marks, point.mark)
+            for item in point.kept:
+                replay(segment, item)
+            self.obsolete += self.segments[number + 1 :]
+            del self.segments[number + 1 :]
+            end_offset = segment.next_offset
+        self._forget_from(end_offset)
+        if end_offset < self.start_offset:
+            self._restart_at(min(offset, self.start_offset))
+
+    def cut_to_file(self, items: Iterable[Batch | Hole]) -> None:
+        """The last segment's file is shorter than was recorded, and holds only these."""
+        segment = self.segments[-1]
+        segment.rewind(0, segment.start)
+        for item in items:
+            if isinstance(item, Hole):
+                if item.end_offset is None:
+                    break
+                self.note_damage(item.offset, item.end_offset)
+            replay(segment, item)
+        self._forget_from(segment.next_offset)
+
+    def reset(self, offset: int, purged_below: int, *, keep_producers: bool = False) -> None:
+        self._restart_at(offset)
+        self.epochs, self.purged_below = Epochs(), purged_below
+        if not keep_producers:
+            self.producers = Producers()
+
+    def begin_before_start(self, segment: Segment) -> None:
+        """Gives an empty log a new segment, whose first batch will hold the log's start somewhere in its middle."""
+        self._forget_from(segment.base_offset)
+        self._restart_at(self.start_offset)
+        self.segments = [segment]
+
+    def _forget_from(self, offset: int) -> None:
         """Undoes what the batches from `offset` on contributed. The caller sees to the segments."""
         self.cuts += 1
         self.epochs.cut_from(offset)
@@ -134,13 +251,51 @@ class LogState:
         self.compacted_below = min(self.compacted_below, offset)
         self._keep_damage([Damage(start, min(end, offset)) for start, end in self.damage if start < offset])
 
-    def restart_at(self, offset: int) -> None:
+    def _restart_at(self, offset: int) -> None:
         """Replaces all segments with an empty one. It is staged, as an old file may have its name."""
         self.cuts += 1
         self.obsolete += self.segments
         self.segments = [Segment(self.name.directory, offset, offset, version=self.next_serial(), staged=True)]
         self.start_offset = self.high_watermark = self.compacted_below = offset
         self.damage = []
+
+    # Compaction.
+
+    def replace_segments(self, sources: Sequence[Segment], compacted: Segment) -> None:
+        first = self.segment_number(compacted.base_offset)
+        self.segments[first : first + len(sources)] = [compacted]
+        self.obsolete += sources
+        self.reshaped = True
+
+    def note_purge(self, below_offset: int) -> None:
+        self.purged_below = max(self.purged_below, below_offset)
+
+    def note_tombstones(self, segment: Segment, purge_due_ms: int | None, first_held: int | None) -> None:
+        segment.purge_due_ms, segment.held_tombstone = purge_due_ms, first_held
+        self.reshaped = True
+
+    def note_compacted(self, below_offset: int) -> None:
+        self.compacted_below = below_offset
+        self.reshaped = True
+
+    # Saving.
+
+    def add_obsolete(self, base_offset: int) -> None:
+        self.obsolete.append(Segment(self.name.directory, base_offset, base_offset))
+
+    def forget_obsolete(self, segment: Segment) -> None:
+        """Its files are gone."""
+        self.obsolete.remove(segment)
+
+    def begin_save(self) -> PendingSave:
+        self.reshaped = False
+        return PendingSave(self.snapshot(), self.segments[:], len(self.obsolete), self.unsaved_bytes)
+
+    def end_save(self, pending: PendingSave, *, saved: bool) -> None:
+        if saved:
+            self.unsaved_bytes -= pending.unsaved_bytes
+        else:
+            self.reshaped = True
 
     def snapshot(self) -> dict[str, Any]:
         """A copy that shares nothing mutable, so another thread can encode it."""

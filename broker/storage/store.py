@@ -15,6 +15,7 @@ import structlog
 
 from skidway.broker.storage import compaction, recovery
 from skidway.broker.storage.checkpoint import Progress, read_checkpoint, write_checkpoint
+from skidway.broker.storage.cold_reads import ColdReads
 from skidway.broker.storage.compaction import Compaction
 from skidway.broker.storage.deletion import empty_directories, remove_directories
 from skidway.broker.storage.disk import Disk, Offload
@@ -48,7 +49,8 @@ class LogStore:
         self._disk = disk
         self._offload = offload
         self._worker = Worker(offload)
-        self._shared = Shared(disk, Reserve(disk), self._report_damage)
+        self.cold_reads = ColdReads(offload)
+        self._shared = Shared(disk, Reserve(disk), self.cold_reads, self._report_damage)
         self._logs: dict[tuple[str, int], Log] = {}
         self._next_generation = 0
         self._checkpointed: dict[LogName, Progress] | None = None
@@ -141,7 +143,7 @@ class LogStore:
                 await self._advance_compaction(job, now_ms)
             await self._empty_deleted(_DELETIONS_PER_CALL)
             for log in self._logs.values():
-                log.state.producers.expire(now_ms)
+                log.state.expire_producers(now_ms)
                 if log.config is not None:
                     apply_retention(log, log.config, now_ms)
             await for_each([log for log in self._logs.values() if _needs_saving(log)], self._save)
@@ -150,6 +152,18 @@ class LogStore:
             await self._scrubber.advance(self._logs.values(), now_ms)
             unfinished = self._deleting or self._compactions or self._troubles or self._scrubber.is_busy
             return bool(unfinished) or self._checkpointed is not checkpointed
+
+    async def restore(self) -> None:
+        """For when a disk that has failed seems to work again. Raises OSError if it does not."""
+
+        async def restore(log: Log) -> None:
+            failed = log.failed
+            await log.restore()
+            if failed:
+                await log.durability.flush()
+
+        await self._offload(self._disk.close)  # What is open may be files that have been removed or unmounted.
+        await for_each(self._logs.values(), restore)
 
     async def close(self) -> bool:
         """Returns whether everything is durable. The logs cannot be used afterwards."""
@@ -166,7 +180,7 @@ class LogStore:
                 log.durability.retired = True
             await self._checkpoint()
             self._disk.close()
-        return all(log.flushed_offset == log.end_offset and not log.durability.unsettled for log in logs)
+        return all(log.flushed_offset == log.end_offset and not log.durability.blocks_writes for log in logs)
 
     async def _recover(self, now_ms: int) -> None:
         disk = self._disk
@@ -196,8 +210,7 @@ class LogStore:
                 logger.error("a log's directory is missing", log=name.directory, flushed_offset=progress.flushed_offset)
                 self.intact = False
             elif progress and progress.start_offset:  # It had no records, but its offsets must not start again.
-                state = LogState.empty(name, progress.start_offset)
-                state.cuts = progress.cuts + 1
+                state = LogState.empty(name, progress.start_offset, progress.cuts + 1)
                 findings.append(recovery.Findings(state, state.end_offset, needs_settling=True))
             else:
                 findings.append(recovery.Findings(LogState.empty(name)))
@@ -205,15 +218,24 @@ class LogStore:
             self._adopt(found, now_ms)
 
         async def repair(found: recovery.Findings) -> None:
-            await self._offload(partial(recovery.repair, disk, found, self._logs[found.state.name.key].durability))
+            log = self._logs[found.state.name.key]
+            await self._offload(partial(recovery.repair, disk, found))
+            try:
+                if log.failed:
+                    await log.restore()
+                if log.durability.unsettled:
+                    await log.durability.flush()
+            except OSError as error:  # On a full disk, say.
+                logger.error("cannot finish repairing a log yet", log=found.state.name.directory, error=str(error))
 
         await for_each(findings, repair)
 
     def _adopt(self, found: recovery.Findings, now_ms: int) -> None:
         state = found.state
         log = self._logs[state.name.key] = Log(self._shared, state, Durability(self._disk, self._offload, state), None)
+        log.durability.resume(found.flushed_offset, found.saved_offset, found.needs_settling, found.sync_failed)
         self.intact &= not found.losses
-        if found.flushed_offset < state.end_offset:
+        if found.flushed_offset < state.end_offset or found.needs_settling:
             self._shared.unflushed_since_ms[log] = now_ms - DEFAULT_CONFIG.flush_ms
         if log.damage:
             _log_damage(log)

@@ -1,11 +1,10 @@
-"""How storage gets blocking work off the event loop. It starts no task that outlives its caller."""
+"""How storage gets blocking work off the event loop."""
 
 from __future__ import annotations
 
 import asyncio
-import threading
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from skidway.broker.storage.disk import Offload
 
@@ -19,22 +18,21 @@ class Worker:
 
     def __init__(self, offload: Offload) -> None:
         self._offload = offload
-        self._running = threading.Lock()
+        self._job: asyncio.Future[Any] | None = None
 
     async def run(self, work: Callable[[], T]) -> T:
-        abandoned = False
+        while self._job is not None and not self._job.done():
+            await asyncio.wait([self._job])
+        job: asyncio.Future[T] = asyncio.ensure_future(self._offload(work))
+        self._job = job
+        job.add_done_callback(self._finished)
+        return await asyncio.shield(job)
 
-        def job() -> T:
-            with self._running:
-                if abandoned:
-                    raise asyncio.CancelledError
-                return work()
-
-        try:
-            return await self._offload(job)
-        except asyncio.CancelledError:
-            abandoned = True
-            raise
+    def _finished(self, job: asyncio.Future[Any]) -> None:
+        if self._job is job:
+            self._job = None
+        if not job.cancelled():
+            job.exception()  # Or asyncio would log the failure of a job whose caller has left.
 
 
 async def for_each(items: Iterable[T], action: Callable[[T], Awaitable[None]]) -> None:

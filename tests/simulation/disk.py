@@ -11,7 +11,7 @@ import os
 import random
 from collections.abc import Callable
 
-from skidway.broker.storage.disk import Space
+from skidway.broker.storage.disk import NotCached, Space
 
 SECTOR = 512
 
@@ -108,6 +108,8 @@ class SimulatedDisk:
         self.capacity = capacity
         self.before: Callable[[str, str], None] | None = None
         self.used_bytes = 0
+        self.cold = False
+        """While set, the page cache holds nothing."""
         self._rng = rng
         self._root = _Directory()
         self._failing_syncs = 0
@@ -155,6 +157,17 @@ class SimulatedDisk:
         if position < 0 or size < 0:
             raise _error(errno.EINVAL, path)
         return bytes(self._file(path).content[position : position + size])
+
+    def read_cached(self, path: str, position: int, size: int) -> bytes:
+        if self.cold:
+            raise NotCached
+        try:
+            data = self.read(path, position, size)
+        except OSError:
+            raise NotCached from None
+        if len(data) < size:
+            raise NotCached
+        return data
 
     def write(self, path: str, position: int, data: bytes) -> None:
         self._begin("write", path)

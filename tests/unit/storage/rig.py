@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 
+from skidway.broker.storage.log import NotCached
 from skidway.broker.storage.store import LogStore
 from skidway.coordinator.metadata.topic_config import TopicConfig
 from skidway.wire.batch import iter_batches, read_header, seal_batch
@@ -21,6 +22,15 @@ EPOCH_MS = 1_700_000_000_000
 async def inline(work):
     await asyncio.sleep(0)
     return work()
+
+
+async def cut_durably(log, offset):
+    try:
+        log.truncate(offset)
+    except NotCached:
+        await log.truncate_from_disk(offset)
+    if log.durability.unsettled:
+        await log.flush()
 
 
 def batch(*records, at=EPOCH_MS, producer=(-1, -1, -1), codec=Codec.NONE):
@@ -97,7 +107,28 @@ class Rig:
         self.run(self.store.maintain(self.now))
 
     def read(self, offset=0, max_bytes=1 << 30, limit=1 << 62, at_least_one=True):
-        return self.call(self.log.read, offset, max_bytes, limit, at_least_one)
+        """As a fetch does: from the page cache, or else from the disk, which gives one segment at a time."""
+        try:
+            return self.call(self.log.read, offset, max_bytes, limit, at_least_one)
+        except NotCached:
+            data = self.run(self.log.read_from_disk(offset, max_bytes, limit, at_least_one))
+        if not data:
+            return data
+        offset = max(header.next_offset for _, header in iter_batches(data))
+        try:
+            return data + self.read(offset, max_bytes - len(data), limit, at_least_one=False)
+        except Fault:
+            return data
+
+    def offset_for_time(self, timestamp_ms, limit):
+        return self.run(self.log.search_by_time(timestamp_ms, limit))
+
+    def truncate(self, offset):
+        self.run(cut_durably(self.log, offset))
+
+    def reset(self, offset, **options):
+        self.log.reset(offset, **options)
+        self.flush()
 
     def records(self, offset=0):
         return decode_records(self.read(offset), from_offset=max(offset, self.log.start_offset))
@@ -121,11 +152,13 @@ class Rig:
             if log.last_epoch >= 0:
                 epoch, end = leader.log.end_of_epoch(log.last_epoch)
                 if epoch < log.last_epoch or end < log.end_offset:
-                    log.truncate(min(end, log.end_of_epoch(epoch)[1]))
+                    self.truncate(min(end, log.end_of_epoch(epoch)[1]))
                     continue
             if log.end_offset < leader.log.start_offset:
-                log.reset(leader.log.start_offset)
+                self.reset(leader.log.start_offset)
             data = leader.read(log.end_offset, max_bytes)
             if not data:
                 return
             log.append_as_follower(data, 1 << 30, self.now)
+            if log.needs_flush:
+                self.flush()

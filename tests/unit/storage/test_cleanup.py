@@ -71,7 +71,7 @@ def test_an_uncommitted_record_does_not_replace_a_committed_one(table):
     table.log.roll()
     table.append((b"k", b"2"), commit=False)
     table.maintain(1000)
-    table.log.truncate(2)
+    table.truncate(2)
     assert table.pairs() == [(b"k", b"1")]
 
 
@@ -221,7 +221,7 @@ def test_records_that_compaction_passed_over_for_damage_are_compacted_later(tabl
     table.disk.flip_bit(table.paths()[0], 600)
     table.maintain(1000)
     table.maintain(1000)
-    table.log.truncate(2) if remedy == "truncate" else table.log.advance_start(3)
+    table.truncate(2) if remedy == "truncate" else table.log.advance_start(3)
     table.append((b"c", b"2"))
     table.maintain(1000)
     table.maintain(5000)

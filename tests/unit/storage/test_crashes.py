@@ -63,7 +63,7 @@ def test_a_crash_while_rolling(new_rig):
 
 @pytest.mark.parametrize("offset", [0, 3, 5, 12])
 def test_a_crash_while_truncating(new_rig, offset):
-    for rig, before, finished in crashes(new_rig, lambda rig: rig.log.truncate(offset)):
+    for rig, before, finished in crashes(new_rig, lambda rig: rig.truncate(offset)):
         end = rig.log.end_offset
         assert rig.records() == before[:end] and (end == offset if finished else end >= offset)
         assert rig.log.last_epoch == (1 + (end - 1) // 6 if end else -1)
@@ -71,7 +71,7 @@ def test_a_crash_while_truncating(new_rig, offset):
 
 @pytest.mark.parametrize("offset", [0, 5, 100])
 def test_a_crash_while_resetting(new_rig, offset):
-    for rig, before, finished in crashes(new_rig, lambda rig: rig.log.reset(offset, purged_below=77)):
+    for rig, before, finished in crashes(new_rig, lambda rig: rig.reset(offset, purged_below=77)):
         seen = rig.records(), rig.log.end_offset, rig.log.purged_below, rig.log.last_epoch
         assert seen == ([], offset, 77, -1) or (not finished and seen == (before, 14, 0, 3))
 

@@ -91,7 +91,7 @@ def test_the_scrub_finds_a_ruined_stretch_and_truncating_there_repairs_it(new_ri
     assert rig.damage_reports == [(94, 101)]
     rig.restart()
     assert rig.log.damage == (94, 101) and rig.offsets(101) == list(range(101, 600))
-    rig.call(rig.log.truncate, rig.log.damage.start_offset)
+    rig.truncate(rig.log.damage.start_offset)
     assert (rig.log.damage, rig.log.end_offset) == (None, 94)
     rig.follow(leader)
     assert rig.read() == leader.read()
@@ -122,7 +122,7 @@ def test_a_lost_or_short_inner_segment_is_reported_and_what_follows_is_kept(new_
     rig.disk.remove(path) if harm == "remove" else rig.disk.truncate(path, 2 * SIZE + 5)
     rig.open()
     assert (rig.store.intact, rig.log.damage, rig.offsets(12)) == (False, damage, list(range(12, 20)))
-    rig.call(rig.log.truncate, damage[0])
+    rig.truncate(damage[0])
     rig.fill(2)
     rig.restart()
     assert (rig.store.intact, rig.offsets()) == (True, list(range(damage[0] + 2)))
@@ -160,7 +160,7 @@ def test_a_wrong_index_changes_no_answer_and_is_rebuilt(new_rig, running, harm):
         rig.append(bytes(4000), at=1000 + number * 10 - number % 3 * 15)
 
     def answers():
-        return [(rig.read(n, 1), rig.call(rig.log.offset_for_time, 1000 + 10 * n, 60)) for n in range(59, -1, -1)]
+        return [(rig.read(n, 1), rig.offset_for_time(1000 + 10 * n, 60)) for n in range(59, -1, -1)]
 
     expected = answers()
     rig.restart()
@@ -176,6 +176,7 @@ def test_a_wrong_index_changes_no_answer_and_is_rebuilt(new_rig, running, harm):
     if not running:
         rig.open()
     assert answers() == expected
+    rig.run(rig.log.save())
     assert (rig.disk.files()[first], rig.log.damage) == (original, None)
 
 
@@ -229,8 +230,8 @@ def test_a_time_look_up_does_not_skip_damage_silently(rig):
     for at in (10, 20, 30):
         rig.append(b"." * 100, at=at)
     rig.disk.flip_bit(rig.paths()[0], SIZE + 100)
-    assert rig.call(rig.log.offset_for_time, 10, 3) == (0, 10)
-    assert code_of(rig.call, rig.log.offset_for_time, 15, 3) == Code.LOG_DAMAGED
+    assert rig.offset_for_time(10, 3) == (0, 10)
+    assert code_of(rig.offset_for_time, 15, 3) == Code.LOG_DAMAGED
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -258,7 +259,7 @@ def test_after_any_harm_each_offset_gives_its_own_batch_or_an_error_and_a_replic
         if code_of(rig.read, offset, 1) != Code.LOG_DAMAGED:
             assert rig.read(offset, 1) == leader.read(offset, 1)
     if rig.log.damage:
-        rig.call(rig.log.truncate, rig.log.damage.start_offset)
+        rig.truncate(rig.log.damage.start_offset)
     rig.follow(leader)
     rig.restart()
     assert rig.read() == leader.read(rig.log.start_offset)

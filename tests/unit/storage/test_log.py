@@ -2,8 +2,8 @@
 
 import pytest
 
-from skidway.broker.storage import producers
-from skidway.wire.batch import stamp
+from skidway.broker.storage import producers, reader
+from skidway.wire.batch import iter_batches, stamp
 from skidway.wire.errors import Code
 from skidway.wire.records import decode_records
 from tests.unit.storage.rig import EPOCH_MS, batch, code_of
@@ -49,11 +49,11 @@ def test_appending_and_reading_at_the_tail_cost_one_disk_operation_each(rig):
 def test_a_time_look_up_finds_the_first_record_that_is_not_older(rig):
     for at in (10, 30, 20):
         rig.append(b"v", at=at)
-    answers = [rig.log.offset_for_time(time, 3) for time in (0, 15, 25, 31)]
+    answers = [rig.offset_for_time(time, 3) for time in (0, 15, 25, 31)]
     assert answers == [(0, 10), (1, 30), (1, 30), None]
-    assert rig.log.offset_for_time(15, 1) is None
+    assert rig.offset_for_time(15, 1) is None
     rig.log.advance_start(2)
-    assert rig.log.offset_for_time(0, 3) == (2, 20)
+    assert rig.offset_for_time(0, 3) == (2, 20)
 
 
 def test_end_of_epoch(rig):
@@ -138,7 +138,7 @@ def test_an_empty_follower_accepts_a_batch_that_begins_before_the_start(new_rig)
     follower.follow(leader)
     follower.power_cut()
     assert (follower.log.start_offset, follower.offsets()) == (105, [105, 106, 107, 108, 109])
-    follower.log.truncate(107)
+    follower.truncate(107)
     assert (follower.log.start_offset, follower.log.end_offset) == (105, 105)
     follower.follow(leader)
     assert follower.read() == leader.read()
@@ -148,9 +148,9 @@ def test_truncation_removes_whole_batches_and_is_free_when_there_is_nothing_to_c
     rig.append(b"a", b"b")
     rig.append(b"c", b"d", epoch=2)
     rig.disk.before = lambda operation, path: pytest.fail(f"{operation} {path}")
-    rig.log.truncate(4)
+    rig.truncate(4)
     rig.disk.before = None
-    rig.log.truncate(3)
+    rig.truncate(3)
     assert (rig.log.end_offset, rig.log.high_watermark, rig.log.flushed_offset, rig.log.last_epoch) == (2, 2, 2, 1)
 
 
@@ -158,7 +158,7 @@ def test_a_checkpoint_from_before_a_truncation_does_not_commit_the_new_records(r
     rig.fill(10)
     rig.flush()
     rig.maintain()
-    rig.log.truncate(4)
+    rig.truncate(4)
     rig.fill(10, epoch=2, commit=False)
     rig.open()
     assert (rig.store.intact, rig.log.high_watermark, rig.log.flushed_offset, rig.log.end_offset) == (True, 4, 4, 14)
@@ -217,7 +217,7 @@ def test_five_batches_in_flight_are_stored_once(new_rig, event):
 def test_truncated_batches_are_appended_again_and_only_in_order(rig):
     for sequence in range(20):
         rig.append(b"v", producer=(7, 0, sequence))
-    rig.log.truncate(15)
+    rig.truncate(15)
     assert code_of(rig.append, b"v", producer=(7, 0, 16)) == Code.OUT_OF_ORDER_SEQUENCE
     assert rig.append(b"v", producer=(7, 0, 10)) == (10, 11, True)
     assert rig.append(b"v", producer=(7, 0, 15)) == (15, 16, False)
@@ -237,3 +237,10 @@ def test_past_the_limit_the_longest_idle_producer_is_forgotten(rig, monkeypatch)
         rig.append(b"v", producer=(producer, 0, sequence))
     assert rig.append(b"v", producer=(1, 0, 1)).duplicate
     assert not rig.append(b"v", producer=(2, 0, 0)).duplicate
+
+
+def test_one_read_returns_a_bounded_number_of_batches(new_rig, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_BATCHES_PER_READ", 8)
+    rig = new_rig(segment_bytes=1024)
+    rig.fill(20)
+    assert [len(list(iter_batches(rig.log.read(offset, 1 << 30, 20)))) for offset in (0, 4, 16)] == [8, 8, 4]

@@ -37,6 +37,8 @@ class History:
         ]
         at, end = rig.now - rng.randrange(3000), rig.log.end_offset
         self.forget_from(end)
+        if rig.log.needs_flush:
+            rig.flush()
         for offset, pair in enumerate(pairs, end):
             self.records[offset], self.epochs[offset] = (at, *pair), self.epoch
         try:
@@ -61,7 +63,7 @@ class History:
         lowest = max(log.high_watermark, self.committed()) if self.compacts else log.start_offset
         offset, end = self.rng.randint(min(lowest, log.end_offset), log.end_offset), log.end_offset
         self.durable = min(self.durable, max(0, offset - 3))
-        self.rig.call(log.truncate, offset)
+        self.rig.truncate(offset)
         assert offset - 3 <= log.end_offset <= offset
         if offset < end:
             self.forget_from(log.end_offset)
@@ -124,6 +126,7 @@ class History:
     def step(self):
         actions = [self.append] * 8 + [self.maintain] * 3 + [self.commit] * 2
         action = self.rng.choice([*actions, self.flush, self.truncate, self.advance_start, self.restart, self.crash])
+        self.rig.disk.cold = self.rng.random() < 0.3
         if self.rng.random() < 0.2:
             self.arm(self.rng.choice([Crash(), OSError(errno.EIO, "injected")]))
         try:
@@ -153,7 +156,7 @@ class History:
         assert some == [o for o in found if o >= offset][: len(some)] and (some or offset not in found)
         time = expected[offset][0]
         first = next(((o, record[0]) for o, record in found.items() if record[0] >= time), None)
-        assert rig.call(log.offset_for_time, time, log.end_offset) == first
+        assert rig.offset_for_time(time, log.end_offset) == first
         epoch = self.epochs[offset]
         assert log.end_of_epoch(epoch) == (epoch, max(o for o in expected if self.epochs[o] == epoch) + 1)
 

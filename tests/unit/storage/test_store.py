@@ -11,7 +11,7 @@ from skidway.broker.storage import inspect
 from skidway.broker.storage.disk import RealDisk
 from skidway.wire.errors import Code, Fault
 from tests.simulation.disk import SimulatedDisk
-from tests.unit.storage.rig import KEY, TOPIC_ID, code_of
+from tests.unit.storage.rig import KEY, TOPIC_ID, code_of, cut_durably
 
 
 def record_operations(rig):
@@ -67,8 +67,9 @@ def test_a_flush_overtaken_by_a_cut_does_not_vouch_for_later_records(new_rig, ev
 
     rig = new_rig(offload=offload)
     rig.fill(10)
-    interference += [lambda: rig.fill(10, epoch=2), lambda: getattr(rig.log, event)(2)]
+    interference.append(lambda: getattr(rig.log, event)(2))
     rig.flush()
+    rig.fill(10, epoch=2)
     assert (rig.log.flushed_offset, rig.log.end_offset) == (2, 12)
 
 
@@ -105,7 +106,7 @@ def test_cutting_the_records_whose_sync_failed_lets_writes_resume(rig):
     rig.fill(2)
     rig.disk.fail_next_sync()
     assert code_of(rig.flush) == Code.STORAGE_FAILED
-    rig.log.truncate(2)
+    rig.truncate(2)
     rig.fill(1)
     rig.restart()
     assert rig.offsets() == [0, 1, 2]
@@ -184,6 +185,7 @@ def test_a_write_that_runs_out_of_space_midway_changes_nothing(rig):
     assert code_of(rig.append, b"v", epoch=2, producer=(7, 0, 1)) == Code.STORAGE_FAILED
     assert (rig.disk.files(), rig.log.last_epoch) == (before, 1)
     rig.disk.capacity = 1 << 30
+    rig.run(rig.store.flush_due(rig.now))
     assert rig.append(b"v", producer=(7, 0, 1)) == (1, 2, False)
 
 
@@ -231,10 +233,10 @@ def test_real_files_with_real_threads_and_few_descriptors(new_rig, tmp_path):
             key, value = b"%d" % (number % 17), b"%d" % number * 200
             offset = rig.append((key, value), commit=False).base_offset
             if number % 50 == 7:
-                rig.log.truncate(offset)
+                await cut_durably(rig.log, offset)
             else:
                 rig.log.high_watermark, latest[key] = offset + 1, value
-            rig.log.read(number // 2, 2000, offset)
+            await rig.log.read_from_disk(number // 2, 2000, offset)
             await (rig.log.flush() if number % 10 == 0 else asyncio.sleep(0))
 
     async def work():
