@@ -153,35 +153,41 @@ class Subscription:
 
         gained = await self._find_positions([assigned for key, assigned in given.items() if key not in self._held])
         if gained or not self._outbox.sequence:
-            self._outbox.put(pb.SubscribeResponse(assigned=pb.PartitionList(partitions=[r.assigned for r in gained])))
+            self._outbox.put(pb.SubscribeResponse(assigned=pb.PartitionList(partitions=[h.assigned for h in gained])))
         for held in gained:
             self._held[Partition(held.assigned.topic_id, held.assigned.partition)] = held
             self._fetcher.add(held)
 
     async def _find_positions(self, gained: list[pb.AssignedPartition]) -> list[HeldPartition]:
-        """Finds where each starts. One whose end cannot be had now is left for the next heartbeat."""
         partitions, from_end = [], []
         for assigned in gained:
             if assigned.HasField("committed_offset"):
-                partitions.append(
-                    HeldPartition(assigned, assigned.committed_offset, assigned.committed_offset, has_position=True)
-                )
+                partitions.append(_starting_at(assigned, assigned.committed_offset))
             elif self._asked.start == pb.EDGE_LATEST:
                 from_end.append(assigned)
             else:
                 partitions.append(HeldPartition(assigned, 0, None, has_position=False))
-        found = await self._router.list_offsets([OffsetQuery(p.topic, p.partition) for p in from_end])
-        for assigned, offsets in zip(from_end, found, strict=True):
-            if offsets.fault is None:
-                end = offsets.high_watermark
-                partitions.append(
-                    HeldPartition(assigned, end, end, has_position=True, to_commit=None if self._asked.no_acks else end)
-                )
-        return partitions
+        return partitions + await self._start_at_end(from_end)
+
+    async def _start_at_end(self, gained: list[pb.AssignedPartition]) -> list[HeldPartition]:
+        """Commits each partition's end before the client hears of it, or the next owner would choose a later one.
+
+        A partition whose end cannot be found or committed now is left for the next heartbeat.
+        """
+        found = await self._router.list_offsets([OffsetQuery(p.topic, p.partition) for p in gained])
+        partitions = [_starting_at(p, o.high_watermark) for p, o in zip(gained, found, strict=True) if o.fault is None]
+        if self._asked.no_acks or not partitions:
+            return partitions
+        request = self._commit_request([held.at(held.next_offset) for held in partitions])
+        try:
+            reply = await self._groups.commit(request, self._now() + self._session / 3)
+        except Fault:
+            return []
+        return [held for held, result in zip(partitions, reply.results, strict=True) if not result.HasField("error")]
 
     async def _commit_and_leave(self) -> None:
         def has_work() -> bool:
-            return self._ended or any(r.to_commit is not None or r.given_up for r in self._held.values())
+            return self._ended or any(held.to_commit is not None or held.given_up for held in self._held.values())
 
         try:
             last = False
@@ -222,6 +228,10 @@ class Subscription:
         return pb.CommitRequest(
             group=self._asked.group, member_id=self._member_id, member_epoch=self._epoch, offsets=offsets
         )
+
+
+def _starting_at(assigned: pb.AssignedPartition, offset: int) -> HeldPartition:
+    return HeldPartition(assigned, offset, offset, has_position=True)
 
 
 def _give_up(partitions: list[HeldPartition]) -> None:
