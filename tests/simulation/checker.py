@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -29,6 +30,8 @@ class Checker:
         self.ledgers: dict[PartitionKey, Ledger] = {}
         self.commits = CommitLedger(self)
         self._cluster = cluster
+        self._node_watchers: list[Callable[[Node], None]] = []
+        self._ledger_watchers: list[Callable[[Ledger], None]] = []
         self._images: dict[int, Image] = {}
         self._leaders: dict[tuple[PartitionKey, int], LeaderReplica] = {}
         self._processes: dict[int, list[str]] = {}
@@ -40,6 +43,21 @@ class Checker:
     def watch(self, machine: Machine, node: Node) -> None:
         self._processes.setdefault(machine.node_id, []).append(node.membership.peers.incarnation)
         node.on_image(partial(self._guard, self._saw_image, node))
+        for watcher in self._node_watchers:
+            watcher(node)
+
+    def watch_nodes(self, watcher: Callable[[Node], None]) -> None:
+        """Calls it with each node that runs now or starts later."""
+        self._node_watchers.append(watcher)
+        for machine in self._cluster.machines.values():
+            if machine.node is not None:
+                watcher(machine.node)
+
+    def watch_ledgers(self, watcher: Callable[[Ledger], None]) -> None:
+        """Calls it with each ledger that exists now or is made later."""
+        self._ledger_watchers.append(watcher)
+        for ledger in self.ledgers.values():
+            watcher(ledger)
 
     def saw_producer_id(self, producer_id: int) -> None:
         if producer_id in self._producer_ids:
@@ -155,6 +173,8 @@ class Checker:
             if ledger is None:
                 ledger = Ledger(topic, partition, self._cluster.scheduler.world.time)
                 self.ledgers[ledger.key] = ledger
+                for watcher in self._ledger_watchers:
+                    watcher(ledger)
             if ledger.topic.partitions[ledger.index] != partition or topic.id not in before.topics_by_id:
                 self._cluster.note(f"version {image.version}: {ledger} is {partition}")
             ledger.topic = topic

@@ -15,7 +15,7 @@ from skidway.wire.batch import iter_batches
 from skidway.wire.records import decode_records
 from tests.simulation.exposure import Exposure
 from tests.simulation.loop import Violation
-from tests.simulation.machine import MAX_CLOCK_SKEW_MS
+from tests.simulation.machine import EPOCH_MS, MAX_CLOCK_SKEW_MS
 
 
 @dataclass(slots=True, eq=False)
@@ -30,6 +30,10 @@ class Sent:
     sequence: int
     refused: bool = False
     """The broker said that it was not written, and it was never sent again."""
+
+    @property
+    def timestamp_ms(self) -> int:
+        return EPOCH_MS + int(self.created_at * 1000)
 
 
 class Stored(NamedTuple):
@@ -99,13 +103,13 @@ class Ledger:
         newest_promised = {entry.record.key: entry.offset for entry in promised}
         newest_held = {entry.record.key: entry for entry in stored}
         for offset, record, _ in promised:
-            if held.get(offset) is record or (offset < start_offset and self._may_have_expired(record)):
+            if held.get(offset) is record or (offset < start_offset and self.may_have_expired(record)):
                 continue
             if self.topic.config.compacts and offset not in held:
                 newest = newest_held.get(record.key)
                 if offset < newest_promised[record.key] or (newest is not None and newest.offset > offset):
                     continue
-                if newest is None and (record.is_tombstone or self._may_be_deleted_unseen(record)):
+                if newest is None and (record.is_tombstone or self.may_be_deleted_unseen(record)):
                     continue
                 if record.is_tombstone:
                     raise Violation("deleted key", f"{self}: {holder} has {newest}, which offset {offset} deleted")
@@ -117,7 +121,7 @@ class Ledger:
         latest: dict[int, Sent] = {}
         for offset, record in records:
             # A replica that starts again past what retention removed knows nothing of the producers that wrote it.
-            if self._may_have_expired(record):
+            if self.may_have_expired(record):
                 continue
             if offsets.setdefault(record.name, offset) != offset:
                 raise Violation("duplicate", f"{self}: {record.name} is at {offsets[record.name]} and {offset}")
@@ -137,12 +141,12 @@ class Ledger:
                 f"{self}: {stored.record.name} {how} at offset {stored.offset}, which named {known.record.name}",
             )
 
-    def _may_have_expired(self, record: Sent) -> bool:
+    def may_have_expired(self, record: Sent) -> bool:
         config = self.topic.config
         age_ms = (self._now() - record.created_at) * 1000 + MAX_CLOCK_SKEW_MS
         return config.deletes and (config.retention_bytes >= 0 or 0 <= config.retention_ms < age_ms)
 
-    def _may_be_deleted_unseen(self, record: Sent) -> bool:
+    def may_be_deleted_unseen(self, record: Sent) -> bool:
         """By a tombstone that is not in the ledger, because its outcome is unknown or a breach gave it up."""
         known = {entry.record for entry, _ in self.promised.values()}
         return any(s.is_tombstone and s.key == record.key and s not in known for s in self.sent.values())

@@ -16,8 +16,9 @@ from skidway.broker.storage.log import Log
 from skidway.coordinator.metadata.levels import LATEST_LEVEL
 from skidway.coordinator.raft.member import RaftMember
 from tests.simulation.disk import SimulatedDisk
+from tests.simulation.gateway.peer import ForwardingPort
 from tests.simulation.loop import Callback, Crashed, ProcessLoop, Violation
-from tests.simulation.network import Call, Port, address_of
+from tests.simulation.network import Call, address_of
 from tests.unit.raft.memory_store import MemoryStore
 
 if TYPE_CHECKING:
@@ -184,7 +185,7 @@ class Process:
         self.calls: dict[Call, None] = {}
         self.stop_requested = asyncio.Event()
         self.loop = ProcessLoop(cluster.scheduler, f"node {machine.node_id}")
-        self.port = Port(cluster.network, self)
+        self.port = ForwardingPort(cluster.network, self)
         self.disk = _OpenDisk(self)
         self.rng = cluster.fork_rng()
         self._known_level = machine.known_level

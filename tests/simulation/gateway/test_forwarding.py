@@ -1,0 +1,75 @@
+"""Writes and reads through a broker that does not lead the partition."""
+
+import asyncio
+
+from skidway.v1 import broker_pb2 as pb
+from skidway.wire.errors import Code
+from tests.simulation.gateway.peer import gateway_of
+from tests.simulation.gateway.stage import GATEWAY
+from tests.simulation.gateway.writer import PlainWrite
+from tests.simulation.story import code_of, new_partition, story
+
+
+async def send_once(cluster, write):
+    answer = await cluster.client.call(GATEWAY, lambda node: write.send(node, 20), 20)
+    if isinstance(answer, Exception):
+        write.failed(answer)
+    return answer
+
+
+@story
+async def test_a_write_whose_answer_dies_with_the_leader_is_in_doubt_and_is_not_sent_again(cluster):
+    t = await new_partition(cluster)
+    a, b, _ = t.replicas
+    replies = cluster.network.hold("call reply", a.node_id, GATEWAY)
+    write = PlainWrite(cluster, t.ledger, [(None, 8)])
+    answer = cluster.spawn(send_once(cluster, write))
+    await cluster.until(lambda: replies.packets)
+    a.kill()
+    replies.drop()
+    await answer
+    await cluster.recover()
+    assert code_of(answer.result()) is Code.OUTCOME_UNKNOWN
+    assert t.held_by(b).count(write.records[0].name) == 1
+
+
+@story
+async def test_a_forwarded_write_is_not_acknowledged_until_the_followers_have_it(cluster):
+    t = await new_partition(cluster)
+    a, b, c = t.replicas
+    stalls = [t.stall(b), t.stall(c)]
+    answer = cluster.spawn(send_once(cluster, PlainWrite(cluster, t.ledger, [(None, 8)])))
+    await asyncio.sleep(0.3)
+    a.kill()
+    for stall in stalls:
+        stall.drop()
+    await t.write()
+    assert code_of(await answer) is Code.OUTCOME_UNKNOWN
+
+
+@story
+async def test_a_write_for_a_leader_that_is_already_gone_waits_for_the_next(cluster):
+    t = await new_partition(cluster)
+    t.replicas[0].cut_power()
+    assert await send_once(cluster, PlainWrite(cluster, t.ledger, [(None, 8)])) == 0
+
+
+@story
+async def test_a_write_to_a_frozen_leader_is_answered_when_that_is_fenced(cluster):
+    t = await new_partition(cluster)
+    assert await send_once(cluster, PlainWrite(cluster, t.ledger, [(None, 8)])) == 0
+    t.replicas[0].pause()
+    began = cluster.now
+    assert code_of(await send_once(cluster, PlainWrite(cluster, t.ledger, [(None, 8)]))) is Code.OUTCOME_UNKNOWN
+    assert cluster.now - began < 5
+
+
+@story
+async def test_a_forwarded_fetch_that_waits_follows_its_partition_to_a_new_leader(cluster):
+    t = await new_partition(cluster)
+    request = pb.FetchRequest(topic="t", max_wait_ms=20_000)
+    answer = cluster.client.call(GATEWAY, lambda node: gateway_of(node).records.fetch(request, cluster.now + 30), 30)
+    await asyncio.sleep(1)
+    t.replicas[0].kill()
+    batch = await t.write()
+    assert [record.value for record in (await answer).records] == [batch.records[0].name]
