@@ -24,7 +24,7 @@ from skidway.broker.storage.log import Log
 from skidway.coordinator.metadata.image import PartitionKey
 from skidway.v1 import replication_pb2 as pb
 from skidway.wire.batch import Bytes
-from skidway.wire.errors import Fault
+from skidway.wire.errors import Code, Fault
 
 _MAX_WAIT_SECONDS = 0.5
 _REPLY_SECONDS = 5.0
@@ -62,6 +62,9 @@ class Fetcher:
         self._joining = {key for key in partitions if node_id not in topics[key[0]].partitions[key[1]].isr}
         """Partitions whose next position may bring this replica into the in-sync set. They are flushed first: the
         records that it has caught up on are older than flush.ms, so a power cut must no longer be able to take them."""
+        self._unsaved_starts: set[PartitionKey] = set()
+        """Partitions whose leader waits to hear that their start is stored."""
+        self._saved_starts: dict[PartitionKey, int] = {}
         self._stopped = False
         self._task = tasks.spawn(self._run())
 
@@ -114,6 +117,8 @@ class Fetcher:
         due = [key for key in unsent if key not in self._held]
         if unflushed := [key for key in due if key in self._joining or self.partitions[key].log.needs_flush]:
             await asyncio.gather(*map(self._flush, unflushed))
+        if self._unsaved_starts:
+            await asyncio.gather(*(self._save_start(key) for key in due if key in self._unsaved_starts))
         for key in due:
             log, leader_epoch = self.partitions[key]
             if key not in self._held:
@@ -124,6 +129,7 @@ class Fetcher:
                     leader_epoch=leader_epoch,
                     offset=log.end_offset,
                     last_epoch=log.last_epoch,
+                    saved_start_offset=min(self._saved_starts.get(key, 0), log.start_offset),
                 )
 
     async def _flush(self, key: PartitionKey) -> None:
@@ -132,6 +138,17 @@ class Fetcher:
             self._joining.discard(key)
         except Fault as fault:
             self._hold(key, fault)
+
+    async def _save_start(self, key: PartitionKey) -> None:
+        log = self.partitions[key].log
+        start_offset = log.start_offset
+        try:
+            await log.save()
+        except OSError as error:
+            self._hold(key, Fault(Code.STORAGE_FAILED, f"cannot store the start of the log: {error.strerror}"))
+        else:
+            self._saved_starts[key] = start_offset
+            self._unsaved_starts.discard(key)
 
     def _apply(self, key: PartitionKey, update: pb.ReplicaUpdate, batches: Bytes) -> bool:
         """Returns whether the leader now needs the partition's position again."""
@@ -149,7 +166,10 @@ class Fetcher:
         if log.end_offset < end:
             report = logger.warning if log.end_offset < watermark else logger.info
             report("log cut to match the leader's", topic=log.topic, partition=key[1], was=end, now=log.end_offset)
-        return answered
+        log.keep_tombstones_from = update.purged_below
+        if update.save_start:
+            self._unsaved_starts.add(key)
+        return answered or update.save_start
 
     def _hold(self, key: PartitionKey, fault: Fault) -> None:
         self._held[key] = self._env.now() + _HOLD_SECONDS

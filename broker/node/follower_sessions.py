@@ -31,6 +31,7 @@ class _Position:
     leader_epoch: int
     offset: int
     last_epoch: int
+    saved_start: int | None
     divergence: pb.Divergence | None = None
 
 
@@ -72,7 +73,8 @@ class FollowerSessions:
         session.sequence = request.sequence
         for sent in request.positions:
             key = (sent.topic_id, sent.partition)
-            session.positions[key] = _Position(sent.leader_epoch, sent.offset, sent.last_epoch)
+            saved_start = sent.saved_start_offset if sent.HasField("saved_start_offset") else None
+            session.positions[key] = _Position(sent.leader_epoch, sent.offset, sent.last_epoch, saved_start)
             self._check_position(session, key)
         deadline = self._env.now() + min(request.max_wait_ms / 1000, _MAX_WAIT_SECONDS)
         if session.throttled:
@@ -130,8 +132,9 @@ class FollowerSessions:
         if position.offset >= leader.log.start_offset:
             position.divergence = find_divergence(leader.log, position.offset, position.last_epoch)
             if position.divergence is None:
-                leader.on_fetch(session.follower, session.broker_epoch, position.offset)
-        if position.divergence is not None or position.offset != leader.log.end_offset:
+                leader.on_fetch(session.follower, session.broker_epoch, position.offset, position.saved_start)
+        behind = position.offset != leader.log.end_offset or leader.leadership.awaits_start(session.follower)
+        if position.divergence is not None or behind:
             session.urgent[key] = None
             session.signal.notify()
         else:
@@ -177,7 +180,7 @@ class FollowerSessions:
                 if allowance is not None:
                     self._throttle.spend(len(batches))
             room -= len(batches)
-            _add_update(response, leader, position, len(batches))
+            _add_update(response, session.follower, leader, position, batches)
             payloads.append(batches)
             if batches or position.divergence is not None:
                 del session.positions[key]
@@ -187,23 +190,26 @@ class FollowerSessions:
                 and key not in session.throttled
                 and (match := self._match(session, key)) is not None
             ):
-                _add_update(response, *match, 0)
+                _add_update(response, session.follower, *match, b"")
                 payloads.append(b"")
         session.stale.clear()
         return ReplicateReply(response, payloads)
 
 
-def _add_update(response: pb.ReplicateResponse, leader: LeaderReplica, position: _Position, size: int) -> None:
+def _add_update(
+    response: pb.ReplicateResponse, follower: int, leader: LeaderReplica, position: _Position, batches: bytes
+) -> None:
     log = leader.log
     response.updates.add(
         topic_id=leader.key[0],
         partition=leader.key[1],
         leader_epoch=position.leader_epoch,
         offset=position.offset,
-        batch_bytes=size,
+        batch_bytes=len(batches),
         high_watermark=log.high_watermark,
         log_start_offset=log.start_offset,
         # A log that lost its state assumes the most, and that must not make a complete follower start again.
         purged_below=min(log.purged_below, log.high_watermark),
         divergence=position.divergence,
+        save_start=leader.leadership.awaits_start(follower),
     )

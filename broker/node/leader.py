@@ -7,13 +7,13 @@ high watermark that has passed other records at its offsets.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 import structlog
 
 from skidway.broker.node.environment import Environment
-from skidway.broker.node.waiting import Tasks
+from skidway.broker.node.waiting import Signal, Tasks
 from skidway.broker.node.writes import Acks, WaitingWrites, Write
 from skidway.broker.replication.leadership import Leadership
 from skidway.broker.storage.log import Log
@@ -49,17 +49,24 @@ class LeaderReplica:
         self.epoch = partition.leader_epoch
         self.log = log
         self.resigned = False
+        self.is_stranded = False
+        """It hears neither the voters nor a follower that it needs, so another probably leads by now."""
+        self.start_saved = Signal()
+        """Notified when more replicas may have stored the log's start, and on resigning."""
         self.bytes_appended = 0
         self.watchers: dict[Callable[[], None], None] = {}
         """Called when there is more to read, and on resigning."""
         epoch_start = log.begin_epoch(self.epoch)
-        self.leadership = Leadership(partition, topic.min_isr(partition), image.live_epochs, epoch_start, env.now())
+        self.leadership = Leadership(
+            partition, topic.min_isr(partition), image.live_epochs, epoch_start, env.now(), log.start_offset
+        )
         self._env = env
         self._tasks = tasks
         self._events = events
         self._unreplicated = WaitingWrites()
         self._unflushed = WaitingWrites()
         self._flushing = False
+        log.keep_tombstones_from = None
         self._advance()
 
     @property
@@ -67,9 +74,18 @@ class LeaderReplica:
         """False while a new leader's high watermark may be below one that readers saw under the last."""
         return self.log.high_watermark >= self.leadership.epoch_start
 
+    @property
+    def is_replicated(self) -> bool:
+        return len(self.leadership.partition.replicas) > 1
+
     def append(self, batch: bytes, header: BatchHeader, acks: Acks) -> Write:
         """Store a batch that has been validated."""
         leadership, log = self.leadership, self.log
+        if self.is_stranded:
+            raise Fault(
+                Code.UNAVAILABLE,
+                f"the leader of {self.name} is cut off from its cluster, so nothing was written: try another broker",
+            )
         if acks is Acks.ALL and not leadership.has_min_isr:
             raise Fault(
                 Code.NOT_ENOUGH_REPLICAS,
@@ -108,8 +124,9 @@ class LeaderReplica:
                 raise Fault(Code.UNAVAILABLE, f"another replica is taking over for repairs, as {fault}") from None
             raise
 
-    def on_fetch(self, follower: int, broker_epoch: int, offset: int) -> None:
-        self.leadership.on_fetch(follower, broker_epoch, offset, self.log.end_offset, self._env.now())
+    def on_fetch(self, follower: int, broker_epoch: int, offset: int, saved_start: int | None) -> None:
+        self.leadership.on_fetch(follower, broker_epoch, offset, self.log.end_offset, self._env.now(), saved_start)
+        self.start_saved.notify()
         self._advance()
         if follower not in self.leadership.partition.isr:
             self._review()
@@ -119,7 +136,22 @@ class LeaderReplica:
             logger.info("in-sync set changed", topic=topic.name, partition=partition.index, isr=list(partition.isr))
         self.topic = topic
         self.leadership.on_metadata(partition, topic.min_isr(partition), image.live_epochs)
+        self.start_saved.notify()
         self.tick()
+
+    def check_contact(self, has_lease: bool, silent: Collection[int]) -> None:
+        """Keep writers from waiting for followers that the network has cut off. `silent` nodes send no heartbeats."""
+        stalled = self.leadership.stalled(self.log.end_offset, self._env.now())
+        self.is_stranded = bool(stalled) and not has_lease
+        if not has_lease:
+            self._wake_watchers()  # Readers who wait at the end must look for another leader.
+        if self.is_stranded:
+            message = f"the leader of {self.name} was cut off before the write was confirmed; it may be kept"
+            self._unreplicated.fail(Fault(Code.OUTCOME_UNKNOWN, message))
+            return
+        for node in stalled:
+            if node in silent:
+                self.leadership.give_up_on(node)
 
     def tick(self) -> None:
         log = self.log
@@ -133,7 +165,8 @@ class LeaderReplica:
 
     def resign(self) -> None:
         self.resigned = True
-        self.log.keep_tombstones_from = None
+        self.log.keep_tombstones_from = 0
+        self.start_saved.notify()
         fault = Fault(
             Code.OUTCOME_UNKNOWN, f"the leader of {self.name} changed before the write was confirmed; it may be kept"
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 
 from skidway.broker.node.leader import LeaderReplica
@@ -9,17 +10,18 @@ from skidway.broker.node.node import Node
 from skidway.coordinator.metadata.topic_config import is_internal
 from skidway.wire.errors import Code, Fault
 
+_LONGEST_WAIT_SECONDS = 30.0
+
 
 def epoch_at(leader: LeaderReplica, offset: int) -> int:
     """The leader epoch that wrote the offset, or that will."""
     return bisect_right(range(leader.epoch), offset, key=lambda epoch: leader.log.end_of_epoch(epoch)[1])
 
 
-async def delete_records_before(node: Node, topic: str, partition: int, offset: int | None) -> int:
-    """Returns the log's start once this replica has stored it. None deletes all that can be read.
-
-    Followers are told at once, but not waited for.
-    """
+async def delete_records_before(
+    node: Node, topic: str, partition: int, offset: int | None, deadline: float = math.inf
+) -> int:
+    """Returns the log's start once every in-sync replica has stored it. None deletes all that can be read."""
     if is_internal(topic):
         raise Fault(Code.INVALID_TOPIC, f"only Skidway itself deletes from {topic[:300]!r}")
     leader = node.partitions.leader(topic, partition)
@@ -34,7 +36,16 @@ async def delete_records_before(node: Node, topic: str, partition: int, offset: 
             Code.OFFSET_OUT_OF_RANGE,
             f"{leader.name} has no offset {offset}, so nothing was deleted: use at most {log.high_watermark}",
         )
+    leadership = leader.leadership
+    if not leadership.has_min_isr:
+        raise Fault(
+            Code.NOT_ENOUGH_REPLICAS,
+            f"{leader.name} has fewer replicas in sync than min.insync.replicas, so a failover could bring the records "
+            "back, and nothing was deleted: start the brokers that are down",
+        )
     log.advance_start(offset)
+    start_offset = log.start_offset
+    leadership.require_start(start_offset)
     node.replicas.appended(leader.key)  # Ends the followers' waits, and each reply carries the start.
     try:
         await log.save()
@@ -42,6 +53,16 @@ async def delete_records_before(node: Node, topic: str, partition: int, offset: 
         raise Fault(
             Code.STORAGE_FAILED, f"cannot store the new start of {leader.name}: {error.strerror}; check the disk"
         ) from error
+    settled = await leader.start_saved.until(
+        lambda: leader.resigned or leadership.start_is_replicated(start_offset),
+        min(deadline, node.env.now() + _LONGEST_WAIT_SECONDS),
+    )
+    if not settled:
+        raise Fault(
+            Code.TIMED_OUT,
+            f"not every in-sync replica of {leader.name} has stored the new start, so a failover may yet bring the "
+            "records back: see `skidway cluster status`, and try again",
+        )
     if leader.resigned:
         raise Fault(Code.OUTCOME_UNKNOWN, f"the leader of {leader.name} changed while deleting: try again")
-    return log.start_offset
+    return start_offset

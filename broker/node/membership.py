@@ -7,18 +7,21 @@ names this very process, which no image from before its start can do.
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Callable
 from typing import Protocol
 
 import structlog
 
 from skidway.broker.config import NodeConfig, NodeError
+from skidway.broker.node.clock import Clock
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.lease import Lease
 from skidway.broker.node.peers import Peers
 from skidway.broker.node.voter import Voter
 from skidway.broker.node.waiting import Signal
 from skidway.broker.version import VERSION
+from skidway.coordinator.controller.sessions import SESSION_TIMEOUT
 from skidway.coordinator.metadata.changes import decode_snapshot, encode_snapshot
 from skidway.coordinator.metadata.image import BrokerState, Image, Outcome, Topic
 from skidway.internal.v1 import peer_pb2 as pb
@@ -43,7 +46,7 @@ class Member(Protocol):
 
 
 class Membership:
-    def __init__(self, config: NodeConfig, env: Environment, member: Member) -> None:
+    def __init__(self, config: NodeConfig, env: Environment, member: Member, clock: Clock) -> None:
         self.image = Image()
         self.epoch = 0
         """This process's broker epoch; 0 until it is registered."""
@@ -57,6 +60,8 @@ class Membership:
         self._config = config
         self._env = env
         self._member = member
+        self._clock = clock
+        self._probed_at = -math.inf
         self._clean_epoch = 0
         self._stopping = False
         self._sequence = 0
@@ -74,9 +79,13 @@ class Membership:
         return self.image.brokers[self._config.node_id].state if self.epoch else BrokerState.FENCED
 
     @property
+    def has_lease(self) -> bool:
+        return self._env.now() <= self.lease.expires_at
+
+    @property
     def is_current(self) -> bool:
         """Whether the image can be trusted to have every topic: creating one waits for the live brokers alone."""
-        return self.state is BrokerState.LIVE and self._env.now() <= self.lease.expires_at
+        return self.state is BrokerState.LIVE and self.has_lease
 
     def topic(self, name: str) -> Topic:
         if name not in self.image.topics and not self.is_current:
@@ -142,6 +151,30 @@ class Membership:
             if node != self._config.node_id and not sessions.is_refusing(node)
         )
 
+    async def confirm_lease(self, since: float) -> None:
+        """Wait until the voters have confirmed this node's metadata after `since`, or the lease is over.
+
+        A lease alone is not enough to say where a log ends: a node whose port refuses is replaced at once, without
+        waiting for its lease to run out. One probe serves everyone who waits.
+        """
+        while self.lease.confirmed_at < since and self.has_lease and self.image.feature_level >= 2:
+            now = self._env.now()
+            if self.lease.confirmed_at >= self._probed_at or now - self._probed_at >= HEARTBEAT_SECONDS:
+                self._probed_at = now
+                for node in self._config.voters.keys() - {self._config.node_id}:
+                    self.peers.send(node, pb.LinkRequest(probe=now))
+            await self.changed.wait(now + HEARTBEAT_SECONDS)
+
+    async def outlast_leases(self, deadline: float) -> bool:
+        """Wait until no broker can hold a lease on metadata older than this node's, not even one that refuses."""
+        version, sessions, over_at = self.image.version, self.peers.sessions, self._env.now() + SESSION_TIMEOUT
+
+        def informed() -> bool:
+            heard = (sessions.get(node) for node in sessions.heard(self._env.now()) if node != self._config.node_id)
+            return all(session is None or session.status.version >= version for session in heard)
+
+        return await self.changed.until(informed, min(deadline, over_at)) or over_at <= deadline
+
     async def leave(self) -> None:
         """Have this node's partitions and its office handed over. Gives up if no controller is left to do it."""
         self._stopping = True
@@ -176,6 +209,13 @@ class Membership:
                 self.adopt(decode_snapshot(message.snapshot))
             case "status":
                 self._record(message.sender, message.status)
+            case "probe":
+                echo = pb.Echo(sent_at=message.probe, version=self.image.version)
+                self.peers.send(message.sender, pb.LinkRequest(echo=echo))
+            case "echo":
+                self.lease.note_echo(message.sender, message.incarnation, message.echo)
+                self.lease.renew(self.image, self._env.now())
+                self.changed.notify()
 
     def link_refused(self, address: str) -> None:
         for node in self.peers.nodes_at(address):
@@ -209,7 +249,7 @@ class Membership:
                 "give each broker its own --node-id"
             )
         before, self.image = self.image, image
-        self.lease.renew(image.version, self._env.now())
+        self.lease.renew(image, self._env.now())
         if self.epoch:
             if image.feature_level > before.feature_level:
                 log.info("feature level rose", feature_level=image.feature_level)
@@ -222,11 +262,13 @@ class Membership:
         session = self.peers.sessions.get(node)
         if session is not None and session.status.sequence == 0:
             self.beat_soon()  # A process that has just started needs to hear from us before it can go live.
+        if session is not None and status.sequence > session.status.sequence:
+            self._clock.record(node, status)
         self.peers.sessions.record(node, status, self._env.now())
         self._peers_changed()
 
     def _peers_changed(self) -> None:
-        self.lease.renew(self.image.version, self._env.now())
+        self.lease.renew(self.image, self._env.now())
         if self.voter is not None:
             self.voter.decide_soon()
             self._send_snapshots()
@@ -257,6 +299,7 @@ class Membership:
             stopping=self._stopping,
             hears=sessions.heard(now),
             sent_at=now,
+            wall_ms=self._clock.own_ms(),
             traffic=self._member.traffic(),
             echoes=sessions.echoes(now),
             controller_term=self.voter.status.term if self.voter and self.voter.status.leading else None,

@@ -8,12 +8,15 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 
 import structlog
 
 from skidway.broker.config import NodeConfig, NodeError
 from skidway.broker.node import identity
 from skidway.broker.node.admin import Admin
+from skidway.broker.node.checkups import check_clock, check_contact
+from skidway.broker.node.clock import Clock
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.groups import Groups
 from skidway.broker.node.health import Health
@@ -35,6 +38,7 @@ _MAINTENANCE_SECONDS = 1.0
 # A round looks at every log, so an idle broker with many makes fewer rounds.
 _IDLE_LOGS_PER_SECOND = 250
 _IDLE_MAINTENANCE_SECONDS = 4.0
+_CHECKUP_SECONDS = 0.5
 
 log = structlog.get_logger()
 
@@ -43,7 +47,9 @@ class Node:
     def __init__(self, config: NodeConfig, env: Environment) -> None:
         self.config = config
         self.node_id = config.node_id
-        self.env = env
+        self.clock = Clock(config.node_id, env.now, env.wall_ms, lambda: [*config.voters, *self.image.live_epochs])
+        self.env = env = replace(env, wall_ms=self.clock.now_ms)
+        """Its `wall_ms` is the cluster's time, even while this machine's clock is wrong."""
         self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         """Done once the node cannot go on. Its owner must then `close` it."""
         self.tasks = Tasks(self._fail)
@@ -51,7 +57,7 @@ class Node:
         self.memory = MemoryBudget(config.node_id, config.memory_budget)
         self.compute = LimitedOffload(env.offload)
         """For decoding and encoding that would hold the event loop too long."""
-        self.membership = Membership(config, env, self)
+        self.membership = Membership(config, env, self, self.clock)
         self.replicas = Replicas(config.node_id, env, self.membership, self.tasks)
         self.partitions = Partitions(config.node_id, env, self.membership, self.replicas.leaders)
         self.meters = self.partitions.meters
@@ -116,6 +122,7 @@ class Node:
         self.tasks.spawn(self.groups.run())
         self.tasks.spawn(self._flush(store))
         self.tasks.spawn(self._maintain(store))
+        self.tasks.spawn(self._check_up())
 
     async def leave(self) -> None:
         """Hand over all that can be handed over, then stop serving. Waiting calls get their answers."""
@@ -218,6 +225,12 @@ class Node:
             busy = await store.maintain(self.env.wall_ms())
             idle_pause = min(_IDLE_MAINTENANCE_SECONDS, len(store.logs) / _IDLE_LOGS_PER_SECOND)
             pause = _MAINTENANCE_SECONDS if busy else max(_MAINTENANCE_SECONDS, idle_pause)
+
+    async def _check_up(self) -> None:
+        while True:
+            await asyncio.sleep(_CHECKUP_SECONDS)
+            check_clock(self.clock, self.health)
+            check_contact(self.config, self.membership, self.health, self.env.now())
 
     def _halt(self) -> None:
         self._running = False

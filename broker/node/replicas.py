@@ -46,7 +46,8 @@ class Replicas:
         self._leaderless: list[PartitionKey] = []
         self._fetchers: dict[int, Fetcher] = {}
         self._session_ids = itertools.count(1)
-        self._log_starts: dict[PartitionKey, int] = {}
+        self._deleted_below: dict[PartitionKey, tuple[int, int]] = {}
+        """How far records and tombstones were deleted when the followers were last told."""
 
     def open(self, store: LogStore) -> None:
         self._store = store
@@ -113,15 +114,20 @@ class Replicas:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
+            has_lease, sessions = self._membership.has_lease, self._membership.peers.sessions
+            silent = [node for node in sessions.nodes() if sessions.is_silent(node, self._env.now())]
             for key, leader in self.leaders.items():
                 if leader.log.failed and len(leader.leadership.partition.isr) > 1:
                     raise NodeError(
                         f"the disk failed to sync {leader.name}, so this broker stops and lets another lead: "
                         "check the disk, then start it again"
                     )
+                if silent or not has_lease or leader.is_stranded:
+                    leader.check_contact(has_lease, silent)
                 leader.tick()
-                if self._log_starts.get(key) != leader.log.start_offset:
-                    self._log_starts[key] = leader.log.start_offset
+                deleted_below = (leader.log.start_offset, leader.log.purged_below)
+                if self._deleted_below.get(key) != deleted_below:
+                    self._deleted_below[key] = deleted_below
                     self.follower_sessions.offsets_moved(key)
 
     def appended(self, key: PartitionKey) -> None:
@@ -136,6 +142,7 @@ class Replicas:
     def _begin_epoch(self, image: Image, topic: Topic, partition: Partition, log: Log) -> None:
         key = (topic.id, partition.index)
         self._resign(key)
+        log.keep_tombstones_from = 0  # Until a leader says how far it has dropped them.
         if partition.leader == self._node_id:
             self.leaders[key] = LeaderReplica(image, topic, partition, log, self._env, self._tasks, self)
             self.follower_sessions.began_leading(key)
@@ -145,7 +152,7 @@ class Replicas:
 
     def _resign(self, key: PartitionKey) -> None:
         if (leader := self.leaders.pop(key, None)) is not None:
-            self._log_starts.pop(key, None)
+            self._deleted_below.pop(key, None)
             leader.resign()
 
     def _follow(self, followed: dict[int, dict[PartitionKey, Followed]]) -> None:

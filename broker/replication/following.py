@@ -49,11 +49,13 @@ def follow(log: ReplicaLog, update: pb.ReplicaUpdate, batches: Bytes, now_ms: in
     if update.log_start_offset > log.end_offset or missed_tombstones:
         log.reset(update.log_start_offset, update.purged_below)
         return True
-    if batches:
-        log.append_as_follower(batches, update.leader_epoch, now_ms)
-    log.high_watermark = max(log.high_watermark, min(update.high_watermark, log.end_offset))
-    if update.log_start_offset > log.start_offset:
-        log.advance_start(update.log_start_offset)
+    try:
+        if batches:
+            log.append_as_follower(batches, update.leader_epoch, now_ms)
+    finally:  # Even if the disk is full, since only the leader's start can make room on it.
+        log.high_watermark = max(log.high_watermark, min(update.high_watermark, log.end_offset))
+        if update.log_start_offset > log.start_offset:
+            log.advance_start(update.log_start_offset)
     return bool(batches)
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from skidway.coordinator.metadata.image import Partition
 
 MAX_LAG_SECONDS = 10.0
+_STALL_SECONDS = 1.0
 
 
 @dataclass(slots=True)
@@ -25,6 +26,8 @@ class Progress:
     broker_epoch: int = -1
     fetched_at: float = -math.inf
     leader_end_at_fetch: float = math.inf
+    saved_start: float = 0
+    """The log start that it has stored durably. Infinite for one of the first release, which does not say."""
 
     def keeps_up(self, leader_end: int, now: float) -> bool:
         return self.end_offset == leader_end or now - self.caught_up_at <= MAX_LAG_SECONDS
@@ -41,12 +44,21 @@ class Proposal:
 
 class Leadership:
     def __init__(
-        self, partition: Partition, min_isr: int, live_epochs: Mapping[int, int], epoch_start: int, now: float
+        self,
+        partition: Partition,
+        min_isr: int,
+        live_epochs: Mapping[int, int],
+        epoch_start: int,
+        now: float,
+        log_start: int = 0,
     ) -> None:
         self.partition = partition
         self.min_isr = min_isr
         self.epoch_start = epoch_start
         self.proposal: Proposal | None = None
+        self._required_start = log_start
+        """Records below this may have been deleted on request, so no replica that could still hold them may join."""
+        self._deleting = False
         self._live_epochs = live_epochs
         self._followers = {
             node: Progress(caught_up_at=now if node in partition.isr else -math.inf)
@@ -73,7 +85,9 @@ class Leadership:
             if progress.end_offset == previous_end:
                 progress.caught_up_at = now
 
-    def on_fetch(self, node: int, broker_epoch: int, offset: int, leader_end: int, now: float) -> None:
+    def on_fetch(
+        self, node: int, broker_epoch: int, offset: int, leader_end: int, now: float, saved_start: int | None = None
+    ) -> None:
         """A follower, whose log agrees with ours, has everything below `offset`."""
         progress = self._followers[node]
         if offset >= leader_end:
@@ -82,6 +96,34 @@ class Leadership:
             progress.caught_up_at = max(progress.caught_up_at, progress.fetched_at)
         progress.end_offset, progress.broker_epoch = offset, broker_epoch
         progress.fetched_at, progress.leader_end_at_fetch = now, leader_end
+        progress.saved_start = math.inf if saved_start is None else saved_start
+
+    def require_start(self, offset: int) -> None:
+        """The records below the offset are being deleted on request."""
+        self._required_start, self._deleting = max(self._required_start, offset), True
+
+    def awaits_start(self, node: int) -> bool:
+        """Whether a deletion, or the follower's own return to the in-sync set, waits for it to store the start."""
+        behind = self._followers[node].saved_start < self._required_start
+        return behind and (self._deleting or node not in self.partition.isr)
+
+    def start_is_replicated(self, offset: int) -> bool:
+        """Whether every replica that the controller might elect has stored a start of at least the offset."""
+        members = self.partition.isr + (self.proposal.isr if self.proposal else ())
+        return self.has_min_isr and all(p.saved_start >= offset for n, p in self._followers.items() if n in members)
+
+    def stalled(self, leader_end: int, now: float) -> list[int]:
+        """The followers in the in-sync set that lack records, and have stopped asking for them."""
+        return [
+            node
+            for node, p in self._followers.items()
+            if node in self.partition.isr and p.end_offset != leader_end
+            if now - max(p.caught_up_at, p.fetched_at) > _STALL_SECONDS
+        ]
+
+    def give_up_on(self, node: int) -> None:
+        """Count a follower as lagging already."""
+        self._followers[node].caught_up_at = -math.inf
 
     def watermark(self, current: int, own_progress: int, leader_end: int, now: float) -> int:
         if not self.has_min_isr:
@@ -108,7 +150,7 @@ class Leadership:
         joiners = {
             node: progress.broker_epoch
             for node, progress in self._followers.items()
-            if node not in isr and progress.end_offset >= needed
+            if node not in isr and progress.end_offset >= needed and not self.awaits_start(node)
             if self._live_epochs.get(node) == progress.broker_epoch and (damaged or progress.keeps_up(leader_end, now))
         }
         if not laggards and not joiners:

@@ -1,6 +1,7 @@
 """What one node knows of the others' processes: who was last heard when, and whose port refuses connections.
 
 Every node keeps this, not only the controller, so a new controller can act at once on what it has already seen.
+A refusal is reason enough to replace a node, which is always safe. It is no proof of death: a firewall refuses too.
 """
 
 from __future__ import annotations
@@ -13,6 +14,8 @@ SESSION_TIMEOUT = 3.0
 """Seconds of silence after which a broker is fenced."""
 
 _CONTEST_SECONDS = 1.0
+_ECHO_SECONDS = 0.5
+"""How old the echo in a heartbeat may be when all is well: each side sends one four times a second."""
 
 
 @dataclass(slots=True)
@@ -20,7 +23,7 @@ class Session:
     incarnation: str
     heard_at: float
     confirmed_at: float
-    """When it last said that it hears this node too."""
+    """When it last showed that it hears this node too."""
     status: pb.Status = field(default_factory=pb.Status)
     ended: bool = False
     """Its port has refused a connection since it was last heard."""
@@ -71,7 +74,9 @@ class Sessions:
         if status.sequence > session.status.sequence:
             session.status = status
             if self._node_id in status.hears:
-                session.confirmed_at = now
+                # A node that has gone deaf lists us in `hears` for a whole session more, but its echo stands still.
+                echo = status.echoes.get(self._node_id, now) if node != self._node_id else now
+                session.confirmed_at = max(session.confirmed_at, min(now, echo + _ECHO_SECONDS))
 
     def refused(self, node: int) -> None:
         self._refusing.add(node)

@@ -1,5 +1,6 @@
 """Real bugs, each patched into the production code for the length of one test, to show that the checkers can fail."""
 
+from copy import copy
 from dataclasses import replace
 
 from skidway.broker.node import fetcher, follower_sessions
@@ -144,7 +145,8 @@ def confirm_a_commit_before_replication(patch):
 
 def rejoin_after_missing_a_tombstone(patch):
     def follow(original, log, update, batches, now_ms):
-        update.purged_below = 0
-        return original(log, update, batches, now_ms)
+        blind = copy(update)
+        blind.purged_below = 0
+        return original(log, blind, batches, now_ms)
 
     wrap(patch, fetcher, "follow", follow)

@@ -221,8 +221,11 @@ async def test_a_leader_cut_off_from_both_followers_acknowledges_nothing(cluster
     a, b, c = t.replicas
     before = await t.write()
     cluster.network.isolate(a.node_id)
-    for _ in range(8):
-        assert code_of(await t.send(t.plain_batch(), a, seconds=2)) is Code.TIMED_OUT
+    assert code_of(await t.send(t.plain_batch(), a, seconds=2)) is Code.TIMED_OUT
+    assert code_of(await t.send(t.plain_batch(), a, seconds=2)) is Code.OUTCOME_UNKNOWN
+    for _ in range(6):
+        assert code_of(await t.send(t.plain_batch(), a, seconds=2)) is Code.UNAVAILABLE
+        await sleep(2)
     a.kill()
     cluster.network.heal()
     after = await t.write()

@@ -78,6 +78,7 @@ class ReplicaPosition(_message.Message):
     LEADER_EPOCH_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     LAST_EPOCH_FIELD_NUMBER: _builtins.int
+    SAVED_START_OFFSET_FIELD_NUMBER: _builtins.int
     topic_id: _builtins.str
     partition: _builtins.int
     leader_epoch: _builtins.int
@@ -86,6 +87,8 @@ class ReplicaPosition(_message.Message):
     """Its log end offset."""
     last_epoch: _builtins.int
     """The leader epoch of its last batch, or -1."""
+    saved_start_offset: _builtins.int
+    """Its log starts here or later, even after a power cut. Unset from a broker of version 0.1."""
     def __init__(
         self,
         *,
@@ -94,12 +97,15 @@ class ReplicaPosition(_message.Message):
         leader_epoch: _builtins.int = ...,
         offset: _builtins.int = ...,
         last_epoch: _builtins.int = ...,
+        saved_start_offset: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_saved_start_offset", b"_saved_start_offset", "saved_start_offset", b"saved_start_offset"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["last_epoch", b"last_epoch", "leader_epoch", b"leader_epoch", "offset", b"offset", "partition", b"partition", "topic_id", b"topic_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_saved_start_offset", b"_saved_start_offset", "last_epoch", b"last_epoch", "leader_epoch", b"leader_epoch", "offset", b"offset", "partition", b"partition", "saved_start_offset", b"saved_start_offset", "topic_id", b"topic_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__saved_start_offset: _TypeAlias = _typing.Literal["saved_start_offset"]  # noqa: Y015
+    _WhichOneofArgType__saved_start_offset: _TypeAlias = _typing.Literal["_saved_start_offset", b"_saved_start_offset"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__saved_start_offset) -> _WhichOneofReturnType__saved_start_offset | None: ...
 
 Global___ReplicaPosition: _TypeAlias = ReplicaPosition  # noqa: Y015
 
@@ -148,6 +154,8 @@ class ReplicaUpdate(_message.Message):
     LOG_START_OFFSET_FIELD_NUMBER: _builtins.int
     DIVERGENCE_FIELD_NUMBER: _builtins.int
     PURGED_BELOW_FIELD_NUMBER: _builtins.int
+    WRITTEN_MS_FIELD_NUMBER: _builtins.int
+    SAVE_START_FIELD_NUMBER: _builtins.int
     topic_id: _builtins.str
     partition: _builtins.int
     leader_epoch: _builtins.int
@@ -160,6 +168,10 @@ class ReplicaUpdate(_message.Message):
     log_start_offset: _builtins.int
     purged_below: _builtins.int
     """Compaction may have dropped tombstones below this offset, so a follower that is not that far must start again."""
+    written_ms: _builtins.int
+    """The batches had been written by this time, in milliseconds since 1970, and retention counts from it. 0 if unknown."""
+    save_start: _builtins.bool
+    """The follower must store log_start_offset durably, and then send its position again."""
     @_builtins.property
     def divergence(self) -> Global___Divergence:
         """Set if the follower's log parts from the leader's: it must cut its own and ask again."""
@@ -176,10 +188,12 @@ class ReplicaUpdate(_message.Message):
         log_start_offset: _builtins.int = ...,
         divergence: Global___Divergence | None = ...,
         purged_below: _builtins.int = ...,
+        written_ms: _builtins.int = ...,
+        save_start: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["divergence", b"divergence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_bytes", b"batch_bytes", "divergence", b"divergence", "high_watermark", b"high_watermark", "leader_epoch", b"leader_epoch", "log_start_offset", b"log_start_offset", "offset", b"offset", "partition", b"partition", "purged_below", b"purged_below", "topic_id", b"topic_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_bytes", b"batch_bytes", "divergence", b"divergence", "high_watermark", b"high_watermark", "leader_epoch", b"leader_epoch", "log_start_offset", b"log_start_offset", "offset", b"offset", "partition", b"partition", "purged_below", b"purged_below", "save_start", b"save_start", "topic_id", b"topic_id", "written_ms", b"written_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

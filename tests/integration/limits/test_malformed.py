@@ -7,6 +7,7 @@ from skidway.broker.node.lease import Lease
 from skidway.broker.testing import Cluster
 from skidway.client import Admin
 from skidway.coordinator.controller.sessions import Sessions
+from skidway.coordinator.metadata.image import Broker, Image
 from skidway.coordinator.metadata.levels import LATEST_LEVEL
 from skidway.internal.v1 import metadata_pb2, peer_pb2
 from tests.integration.limits.fuzz import LINK, check_unharmed, deliver, fuzz
@@ -44,11 +45,12 @@ def test_messages_that_would_stop_a_node_or_enter_the_metadata_are_dropped(tmp_p
 def test_a_metadata_version_that_never_arrives_stops_reads_only_while_a_voter_claims_it(withdrawn):
     sessions = Sessions(1, now=0)
     lease = Lease(NodeConfig(1, "a:1", {1: "a:1", 2: "b:1", 3: "c:1"}), sessions)
+    image = Image(version=5, brokers={node: Broker(node, "", incarnation="process") for node in (2, 3)})
     for now in range(1, 11):
         for node, version in [(2, 5), (3, 5 if withdrawn and now > 1 else 2**62)]:
             sessions.admit(node, "process", now)
             sessions.record(node, peer_pb2.Status(sequence=now, version=version, echoes={1: now}), now)
-        lease.renew(5, now)
+        lease.renew(image, now)
         if now == 3:
             assert lease.expires_at < now
     assert (lease.expires_at > now) == withdrawn

@@ -34,6 +34,8 @@ class LinkRequest(_message.Message):
     REQUEST_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     REJECTION_FIELD_NUMBER: _builtins.int
+    PROBE_FIELD_NUMBER: _builtins.int
+    ECHO_FIELD_NUMBER: _builtins.int
     cluster_id: _builtins.str
     """Empty while the sender has not learnt it."""
     sender: _builtins.int
@@ -46,6 +48,8 @@ class LinkRequest(_message.Message):
     raft: _builtins.bytes
     snapshot: _builtins.bytes
     """A snapshot of the metadata, for a broker that is not a voter."""
+    probe: _builtins.float
+    """Asks a voter for an echo at once. It is the sender's steady clock. From feature level 2."""
     @_builtins.property
     def gate(self) -> Global___Gate:
         """Set once the cluster is past level 1."""
@@ -56,6 +60,8 @@ class LinkRequest(_message.Message):
     def request(self) -> Global___Request: ...
     @_builtins.property
     def rejection(self) -> Global___Rejection: ...
+    @_builtins.property
+    def echo(self) -> Global___Echo: ...
     def __init__(
         self,
         *,
@@ -70,12 +76,14 @@ class LinkRequest(_message.Message):
         request: Global___Request | None = ...,
         snapshot: _builtins.bytes = ...,
         rejection: Global___Rejection | None = ...,
+        probe: _builtins.float = ...,
+        echo: Global___Echo | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "gate", b"gate", "raft", b"raft", "rejection", b"rejection", "request", b"request", "snapshot", b"snapshot", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "echo", b"echo", "gate", b"gate", "probe", b"probe", "raft", b"raft", "rejection", b"rejection", "request", b"request", "snapshot", b"snapshot", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cluster_id", b"cluster_id", "gate", b"gate", "incarnation", b"incarnation", "known_level", b"known_level", "raft", b"raft", "receiver", b"receiver", "rejection", b"rejection", "request", b"request", "sender", b"sender", "snapshot", b"snapshot", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cluster_id", b"cluster_id", "echo", b"echo", "gate", b"gate", "incarnation", b"incarnation", "known_level", b"known_level", "probe", b"probe", "raft", b"raft", "receiver", b"receiver", "rejection", b"rejection", "request", b"request", "sender", b"sender", "snapshot", b"snapshot", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["raft", "status", "request", "snapshot", "rejection"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["raft", "status", "request", "snapshot", "rejection", "probe", "echo"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -105,6 +113,31 @@ class Gate(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Gate: _TypeAlias = Gate  # noqa: Y015
+
+@_typing.final
+class Echo(_message.Message):
+    """The answer to a probe."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SENT_AT_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    sent_at: _builtins.float
+    version: _builtins.int
+    """The version of the metadata in force on the voter as it answered."""
+    def __init__(
+        self,
+        *,
+        sent_at: _builtins.float = ...,
+        version: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sent_at", b"sent_at", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Echo: _TypeAlias = Echo  # noqa: Y015
 
 @_typing.final
 class LinkResponse(_message.Message):
@@ -161,6 +194,7 @@ class Status(_message.Message):
     RACK_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     TRAFFIC_FIELD_NUMBER: _builtins.int
+    WALL_MS_FIELD_NUMBER: _builtins.int
     KNOWN_LEVEL_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
     PROPOSALS_FIELD_NUMBER: _builtins.int
@@ -186,6 +220,8 @@ class Status(_message.Message):
     """Set while a voter of a cluster whose voters were changed waits for it to be founded again: the old metadata, as a
     snapshot, or empty if this voter has no copy.
     """
+    wall_ms: _builtins.int
+    """The sender's wall clock as it is, in milliseconds since 1970. 0 from the first release."""
     known_level: _builtins.int
     """As in LinkRequest."""
     release: _builtins.str
@@ -223,6 +259,7 @@ class Status(_message.Message):
         rack: _builtins.str = ...,
         seed: _builtins.bytes | None = ...,
         traffic: Global___Traffic | None = ...,
+        wall_ms: _builtins.int = ...,
         known_level: _builtins.int = ...,
         release: _builtins.str = ...,
         proposals: _abc.Iterable[Global___IsrProposal] | None = ...,
@@ -231,7 +268,7 @@ class Status(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "controller_term", b"controller_term", "seed", b"seed", "traffic", b"traffic"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "address", b"address", "clean_epoch", b"clean_epoch", "controller_term", b"controller_term", "damage", b"damage", "echoes", b"echoes", "hears", b"hears", "kafka_address", b"kafka_address", "known_epoch", b"known_epoch", "known_level", b"known_level", "log_ends", b"log_ends", "proposals", b"proposals", "rack", b"rack", "release", b"release", "seed", b"seed", "sent_at", b"sent_at", "sequence", b"sequence", "stopping", b"stopping", "traffic", b"traffic", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "address", b"address", "clean_epoch", b"clean_epoch", "controller_term", b"controller_term", "damage", b"damage", "echoes", b"echoes", "hears", b"hears", "kafka_address", b"kafka_address", "known_epoch", b"known_epoch", "known_level", b"known_level", "log_ends", b"log_ends", "proposals", b"proposals", "rack", b"rack", "release", b"release", "seed", b"seed", "sent_at", b"sent_at", "sequence", b"sequence", "stopping", b"stopping", "traffic", b"traffic", "version", b"version", "wall_ms", b"wall_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__controller_term: _TypeAlias = _typing.Literal["controller_term"]  # noqa: Y015
     _WhichOneofArgType__controller_term: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term"]  # noqa: Y015
