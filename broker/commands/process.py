@@ -28,6 +28,7 @@ from skidway.broker.grpc_api.server import GrpcServer
 from skidway.broker.kafka_api.server import KafkaServer
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.node import Node
+from skidway.broker.operations import Operations
 from skidway.broker.peers.network import GrpcNetwork
 from skidway.broker.security.guard import Guard
 from skidway.broker.security.keyring import Keyring
@@ -106,10 +107,10 @@ async def _serve(settings: Settings, keyring: Keyring, on_start: Callable[[Node]
         start_raft=partial(start_raft, config.node_id, sorted(config.voters), settings.data_dir / RAFT_DIRECTORY),
     )
     node = Node(config, env)
-    guard = Guard(node, keyring)
+    operations = Operations(node, Gateway(node), Guard(node, keyring))
     node.tasks.spawn(keyring.run())
-    server = GrpcServer(node, Gateway(node), guard)
-    kafka = KafkaServer(node, guard)
+    server = GrpcServer(operations)
+    kafka = KafkaServer(operations)
     console = None
     try:
         # The port opens first, so that a node that takes long to recover is seen to be alive.
@@ -117,7 +118,7 @@ async def _serve(settings: Settings, keyring: Keyring, on_start: Callable[[Node]
         if settings.http_listen is not None:
             from skidway.broker.console.server import ConsoleServer  # Not imported by those who do without it.
 
-            console = ConsoleServer(node, settings.listen, guard, keyring)
+            console = ConsoleServer(operations)
             await console.start(settings.http_listen)
         log.info(
             "starting",

@@ -32,6 +32,7 @@ class Request(NamedTuple):
     query: dict[str, str]
     host: str
     authorization: str | None
+    client_host: str
 
 
 class Response(NamedTuple):
@@ -85,6 +86,7 @@ class HttpServer:
     async def _exchange(
         self, parser: h11.Connection, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
+        client_host = (writer.get_extra_info("peername") or ("",))[0]
         while True:
             try:
                 async with asyncio.timeout(_IDLE_SECONDS):
@@ -97,19 +99,21 @@ class HttpServer:
             except h11.RemoteProtocolError as error:
                 await _send(parser, writer, Response(error.error_status_hint, b"this port speaks HTTP/1.1\n"), True)
                 return
-            await _send(parser, writer, await self._respond(event), event.method != b"HEAD")
+            await _send(parser, writer, await self._respond(event, client_host), event.method != b"HEAD")
             if (parser.our_state, parser.their_state) != (h11.DONE, h11.DONE):
                 return
             parser.start_next_cycle()
 
-    async def _respond(self, event: h11.Request) -> Response:
+    async def _respond(self, event: h11.Request, client_host: str) -> Response:
         if event.method not in (b"GET", b"HEAD"):
             return Response(405, b"this port only reads: use GET\n")
         path, _, query = event.target.decode("latin-1").partition("?")
         headers = {name: value.decode("latin-1") for name, value in event.headers}
         try:
             return await self._answer(
-                Request(path, dict(parse_qsl(query)), headers.get(b"host", ""), headers.get(b"authorization"))
+                Request(
+                    path, dict(parse_qsl(query)), headers.get(b"host", ""), headers.get(b"authorization"), client_host
+                )
             )
         except Exception:
             log.exception("HTTP request failed", path=path)

@@ -1,114 +1,133 @@
-"""The routes of the HTTP port. Only the two probes are open to callers who have not logged in."""
+"""The routes of the HTTP port. Only the two probes are open to callers who have not logged in.
+
+`/api/NAME` runs the same operation as the RPC of that name, with its messages as JSON. All of them only read.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import json
+from collections.abc import Awaitable, Callable
 from importlib import resources
+from typing import Any
 
-import grpc
 from google.protobuf import json_format
+from google.protobuf.message import Message
 
 from skidway.broker.config import Address, is_loopback
 from skidway.broker.console.http import HttpServer, Request, Response
-from skidway.broker.console.own_api import READ_ONLY_CALLS, OwnApi
-from skidway.broker.console.watch import Watch
-from skidway.broker.node.node import Node
-from skidway.broker.security.guard import Guard
-from skidway.broker.security.keyring import Keyring
-from skidway.coordinator.metadata.access import Action, Resource
+from skidway.broker.operations import Caller, Operations, Origin
+from skidway.v1 import admin_pb2, broker_pb2
 from skidway.wire.errors import Code, Fault
 
+_CALL_SECONDS = 5.0
+_GRACE_SECONDS = 0.1
 _JSON = "application/json"
 _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
-_FAULT_STATUSES = {Code.UNAUTHENTICATED: 401, Code.PERMISSION_DENIED: 403}
-_CALL_STATUSES = {
-    grpc.StatusCode.INVALID_ARGUMENT: 400,
-    grpc.StatusCode.UNAUTHENTICATED: 401,
-    grpc.StatusCode.PERMISSION_DENIED: 403,
-    grpc.StatusCode.NOT_FOUND: 404,
-    grpc.StatusCode.OUT_OF_RANGE: 416,
+_STATUSES = {
+    Code.INVALID_ARGUMENT: 400,
+    Code.INVALID_TOPIC: 400,
+    Code.UNAUTHENTICATED: 401,
+    Code.PERMISSION_DENIED: 403,
+    Code.UNKNOWN_TOPIC: 404,
+    Code.UNKNOWN_PARTITION: 404,
+    Code.UNKNOWN_GROUP: 404,
+    Code.OFFSET_OUT_OF_RANGE: 416,
+    Code.LOG_TRUNCATED: 416,
 }
+
+_Operation = Callable[[Caller, Any, float], Awaitable[Message]]
 
 
 class ConsoleServer:
-    def __init__(self, node: Node, grpc_listen: Address, guard: Guard, keyring: Keyring) -> None:
-        self._node = node
-        self._guard = guard
-        self._keyring = keyring
-        self._api = OwnApi(node.config, grpc_listen, guard.tls)
-        self._watch = Watch(node)
+    def __init__(self, operations: Operations) -> None:
+        self.calls: dict[str, tuple[type[Message], _Operation]] = {
+            "DescribeCluster": (admin_pb2.DescribeClusterRequest, operations.cluster.describe),
+            "ListMoves": (admin_pb2.ListMovesRequest, operations.cluster.list_moves),
+            "ListTopics": (admin_pb2.ListTopicsRequest, operations.topics.list_topics),
+            "DescribeTopic": (admin_pb2.DescribeTopicRequest, operations.topics.describe),
+            "ListGroups": (admin_pb2.ListGroupsRequest, operations.groups.list_groups),
+            "DescribeGroup": (admin_pb2.DescribeGroupRequest, operations.groups.describe),
+            "Fetch": (broker_pb2.FetchRequest, operations.records.fetch_records),
+            "ListOffsets": (broker_pb2.ListOffsetsRequest, operations.records.list_offsets),
+        }
+        self.reports: dict[str, Callable[[Caller], Awaitable[Response]]] = {
+            "/metrics": self._metrics,
+            "/api/traffic": self._traffic,
+        }
+        self._operations = operations
+        self._broker = operations.this_broker
         self._http = HttpServer(self._answer)
         self._assets = {entry.name: entry for entry in (resources.files(__package__) / "assets").iterdir()}
         self._local_only = False
 
     async def start(self, listen: Address) -> None:
-        self._local_only = not self._guard.required and is_loopback(listen.host)
-        await self._http.start(listen, self._guard.tls.server_context() if self._guard.tls else None)
-        self._node.tasks.spawn(self._watch.run())
+        self._local_only = not self._operations.logins.required and is_loopback(listen.host)
+        await self._http.start(listen, self._broker.tls.server_context() if self._broker.tls else None)
+        self._operations.monitoring.start()
 
     async def stop(self) -> None:
         await self._http.stop()
-        await self._api.close()
 
     async def _answer(self, request: Request) -> Response:
         if request.path == "/healthz":
             return Response(200, b"alive\n")
         if request.path == "/readyz":
-            reason = self._why_unready()
+            reason = self._broker.why_not_in_sync()
             return Response(503, f"not ready: {reason}\n".encode()) if reason else Response(200, b"ready\n")
         # A web page can point its own name at 127.0.0.1, and would then be allowed to read an open console.
         if self._local_only and not is_loopback(request.host.removesuffix(":" + request.host.rpartition(":")[2])):
             return _error(403, "this console listens on loopback: open it as localhost or 127.0.0.1")
+        logins = self._operations.logins
         try:
-            caller = await self._guard.authenticate(request.authorization)
-            if request.path in ("/metrics", "/api/traffic"):
-                self._guard.check(caller, Action.READ, Resource.CLUSTER)
-        except Fault as fault:
-            return _error(_FAULT_STATUSES.get(fault.code, 503), fault.message)
-        folder, _, name = request.path.rpartition("/")
-        if request.path == "/metrics":
-            return await self._metrics()
-        if request.path == "/api/traffic":
-            return Response(
-                200, json.dumps({"node": self._node.node_id, "rates": [*self._watch.rates]}).encode(), _JSON
+            caller = logins.admit(
+                await logins.verify_header(request.authorization), Origin("http", request.client_host)
             )
-        if folder == "/api" and name in READ_ONLY_CALLS:
-            return await self._call(name, request)
+            return await self._route(caller, request)
+        except Fault as fault:
+            return _error(_STATUSES.get(fault.code, 503), fault.message)
+
+    async def _route(self, caller: Caller, request: Request) -> Response:
+        if request.path in self.reports:
+            return await self.reports[request.path](caller)
+        folder, _, name = request.path.rpartition("/")
+        if folder == "/api" and name in self.calls:
+            return await self._call(caller, name, request.query.get("request", "{}"))
         name = name or "index.html"
         if not folder and name in self._assets:
             return Response(200, self._assets[name].read_bytes(), f"{_TYPES[name.rpartition('.')[2]]}; charset=utf-8")
         return _error(404, "there is no such page: try /, /metrics, /healthz or /readyz")
 
-    def _why_unready(self) -> str:
-        node = self._node
-        if node.health.ailments:
-            return "; ".join(node.health.ailments.values())
-        if not node.is_recovered:
-            return "recovering its logs"
-        if not node.is_ready:
-            return "not a live broker yet"
-        return "" if node.is_in_sync else "catching up with the leaders"
-
-    async def _metrics(self) -> Response:
-        from skidway.broker.console.metrics import render_metrics  # Slow to import.
-
-        member = next((f"Bearer {token}" for token in self._keyring.member_tokens), None)
-        text = await render_metrics(self._node, self._watch, self._api, member)
+    async def _metrics(self, caller: Caller) -> Response:
+        text = await self._operations.monitoring.metrics(caller)
         return Response(200, text, "text/plain; version=0.0.4; charset=utf-8")
 
-    async def _call(self, name: str, request: Request) -> Response:
+    async def _traffic(self, caller: Caller) -> Response:
+        rates = self._operations.monitoring.throughput(caller)
+        return Response(200, json.dumps({"node": self._broker.config.node_id, "rates": rates}).encode(), _JSON)
+
+    async def _call(self, caller: Caller, name: str, text: str) -> Response:
+        request_type, operation = self.calls[name]
         try:
-            message = json_format.Parse(request.query.get("request", "{}"), READ_ONLY_CALLS[name][1]())
+            request = json_format.Parse(text, request_type())
         except (json_format.ParseError, TypeError) as error:
             return _error(400, f"the request is not the JSON form of {name}Request: {error}")
+        began, failure = self._broker.now(), None
         try:
-            reply = await self._api.call(name, message, request.authorization if self._guard.required else None)
-        except grpc.aio.AioRpcError as error:
-            return _error(_CALL_STATUSES.get(error.code(), 503), error.details() or error.code().name)
-        text = await self._node.env.offload(
+            async with asyncio.timeout(_CALL_SECONDS + _GRACE_SECONDS):
+                reply = await operation(caller, request, began + _CALL_SECONDS)
+        except TimeoutError:
+            failure = Fault(Code.TIMED_OUT, f"{name} took over {_CALL_SECONDS:.0f} s: see `skidway cluster status`")
+            raise failure from None
+        except Fault as fault:
+            failure = fault
+            raise
+        finally:
+            self._broker.count_request(name, self._broker.now() - began, failure)
+        encoded = await self._broker.offload(
             lambda: json_format.MessageToJson(reply, indent=None, always_print_fields_with_no_presence=True)
         )
-        return Response(200, text.encode(), _JSON)
+        return Response(200, encoded.encode(), _JSON)
 
 
 def _error(status: int, message: str) -> Response:

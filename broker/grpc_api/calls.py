@@ -1,4 +1,4 @@
-"""What every handler needs: its deadline, and a `Fault` turned into a gRPC status with an `ErrorInfo`."""
+"""What every handler needs: its caller, its deadline, and a `Fault` turned into a gRPC status with an `ErrorInfo`."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import asyncio
 import functools
 import time
 from collections.abc import Callable, Coroutine
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, NoReturn, TypeVar
+from urllib.parse import unquote
 
 import grpc
 import structlog
 from google.protobuf.message import Message
 
-from skidway.broker.node.node import Node
+from skidway.broker.operations import Caller, Operations, Origin
 from skidway.wire.errors import Code, Fault
 from skidway.wire.status import fault_trailers
 
@@ -35,6 +36,7 @@ _STATUSES = {
     Code.TOPIC_EXISTS: _Status.ALREADY_EXISTS,
     Code.INSTANCE_IN_USE: _Status.ALREADY_EXISTS,
     Code.OFFSET_OUT_OF_RANGE: _Status.OUT_OF_RANGE,
+    Code.LOG_TRUNCATED: _Status.OUT_OF_RANGE,
     Code.LOG_DAMAGED: _Status.DATA_LOSS,
     Code.OUT_OF_ORDER_SEQUENCE: _Status.FAILED_PRECONDITION,
     Code.STALE_PRODUCER_EPOCH: _Status.FAILED_PRECONDITION,
@@ -48,11 +50,12 @@ _STATUSES = {
 }
 
 
-class _Servicer(Protocol):
-    _node: Node
+class Servicer:
+    def __init__(self, operations: Operations) -> None:
+        self.operations = operations
 
 
-_Self = TypeVar("_Self", bound=_Servicer)
+_Self = TypeVar("_Self", bound=Servicer)
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
 
@@ -81,7 +84,7 @@ def handler(
             await abort(context, failure)
         finally:
             if isinstance(request, Message):  # A stream's length says nothing; its requests are timed by the node.
-                self._node.meters.requests[method.__name__].observe(time.monotonic() - began, failure)
+                self.operations.this_broker.count_request(method.__name__, time.monotonic() - began, failure)
 
     return guarded
 
@@ -90,6 +93,16 @@ async def abort(context: Context, fault: Fault) -> NoReturn:
     status = _STATUSES.get(fault.code, _Status.UNAVAILABLE if fault.code.retriable else _Status.INVALID_ARGUMENT)
     message = fault.message.encode()[:_MAX_MESSAGE_CHARACTERS].decode(errors="ignore")
     await context.abort(status, message, fault_trailers(fault.code, message, status.value[0]))
+
+
+def caller_of(context: Context) -> Caller:
+    """Under `--auth`, `AuthenticationInterceptor` has put one on the context."""
+    return getattr(context, "caller", None) or Caller(origin=origin_of(context))
+
+
+def origin_of(context: Context) -> Origin:
+    address = unquote(context.peer()).partition(":")[2]  # gRPC writes ipv4:HOST:PORT or ipv6:%5BHOST%5D:PORT.
+    return Origin("grpc", address.rpartition(":")[0].strip("[]"))
 
 
 def deadline_of(context: Context, timeout_ms: int = 0) -> float:

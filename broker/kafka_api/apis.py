@@ -25,7 +25,7 @@ from skidway.broker.kafka_api import (
 from skidway.broker.kafka_api.codec import API_VERSIONS, CONSUMER_GROUP_HEARTBEAT, Request, Struct
 from skidway.broker.kafka_api.errors import Error
 from skidway.broker.kafka_api.framing import Hangup
-from skidway.broker.kafka_api.session import Later, Session
+from skidway.broker.kafka_api.session import DelayedReply, Session
 
 PRODUCE = 0
 MAX_PRODUCE_BYTES = 100 * 1024 * 1024
@@ -35,14 +35,14 @@ MAX_LOGIN_BYTES = 16 * 1024
 _SASL_HANDSHAKE, _SASL_AUTHENTICATE = 17, 36
 _SASL = (_SASL_HANDSHAKE, _SASL_AUTHENTICATE)
 BEFORE_LOGIN = (API_VERSIONS, *_SASL)
-"""The rest need a login under --auth, and each handler checks the permissions that it takes."""
+"""The rest need a login under --auth."""
 
 
 class Api(NamedTuple):
     name: str
     oldest: int
     newest: int
-    handle: Callable[[Session, Request], Awaitable[Struct | Later | None]]
+    handle: Callable[[Session, Request], Awaitable[Struct | DelayedReply | None]]
 
 
 async def _api_versions(session: Session, request: Request) -> Struct:
@@ -52,7 +52,7 @@ async def _api_versions(session: Session, request: Request) -> Struct:
     session.software = request.body.client_software_name
     # Other clients fail at once, or fall back, when the newer group protocol is missing. librdkafka must be refused.
     keys = [key for key in sorted(APIS) if key != CONSUMER_GROUP_HEARTBEAT or session.is_librdkafka]
-    return Struct(api_keys=[_range(key) for key in keys if key not in _SASL or session.guard.required])
+    return Struct(api_keys=[_range(key) for key in keys if key not in _SASL or session.operations.logins.required])
 
 
 def _range(key: int) -> Struct:
@@ -91,7 +91,7 @@ APIS = {
 }
 
 
-def max_request_bytes(key: int, version: int, *, auth: bool = False, stranger: bool = False) -> int:
+def max_request_bytes(key: int, version: int, *, auth: bool = False, unauthenticated: bool = False) -> int:
     """Raises `Hangup` for a request that is not served: its reply has a layout of its own, so none can be sent."""
     api = APIS.get(key)
     if key in _SASL and not auth:
@@ -100,7 +100,7 @@ def max_request_bytes(key: int, version: int, *, auth: bool = False, stranger: b
         raise Hangup(f"it sent a request with API key {key}, which Skidway does not serve")
     if version < api.oldest or (version > api.newest and key != API_VERSIONS):
         raise Hangup(f"it sent version {version} of {api.name}, and Skidway serves {api.oldest} to {api.newest}")
-    if stranger:
+    if unauthenticated:
         return MAX_LOGIN_BYTES
     return MAX_PRODUCE_BYTES if key == PRODUCE else MAX_REQUEST_BYTES
 

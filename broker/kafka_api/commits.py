@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 
 from skidway.broker.kafka_api.codec import Request, Struct
-from skidway.broker.kafka_api.coordinators import coordinate, group_error
+from skidway.broker.kafka_api.coordinators import coordinator, group_error
 from skidway.broker.kafka_api.errors import Error
 from skidway.broker.kafka_api.session import Session
-from skidway.coordinator.groups import Offset
-from skidway.coordinator.groups.classic_model import MemberIdentity
-from skidway.coordinator.metadata.access import Action, Resource
+from skidway.broker.operations import MemberIdentity, Offset
 from skidway.wire.errors import Code, Fault
 
 _FIRST_WITH_GROUP_ERROR = 2
@@ -20,7 +17,7 @@ _FIRST_WITH_GROUP_ERROR = 2
 
 async def offset_commit(session: Session, request: Request) -> Struct:
     body = request.body
-    caller = MemberIdentity(
+    member = MemberIdentity(
         body.group_id, body.member_id, body.generation_id_or_member_epoch, body.group_instance_id or ""
     )
     offsets = [
@@ -30,13 +27,11 @@ async def offset_commit(session: Session, request: Request) -> Struct:
         for topic in body.topics
         for p in topic.partitions
     ]
-    denials = {topic.name: session.denial(Action.READ, Resource.TOPIC, topic.name) for topic in body.topics}
-    commit = partial(session.node.groups.classic.commit, caller, [o for o in offsets if not denials[o.topic]])
     try:
-        outcomes = iter(await coordinate(session, caller.group, commit))
+        faults = await coordinator(session).commit(session.caller, member, offsets, session.deadline())
     except Fault as fault:
         return Struct(topics=_by_topic(body.topics, [group_error(fault)] * len(offsets)))
-    return Struct(topics=_by_topic(body.topics, (_commit_error(denials[o.topic] or next(outcomes)) for o in offsets)))
+    return Struct(topics=_by_topic(body.topics, map(_commit_error, faults)))
 
 
 def _commit_error(fault: Fault | None) -> Error:
@@ -45,16 +40,16 @@ def _commit_error(fault: Fault | None) -> Error:
 
 async def offset_fetch(session: Session, request: Request) -> Struct:
     body, error = request.body, Error.NONE
-    is_shown = partial(session.may, Action.DESCRIBE, Resource.TOPIC)
+    named = [topic.name for topic in body.topics or ()]
     try:
-        commits = await coordinate(
-            session, body.group_id, partial(session.node.groups.commits, body.group_id), Action.DESCRIBE
+        commits, denials = await coordinator(session).list_commits(
+            session.caller, body.group_id, named, session.deadline()
         )
     except Fault as fault:
-        commits, error = [], group_error(fault)
+        commits, denials, error = [], {}, group_error(fault)
         if request.version >= _FIRST_WITH_GROUP_ERROR:
             return Struct(error_code=error)
-    found = {(commit.topic, commit.partition): commit for commit in commits if is_shown(commit.topic)}
+    found = {(commit.topic, commit.partition): commit for commit in commits}
     asked = found if body.topics is None else [(t.name, index) for t in body.topics for index in t.partition_indexes]
     topics: dict[str, list[Struct]] = {}
     for name, index in dict.fromkeys(asked):
@@ -65,7 +60,7 @@ async def offset_fetch(session: Session, request: Request) -> Struct:
                 committed_offset=commit.offset,
                 committed_leader_epoch=commit.leader_epoch,
                 metadata=commit.metadata,
-                error_code=error if error or is_shown(name) else Error.TOPIC_AUTHORIZATION_FAILED,
+                error_code=error or group_error(denials.get(name)),
             )
         )
     return Struct(topics=[Struct(name=name, partitions=partitions) for name, partitions in topics.items()])
@@ -74,17 +69,13 @@ async def offset_fetch(session: Session, request: Request) -> Struct:
 async def offset_delete(session: Session, request: Request) -> Struct:
     body = request.body
     partitions = [(topic.name, p.partition_index) for topic in body.topics for p in topic.partitions]
-    denials = {topic.name: session.denial(Action.DESCRIBE, Resource.TOPIC, topic.name) for topic in body.topics}
-    delete = partial(
-        session.node.groups.classic.delete_commits, body.group_id, [p for p in partitions if not denials[p[0]]]
-    )
     try:
-        outcomes = iter(await coordinate(session, body.group_id, delete, Action.ADMIN))
+        faults = await coordinator(session).delete_commits(
+            session.caller, body.group_id, partitions, session.deadline()
+        )
     except Fault as fault:
         return Struct(error_code=group_error(fault))
-    return Struct(
-        topics=_by_topic(body.topics, (group_error(denials[name] or next(outcomes)) for name, _ in partitions))
-    )
+    return Struct(topics=_by_topic(body.topics, map(group_error, faults)))
 
 
 def _by_topic(topics: Sequence[Any], errors: Iterable[Error]) -> list[Struct]:

@@ -10,8 +10,7 @@ from skidway.broker.kafka_api.errors import Error, Refusal, message_of
 from skidway.broker.kafka_api.session import Session
 from skidway.broker.kafka_api.settings import FIXED, adjustable, broker_settings
 from skidway.broker.kafka_api.topics import admin_error, change_each
-from skidway.coordinator.metadata.access import Action, Resource
-from skidway.coordinator.metadata.topic_config import SETTINGS, check_setting_name
+from skidway.broker.operations import SETTINGS, check_setting_name
 from skidway.wire.errors import Code, Fault
 
 _TOPIC, _BROKER = 2, 4
@@ -54,16 +53,14 @@ async def describe_configs(session: Session, request: Request) -> Struct:
 async def _settings_of(
     session: Session, kind: int, name: str, deadline: float
 ) -> tuple[Mapping[str, str], Collection[str]]:
-    node = session.node
+    operations, config = session.operations, session.operations.this_broker.config
     if kind == _TOPIC:
-        session.require(Action.DESCRIBE, Resource.TOPIC, name)
-        topic = await node.admin.find_topic(name, deadline)
+        topic = await operations.topics.find(session.caller, name, deadline)
         return {**topic.config.as_text(), **FIXED}, topic.overrides
-    if kind == _BROKER and name in ("", str(node.node_id)):
-        session.require(Action.READ, Resource.CLUSTER)
-        await node.admin.joined(deadline)
-        return broker_settings(node) if name else {}, ()
-    raise Refusal(Error.INVALID_REQUEST, f"broker {node.node_id} describes the settings of topics and of itself only")
+    if kind == _BROKER and name in ("", str(config.node_id)):
+        defaults = await operations.cluster.topic_defaults(session.caller, deadline)
+        return broker_settings(config, defaults) if name else {}, ()
+    raise Refusal(Error.INVALID_REQUEST, f"broker {config.node_id} describes the settings of topics and of itself only")
 
 
 def _type_of(setting: str, value: str) -> int:
@@ -81,18 +78,18 @@ async def alter_configs(session: Session, request: Request) -> Struct:
     async def replace(resource: Any) -> None:
         settings = adjustable({setting.name: setting.value for setting in resource.configs})
         reset = [name for name in SETTINGS if name not in settings]
-        await session.node.admin.alter_topic(
-            resource.resource_name, settings, reset, None, deadline, dry_run=request.body.validate_only
+        await session.operations.topics.alter(
+            session.caller, resource.resource_name, settings, reset, deadline, dry_run=request.body.validate_only
         )
 
-    return await _alter_each(session, request, replace)
+    return await _alter_each(request, replace)
 
 
 async def incremental_alter_configs(session: Session, request: Request) -> Struct:
-    admin, deadline = session.node.admin, session.deadline()
+    topics, deadline = session.operations.topics, session.deadline()
 
     async def alter(resource: Any) -> None:
-        topic = await admin.find_topic(resource.resource_name, deadline)
+        topic = await topics.find(session.caller, resource.resource_name, deadline)
         settings: dict[str, str | None] = {}
         reset = []
         for setting in resource.configs:
@@ -106,11 +103,11 @@ async def incremental_alter_configs(session: Session, request: Request) -> Struc
                 settings[setting.name] = setting.value
             else:
                 settings[setting.name] = _edit_policy(topic.config.cleanup_policy, setting)
-        await admin.alter_topic(
-            topic.name, adjustable(settings), reset, None, deadline, dry_run=request.body.validate_only
+        await topics.alter(
+            session.caller, topic.name, adjustable(settings), reset, deadline, dry_run=request.body.validate_only
         )
 
-    return await _alter_each(session, request, alter)
+    return await _alter_each(request, alter)
 
 
 def _edit_policy(policy: str, setting: Any) -> str:
@@ -121,11 +118,10 @@ def _edit_policy(policy: str, setting: Any) -> str:
     return ",".join(sorted(present | given if setting.config_operation == _APPEND else present - given))
 
 
-async def _alter_each(session: Session, request: Request, alter: Callable[[Any], Awaitable[None]]) -> Struct:
+async def _alter_each(request: Request, alter: Callable[[Any], Awaitable[None]]) -> Struct:
     async def check_and_alter(resource: Any) -> None:
         if resource.resource_type != _TOPIC:
             raise Refusal(Error.INVALID_REQUEST, "only topics can be altered: a broker takes its settings at its start")
-        session.require(Action.ADMIN, Resource.TOPIC, resource.resource_name)
         if len({setting.name for setting in resource.configs}) < len(resource.configs):
             raise Refusal(Error.INVALID_REQUEST, "the request names a setting twice: name each once")
         await alter(resource)

@@ -21,12 +21,10 @@ from skidway.broker.kafka_api.codec import Codec, Request, Struct, is_quick_to_e
 from skidway.broker.kafka_api.framing import Hangup, Inbox
 from skidway.broker.kafka_api.login import admit
 from skidway.broker.kafka_api.outbox import Outbox
-from skidway.broker.kafka_api.session import Later, Session
+from skidway.broker.kafka_api.session import DelayedReply, Session
 from skidway.broker.kafka_api.shapes import MAX_ITEMS
-from skidway.broker.node.memory import SMALL_BYTES, MemoryBudget
-from skidway.broker.node.writes import settle
+from skidway.broker.operations import SMALL_BYTES, MemoryBudget, Offload, settle
 from skidway.broker.security.tls import common_name
-from skidway.broker.storage.disk import Offload
 
 MAX_WAITING_REPLIES = 64
 READ_AHEAD_BYTES = 512 * 1024
@@ -56,6 +54,7 @@ class Port(Protocol):
 class Connection(asyncio.Protocol):
     _transport: asyncio.Transport
     _outbox: Outbox
+    _is_tls: bool
     _codec: Codec
     session: Session
 
@@ -64,7 +63,7 @@ class Connection(asyncio.Protocol):
         self.partial_since: float | None = None
         """When the request that is still arriving was first waited for."""
         self._port = port
-        self._waiting: deque[tuple[Request, Later]] = deque()
+        self._waiting: deque[tuple[Request, DelayedReply]] = deque()
         self._waiting_items = 0
         self._progress = asyncio.Event()
         self._replies_due = asyncio.Event()
@@ -81,7 +80,8 @@ class Connection(asyncio.Protocol):
         on_stall = partial(self.abort, "it does not read its replies, and others need the memory")
         self._outbox = Outbox(self._transport, self._port.memory.replies.reserve(), on_stall)
         self.session = self._port.opened(self, (transport.get_extra_info("peername") or ("",))[0])
-        self.session.certificate_name = common_name(transport.get_extra_info("ssl_object"))
+        tls = transport.get_extra_info("ssl_object")
+        self._is_tls, self.session.certificate_name = tls is not None, common_name(tls)
 
     def data_received(self, data: bytes) -> None:
         inbox = self.inbox
@@ -104,7 +104,7 @@ class Connection(asyncio.Protocol):
         """What has come is still carried out: a producer with acks=0 may close as soon as it has sent."""
         self.session.leave()
         self._progress.set()
-        return self.session.guard.tls is None  # With TLS, asyncio cannot keep half a connection open.
+        return not self._is_tls  # With TLS, asyncio cannot keep half a connection open.
 
     def connection_lost(self, error: Exception | None) -> None:
         self._lost = True
@@ -127,7 +127,7 @@ class Connection(asyncio.Protocol):
         self._taken_since_review = False
         if self.partial_since is not None and now > self.partial_since + REQUEST_SECONDS:
             self.abort(f"it did not finish a request within {REQUEST_SECONDS:.0f} s")
-        elif self.session.is_stranger and now > self._opened_at + LOGIN_SECONDS:
+        elif self.session.is_unauthenticated and now > self._opened_at + LOGIN_SECONDS:
             self.abort(f"it did not log in within {LOGIN_SECONDS:.0f} s")
         elif self._idle_since is not None and now > self._idle_since + IDLE_SECONDS and not self._waiting:
             self.abort()
@@ -188,16 +188,18 @@ class Connection(asyncio.Protocol):
             self._wait_for_memory()
 
     def _max_request_bytes(self, key: int, version: int) -> int:
-        return max_request_bytes(key, version, auth=self.session.guard.required, stranger=self.session.is_stranger)
+        return max_request_bytes(
+            key, version, auth=self.session.operations.logins.required, unauthenticated=self.session.is_unauthenticated
+        )
 
     async def _drain(self) -> None:
         while self._waiting or not self._outbox.is_clear:
             await self._wait()
-        if self.session.guard.tls is None:
+        if not self._is_tls:
             self._transport.set_write_buffer_limits(0)
         elif not self._lost:  # The limits do not cover what is already encrypted; closing sends that too.
             self._transport.close()
-        while not self._outbox.is_clear or not (self._lost or self.session.guard.tls is None):
+        while not self._outbox.is_clear or (self._is_tls and not self._lost):
             await self._wait()
 
     async def _serve(self) -> None:
@@ -213,18 +215,18 @@ class Connection(asyncio.Protocol):
             del frame
             while self._waiting and request.key != PRODUCE:
                 await self._wait()
-            if self.session.guard.required and request.key not in BEFORE_LOGIN:
+            if self.session.operations.logins.required and request.key not in BEFORE_LOGIN:
                 await admit(self.session)
             reply = await APIS[request.key].handle(self.session, request)
-            if isinstance(reply, Later):
+            if isinstance(reply, DelayedReply):
                 await self._send_in_turn(request, reply)
             elif reply is not None:
                 await self._send(request, reply)
             del request, reply
             self._in_progress_bytes = 0
             self._count()
-            if self.session.farewell:
-                raise Hangup(self.session.farewell)
+            if self.session.close_reason:
+                raise Hangup(self.session.close_reason)
             served += 1
             if not served % _REQUESTS_PER_TURN and not self.inbox.is_starved:
                 await asyncio.sleep(0)
@@ -256,11 +258,11 @@ class Connection(asyncio.Protocol):
         self._progress.clear()
         await self._progress.wait()
 
-    async def _send_in_turn(self, request: Request, later: Later) -> None:
-        if not self._waiting and all(write.done for write in later.writes):
-            await self._send(request, later.reply)
+    async def _send_in_turn(self, request: Request, delayed: DelayedReply) -> None:
+        if not self._waiting and all(write.done for write in delayed.writes):
+            await self._send(request, delayed.reply)
         else:
-            self._waiting.append((request, later))
+            self._waiting.append((request, delayed))
             self._waiting_items += request.items
             self._replies_due.set()
 
@@ -268,9 +270,9 @@ class Connection(asyncio.Protocol):
         while True:
             await self._replies_due.wait()
             while self._waiting:
-                request, later = self._waiting[0]
-                await settle(later.writes, later.deadline)
-                await self._send(request, later.reply)
+                request, delayed = self._waiting[0]
+                await settle(delayed.writes, delayed.deadline)
+                await self._send(request, delayed.reply)
                 self._waiting.popleft()
                 self._waiting_items -= request.items
                 self._count()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 
+from skidway.broker.operations import Denied, InvalidGroupName, Resource, WrongLeaderEpoch
 from skidway.wire.errors import Code, Fault
 
 
@@ -107,12 +108,26 @@ _ERRORS = {
     Code.INSTANCE_IN_USE: Error.FENCED_INSTANCE_ID,
     Code.GROUP_PROTOCOL_MISMATCH: Error.INCONSISTENT_GROUP_PROTOCOL,
 }
+_DENIALS = {
+    Resource.TOPIC: Error.TOPIC_AUTHORIZATION_FAILED,
+    Resource.GROUP: Error.GROUP_AUTHORIZATION_FAILED,
+    Resource.CLUSTER: Error.CLUSTER_AUTHORIZATION_FAILED,
+}
 
 
 def error_of(fault: Fault | None) -> Error:
-    if fault is None:
-        return Error.NONE
-    return fault.error if isinstance(fault, Refusal) else _ERRORS.get(fault.code, Error.UNKNOWN_SERVER_ERROR)
+    match fault:
+        case None:
+            return Error.NONE
+        case Refusal():
+            return fault.error
+        case Denied():
+            return _DENIALS[fault.resource]
+        case WrongLeaderEpoch():
+            return Error.FENCED_LEADER_EPOCH if fault.is_stale else Error.UNKNOWN_LEADER_EPOCH
+        case InvalidGroupName():
+            return Error.INVALID_GROUP_ID
+    return _ERRORS.get(fault.code, Error.UNKNOWN_SERVER_ERROR)
 
 
 def message_of(fault: Fault | None) -> str | None:

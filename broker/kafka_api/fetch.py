@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from skidway.broker.kafka_api.codec import Request, Struct
 from skidway.broker.kafka_api.errors import Error, error_of
-from skidway.broker.kafka_api.offsets import check_epoch
 from skidway.broker.kafka_api.session import Session
-from skidway.broker.node.partitions import Fetched, Patience, Position
-from skidway.coordinator.metadata.access import Action, Resource
-from skidway.wire.errors import Code, Fault
+from skidway.broker.operations import Fetched, Patience, Position
+from skidway.wire.errors import Code
 
 _FIRST_WITH_STORAGE_ERROR = 6
 
@@ -19,33 +17,36 @@ async def fetch(session: Session, request: Request) -> Struct:
     if body.session_epoch > 0:
         return Struct(error_code=Error.FETCH_SESSION_ID_NOT_FOUND, responses=[])
     topics: list[Struct] = []
+    results: list[Struct] = []
     positions: list[Position] = []
-    pending: list[Struct] = []
-    wait = 0.0 if session.gone else body.max_wait_ms / 1000
+    epochs: list[int] = []
     for topic in body.topics:
-        topics.append(Struct(topic=topic.topic, partitions=[]))
+        topics.append(
+            Struct(topic=topic.topic, partitions=[Struct(partition_index=p.partition) for p in topic.partitions])
+        )
+        results += topics[-1].partitions
         for asked in topic.partitions:
-            result = Struct(partition_index=asked.partition)
-            topics[-1].partitions.append(result)
-            try:
-                session.require(Action.READ, Resource.TOPIC, topic.topic)
-                topic_id = check_epoch(session, topic.topic, asked.partition, asked.current_leader_epoch).id
-            except Fault as fault:
-                _fill(result, Fetched(fault=fault), request.version)
-                wait = 0.0
-                continue
-            room = max(asked.partition_max_bytes, 0)
-            positions.append(Position(topic.topic, asked.partition, asked.fetch_offset, room, topic_id))
-            pending.append(result)
+            positions.append(
+                Position(topic.topic, asked.partition, asked.fetch_offset, max(asked.partition_max_bytes, 0))
+            )
+            epochs.append(asked.current_leader_epoch)
 
-    session.patience = Patience(session.deadline(wait if body.min_bytes > 0 else 0.0))
+    wait = body.max_wait_ms / 1000 if body.min_bytes > 0 and not session.gone else 0.0
+    deadline = session.fetch_deadline = Patience(session.deadline(wait))
     try:
-        found = await session.node.partitions.fetch(positions, body.min_bytes, max(body.max_bytes, 0), session.patience)
+        found = await session.operations.records.fetch_batches(
+            session.caller,
+            positions,
+            body.min_bytes,
+            max(body.max_bytes, 0),
+            deadline,
+            leader_only=True,
+            leader_epochs=epochs,
+        )
     finally:
-        session.patience = None
-    for result, position, fetched in zip(pending, positions, found, strict=True):
-        denial = session.denial(Action.READ, Resource.TOPIC, position.topic) if fetched.batches else None
-        _fill(result, Fetched(fault=denial) if denial else fetched, request.version)  # Revoked during the wait.
+        session.fetch_deadline = None
+    for result, fetched in zip(results, found, strict=True):
+        _fill(result, fetched, request.version)
     return Struct(error_code=Error.NONE, responses=topics)
 
 

@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from skidway.broker.kafka_api.codec import Request, Struct
-from skidway.broker.kafka_api.coordinators import coordinate, group_error
+from skidway.broker.kafka_api.coordinators import coordinator, group_error
 from skidway.broker.kafka_api.errors import Error
-from skidway.broker.kafka_api.session import Session, attempt_each
-from skidway.coordinator.groups.classic_model import ClassicView
-from skidway.coordinator.metadata.access import Action, Resource
+from skidway.broker.kafka_api.session import Session
+from skidway.broker.operations import ClassicView, attempt_each
 from skidway.wire.errors import Code, Fault
 
 
 async def list_groups(session: Session, request: Request) -> Struct:
     """Those that this broker coordinates: clients ask every broker."""
     states = {state.lower() for state in request.body.states_filter}
-
-    async def outlines(deadline: float) -> list[ClassicView]:
-        await session.node.admin.joined(deadline)
-        return await session.node.groups.classic.outlines(deadline)
-
     try:
-        views = await coordinate(session, None, outlines)
+        views = await coordinator(session).list_groups(session.caller, session.deadline())
     except Fault as fault:
         return Struct(error_code=Error.COORDINATOR_LOAD_IN_PROGRESS if fault.code.retriable else group_error(fault))
     return Struct(
@@ -30,14 +22,13 @@ async def list_groups(session: Session, request: Request) -> Struct:
             Struct(group_id=view.name, protocol_type=view.protocol_type, group_state=view.phase.value)
             for view in views
             if not states or view.phase.value.lower() in states
-            if session.may(Action.DESCRIBE, Resource.GROUP, view.name)
         ]
     )
 
 
 async def describe_groups(session: Session, request: Request) -> Struct:
-    names, describe = list(dict.fromkeys(request.body.groups)), session.node.groups.classic.describe
-    views = await attempt_each(names, lambda name: coordinate(session, name, partial(describe, name), Action.DESCRIBE))
+    names, describe = list(dict.fromkeys(request.body.groups)), coordinator(session).describe
+    views = await attempt_each(names, lambda name: describe(session.caller, name, session.deadline()))
     return Struct(groups=[_description(name, view) for name, view in zip(names, views, strict=True)])
 
 
@@ -76,6 +67,6 @@ def _description(name: str, view: ClassicView | Fault) -> Struct:
 
 
 async def delete_groups(session: Session, request: Request) -> Struct:
-    names, delete = list(dict.fromkeys(request.body.groups_names)), session.node.groups.delete
-    faults = await attempt_each(names, lambda name: coordinate(session, name, partial(delete, name), Action.ADMIN))
+    names, delete = list(dict.fromkeys(request.body.groups_names)), coordinator(session).delete
+    faults = await attempt_each(names, lambda name: delete(session.caller, name, session.deadline()))
     return Struct(results=[Struct(group_id=n, error_code=group_error(f)) for n, f in zip(names, faults, strict=True)])

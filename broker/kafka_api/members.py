@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import uuid
-from functools import partial
 from typing import Any
 
 import structlog
 
 from skidway.broker.kafka_api.codec import Request, Struct
-from skidway.broker.kafka_api.coordinators import coordinate, group_error
+from skidway.broker.kafka_api.coordinators import coordinator, group_error
 from skidway.broker.kafka_api.errors import Error
 from skidway.broker.kafka_api.session import Session
-from skidway.coordinator.groups.classic_model import Join, MemberIdentity
+from skidway.broker.operations import Join, MemberIdentity
 from skidway.wire.errors import Fault
 
 _FIRST_WITH_ID_FIRST = 4
@@ -34,12 +33,12 @@ log = structlog.get_logger()
 
 
 async def join_group(session: Session, request: Request) -> Struct:
-    body, node = request.body, session.node
+    body = request.body
     client_id = "".join(c if c.isprintable() else "?" for c in request.client_id[:_MAX_CLIENT_ID])
     join = Join(
         group=body.group_id,
         member_id=body.member_id,
-        fresh_id=f"{body.group_instance_id or client_id}-{uuid.UUID(node.env.random_id())}",
+        fresh_id=f"{body.group_instance_id or client_id}-{uuid.UUID(session.operations.this_broker.random_id())}",
         protocol_type=body.protocol_type,
         protocols={protocol.name: protocol.metadata for protocol in body.protocols},
         session_timeout_ms=body.session_timeout_ms,
@@ -50,7 +49,7 @@ async def join_group(session: Session, request: Request) -> Struct:
         id_first=request.version >= _FIRST_WITH_ID_FIRST,
     )
     try:
-        joined = await coordinate(session, join.group, partial(node.groups.classic.join, join))
+        joined = await coordinator(session).join(session.caller, join, session.deadline())
     except Fault as fault:
         return Struct(error_code=_explained(session, join.group, fault), protocol_name="", member_id=body.member_id)
     return Struct(
@@ -67,19 +66,19 @@ async def join_group(session: Session, request: Request) -> Struct:
 
 
 async def sync_group(session: Session, request: Request) -> Struct:
-    caller = _caller(request.body)
+    member = _member(request.body)
     assignments = {given.member_id: given.assignment for given in request.body.assignments}
-    sync = partial(session.node.groups.classic.sync, caller, assignments)
     try:
-        return Struct(assignment=await coordinate(session, caller.group, sync))
+        return Struct(
+            assignment=await coordinator(session).sync(session.caller, member, assignments, session.deadline())
+        )
     except Fault as fault:
-        return Struct(error_code=_explained(session, caller.group, fault))
+        return Struct(error_code=_explained(session, member.group, fault))
 
 
 async def heartbeat(session: Session, request: Request) -> Struct:
-    caller = _caller(request.body)
     try:
-        await coordinate(session, caller.group, partial(session.node.groups.classic.heartbeat, caller))
+        await coordinator(session).heartbeat(session.caller, _member(request.body), session.deadline())
     except Fault as fault:
         return Struct(error_code=group_error(fault))
     return Struct()
@@ -88,9 +87,9 @@ async def heartbeat(session: Session, request: Request) -> Struct:
 async def leave_group(session: Session, request: Request) -> Struct:
     group, batched = request.body.group_id, request.version >= _FIRST_WITH_BATCHED_LEAVE
     named = request.body.members if batched else [Struct(member_id=request.body.member_id, group_instance_id=None)]
-    callers = [MemberIdentity(group, m.member_id, instance_id=m.group_instance_id or "") for m in named]
+    members = [MemberIdentity(group, m.member_id, instance_id=m.group_instance_id or "") for m in named]
     try:
-        faults = await coordinate(session, group, partial(session.node.groups.classic.leave, group, callers))
+        faults = await coordinator(session).leave(session.caller, group, members, session.deadline())
     except Fault as fault:
         return Struct(error_code=group_error(fault))
     if not batched:
@@ -108,7 +107,7 @@ async def consumer_group_heartbeat(session: Session, request: Request) -> Struct
     return Struct(error_code=Error.UNSUPPORTED_VERSION, error_message=_ONLY_CLASSIC)
 
 
-def _caller(body: Any) -> MemberIdentity:
+def _member(body: Any) -> MemberIdentity:
     return MemberIdentity(body.group_id, body.member_id, body.generation_id, body.group_instance_id or "")
 
 

@@ -6,73 +6,54 @@ from skidway.broker.config import Address, parse_address
 from skidway.broker.kafka_api.codec import Request, Struct
 from skidway.broker.kafka_api.errors import Error, error_of
 from skidway.broker.kafka_api.framing import Hangup
-from skidway.broker.kafka_api.session import Session, attempt_each
-from skidway.coordinator.metadata.access import Action, Resource
-from skidway.coordinator.metadata.image import BrokerState, Image, Partition
-from skidway.coordinator.metadata.topic_config import is_internal
+from skidway.broker.kafka_api.session import Session
+from skidway.broker.operations import Broker, BrokerState, Partition, is_internal
 from skidway.wire.errors import Code, Fault
 
 
-def kafka_addresses(image: Image) -> dict[int, Address]:
-    """Of the brokers that are up and have the port, by node id."""
-    return {
-        node: parse_address(broker.kafka_address)
-        for node, broker in sorted(image.brokers.items())
-        if broker.kafka_address and broker.state is not BrokerState.FENCED
-    }
+def kafka_address(broker: Broker) -> Address | None:
+    """None unless the broker is up and has the port."""
+    return (
+        parse_address(broker.kafka_address) if broker.kafka_address and broker.state is not BrokerState.FENCED else None
+    )
 
 
 async def metadata(session: Session, request: Request) -> Struct:
-    node, body, deadline = session.node, request.body, session.deadline()
+    body, node_id = request.body, session.operations.this_broker.config.node_id
+    everything = body.topics is None or (request.version == 0 and not body.topics)
+    names = None if everything else [topic.name for topic in body.topics]
     try:
-        await node.admin.joined(deadline)
+        found = await session.operations.topics.metadata(
+            session.caller, names, session.deadline(), auto_create=body.allow_auto_topic_creation
+        )
     except Fault as fault:
         raise Hangup(f"it must ask another broker, as {fault}") from None
-    everything = body.topics is None or (request.version == 0 and not body.topics)
-    names = [] if everything else list(dict.fromkeys(topic.name for topic in body.topics))
-
-    def is_shown(name: str) -> bool:
-        return name in node.image.topics and session.may(Action.DESCRIBE, Resource.TOPIC, name)
-
-    async def find(name: str) -> None:
-        session.require(Action.DESCRIBE, Resource.TOPIC, name)
-        create = body.allow_auto_topic_creation and node.config.auto_create_topics
-        if create:
-            session.require(Action.ADMIN, Resource.TOPIC, name)
-        await node.admin.find_topic(name, deadline, auto_create=create)
-
-    absent = [name for name in names if not is_shown(name)]
-    found = await attempt_each(absent, find)
-    errors = {name: _topic_error(fault) for name, fault in zip(absent, found, strict=True) if isinstance(fault, Fault)}
-
-    image = node.image
-    addresses = kafka_addresses(image)
+    addresses = {n: address for n, broker in sorted(found.brokers.items()) if (address := kafka_address(broker))}
     if not addresses:
         raise Hangup("it must ask again, as no broker is live yet")
     session.advertised.given_to(session.host)
-    if any(p.leader == node.node_id for name in names if is_shown(name) for p in image.topics[name].partitions):
-        session.advertised.expect(session.host, node.env.now())
     topics = []
-    for name in sorted(filter(is_shown, image.topics)) if everything else names:
-        topic = image.topics[name] if is_shown(name) else None
-        partitions = () if topic is None else topic.partitions
+    for name, topic in found.topics.items():
+        partitions = () if isinstance(topic, Fault) else topic.partitions
+        if not everything and any(partition.leader == node_id for partition in partitions):
+            session.advertised.expect(session.host, session.now())
         topics.append(
             Struct(
-                error_code=errors.get(name, Error.UNKNOWN_TOPIC_OR_PARTITION) if topic is None else Error.NONE,
+                error_code=_topic_error(topic) if isinstance(topic, Fault) else Error.NONE,
                 name=name,
-                is_internal=topic is not None and is_internal(name),
+                is_internal=not isinstance(topic, Fault) and is_internal(name),
                 partitions=[_partition(p, addresses, request.version) for p in partitions],
                 authorized_operations=None,
             )
         )
     return Struct(
         brokers=[
-            Struct(node_id=n, host=host, port=port, rack=image.brokers[n].rack or None)
+            Struct(node_id=n, host=host, port=port, rack=found.brokers[n].rack or None)
             for n, (host, port) in addresses.items()
         ],
-        cluster_id=image.cluster_id,
+        cluster_id=found.cluster_id,
         # Clients send admin requests to this one. Any broker serves them, and the client has just reached us.
-        controller_id=node.node_id if node.node_id in addresses else next(iter(addresses)),
+        controller_id=node_id if node_id in addresses else next(iter(addresses)),
         topics=topics,
     )
 

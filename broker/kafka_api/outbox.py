@@ -10,7 +10,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from skidway.broker.node.memory import Reservation
+from skidway.broker.operations import Reservation
 
 _OWN_WRITE_BYTES = 32 * 1024  # From here on, a system call costs less than copying.
 _SLICE_BYTES = 1024 * 1024

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from functools import partial
+
 from skidway.broker.kafka_api.codec import Request, Struct
 from skidway.broker.kafka_api.errors import Error, Refusal, error_of, message_of
 from skidway.broker.kafka_api.framing import Hangup
-from skidway.broker.kafka_api.session import Later, Session
-from skidway.broker.node.writes import Acks, Write
-from skidway.coordinator.metadata.access import Action, Resource
+from skidway.broker.kafka_api.session import DelayedReply, Session
+from skidway.broker.operations import Acks, Batch, Denied
 from skidway.wire.batch import CHECKED_FROM, CODEC_MASK, HEADER_BYTES, LENGTH_PREFIX_BYTES
 from skidway.wire.compression import Codec
 from skidway.wire.errors import Fault
@@ -20,33 +22,34 @@ _FIRST_WITH_BATCHES = 3
 _FIRST_WITH_ZSTD = 7
 
 
-async def produce(session: Session, request: Request) -> Later | None:
-    body, partitions = request.body, session.node.partitions
+async def produce(session: Session, request: Request) -> DelayedReply | None:
+    body, records = request.body, session.operations.records
     deadline = session.deadline(body.timeout_ms / 1000)
     session.advertised.was_reached = True
-    writes: list[Write] = []
+    batches: list[Batch] = []
     topics: list[Struct] = []
     results: list[Struct] = []
     for topic in body.topic_data:
         topics.append(Struct(name=topic.name, partition_responses=[]))
-        denial = session.denial(Action.WRITE, Resource.TOPIC, topic.name)
         for sent in topic.partition_data:
-            result = Struct(index=sent.index, log_append_time_ms=-1, log_start_offset=-1, record_errors=[])
-            if (refusal := denial or _refusal(request, sent.records or b"")) is not None:
-                write = Write.refused(refusal)
-            else:
-                write = await partitions.produce(topic.name, sent.index, sent.records, _ACKS[body.acks])
-            if write.fault is None:
-                result.log_start_offset = partitions.leader(topic.name, sent.index).log.start_offset
-            writes.append(write)
-            results.append(result)
-            topics[-1].partition_responses.append(result)
+            batches.append(Batch(topic.name, sent.index, sent.records or b""))
+            results.append(Struct(index=sent.index, log_append_time_ms=-1, log_start_offset=-1, record_errors=[]))
+            topics[-1].partition_responses.append(results[-1])
+    acks = _ACKS.get(body.acks, Acks.ALL)  # `_refusal` turns every batch away if the value is not known.
+    writes = await records.produce_batches(
+        session.caller, batches, acks, deadline, leader_only=True, objection=partial(_refusal, request)
+    )
 
     if body.acks == 0:
         for write in writes:
             if write.fault is not None:  # Losing the connection is all that makes this client look at the metadata.
                 raise Hangup(f"its write with acks=0 failed: {write.fault}")
         return None
+
+    for batch, write, result in zip(batches, writes, results, strict=True):
+        if write.fault is None:
+            with suppress(Fault):  # The leader may have changed while a later batch was being checked.
+                result.log_start_offset = records.log_start_offset(session.caller, batch.topic, batch.partition)
 
     def reply() -> Struct:
         for result, write in zip(results, writes, strict=True):
@@ -55,7 +58,7 @@ async def produce(session: Session, request: Request) -> Later | None:
         return Struct(responses=topics)
 
     request.body = None  # The batches are in the log, and need not be held while the reply waits.
-    return Later(writes, deadline, reply)
+    return DelayedReply(writes, deadline, reply)
 
 
 def _refusal(request: Request, batch: bytes) -> Refusal | None:
@@ -73,10 +76,11 @@ def _refusal(request: Request, batch: bytes) -> Refusal | None:
 async def init_producer_id(session: Session, request: Request) -> Struct:
     if request.body.transactional_id is not None:
         return Struct(error_code=transactions_error(session), producer_id=-1, producer_epoch=-1)
-    if session.denial(Action.WRITE, Resource.TOPIC, None):  # Kafka's code, though any topic would do there too.
-        return Struct(error_code=Error.CLUSTER_AUTHORIZATION_FAILED, producer_id=-1, producer_epoch=-1)
     try:
-        return Struct(producer_id=await session.node.admin.new_producer_id(session.deadline()), producer_epoch=0)
+        producer_id = await session.operations.records.create_producer_id(session.caller, session.deadline())
+        return Struct(producer_id=producer_id, producer_epoch=0)
+    except Denied:  # Kafka's code, though write on any topic would do there too.
+        return Struct(error_code=Error.CLUSTER_AUTHORIZATION_FAILED, producer_id=-1, producer_epoch=-1)
     except Fault:
         return Struct(error_code=Error.COORDINATOR_LOAD_IN_PROGRESS, producer_id=-1, producer_epoch=-1)
 

@@ -14,15 +14,12 @@ from skidway.broker.kafka_api.codec import Codec
 from skidway.broker.kafka_api.connection import Connection
 from skidway.broker.kafka_api.session import Session
 from skidway.broker.kafka_api.tls import Handshakes
-from skidway.broker.node.node import Node
-from skidway.broker.security.guard import Guard
-from skidway.broker.storage.disk import Offload
+from skidway.broker.operations import Caller, LogLimiter, Offload, Operations, Origin
 
 MAX_CONNECTIONS = 10_000
 
 _REVIEW_SECONDS = 1.0
 _STOP_SECONDS = 1.0
-_HANGUPS_LOGGED_PER_REVIEW = 5
 
 log = structlog.get_logger()
 
@@ -30,26 +27,26 @@ log = structlog.get_logger()
 class KafkaServer:
     _advertised: Advertised
 
-    def __init__(self, node: Node, guard: Guard) -> None:
-        self.now = node.env.now
-        self.memory = node.memory
-        self.compute: Offload = node.compute
-        self._node = node
-        self._guard = guard
-        self._handshakes = guard.tls and Handshakes(
-            guard.tls, lambda: Connection(self), self.hung_up, client_certificates=guard.required
+    def __init__(self, operations: Operations) -> None:
+        self._operations = operations
+        broker = self._broker = operations.this_broker
+        self.now = broker.now
+        self.memory = broker.memory
+        self.compute: Offload = broker.compute
+        self._handshakes = broker.tls and Handshakes(
+            broker.tls, lambda: Connection(self), self.hung_up, client_certificates=operations.logins.required
         )
         self._connections: dict[Connection, asyncio.Task[None]] = {}
         self._listener: asyncio.Server | None = None
         self._reviewer: asyncio.Task[None] | None = None
         self._codec: asyncio.Future[Codec] | None = None
-        self._hangups = 0
+        self._hangups = LogLimiter(self.now, "closed more Kafka connections")
         # Half of the process's files, so that clients cannot take those that the logs need.
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._max_connections = MAX_CONNECTIONS if files < 0 else min(MAX_CONNECTIONS, files // 2)
 
     async def start(self, address: Address) -> None:
-        self._advertised = Advertised(self._node.config.kafka_advertise)
+        self._advertised = Advertised(self._broker.config.kafka_advertise)
         protocol = self._handshakes.protocol if self._handshakes else lambda: Connection(self)
         try:
             self._listener = await asyncio.get_running_loop().create_server(
@@ -58,7 +55,7 @@ class KafkaServer:
         except OSError as error:
             raise NodeError(f"cannot listen on {address}: {error.strerror}. Choose another --kafka-listen") from None
         self._reviewer = asyncio.create_task(self._review())
-        log.info("serving Kafka clients", listen=str(address), advertise=self._node.config.kafka_advertise)
+        log.info("serving Kafka clients", listen=str(address), advertise=self._broker.config.kafka_advertise)
 
     async def stop(self) -> None:
         """Call after the node has left, which has answered what was waiting: those replies still go out."""
@@ -81,7 +78,7 @@ class KafkaServer:
     def codec(self) -> Awaitable[Codec]:
         """Loaded for the first client, so that a broker starts as fast with this port as without."""
         if self._codec is None:
-            self._codec = asyncio.ensure_future(self._node.env.offload(Codec))
+            self._codec = asyncio.ensure_future(self._broker.offload(Codec))
         return asyncio.shield(self._codec)
 
     def opened(self, connection: Connection, host: str) -> Session:
@@ -91,19 +88,15 @@ class KafkaServer:
         else:
             self._connections[connection] = task = asyncio.create_task(connection.run())
             task.add_done_callback(lambda _: self._connections.pop(connection))
-        return Session(self._node, self._advertised, host, self._guard)
+        return Session(self._operations, self._advertised, Caller(origin=Origin("kafka", host)))
 
     def hung_up(self, host: str, reason: str) -> None:
-        self._hangups += 1
-        if self._hangups <= _HANGUPS_LOGGED_PER_REVIEW:
+        if self._hangups.allows((host, reason)):
             log.warning("closed a Kafka connection", client=host, reason=reason)
 
     async def _review(self) -> None:
         while True:
             await asyncio.sleep(_REVIEW_SECONDS)
-            if self._hangups > _HANGUPS_LOGGED_PER_REVIEW:
-                log.warning("closed more Kafka connections", count=self._hangups - _HANGUPS_LOGGED_PER_REVIEW)
-            self._hangups = 0
             now = self.now()
             self._advertised.review(now)
             for connection in self._connections:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from skidway.broker.node.node import Node
-from skidway.coordinator.metadata.topic_config import effective_config
+from skidway.broker.config import NodeConfig
+from skidway.broker.operations import TopicDefaults
 from skidway.wire.errors import Code, Fault
 from skidway.wire.validation import MAX_TIMESTAMP_AHEAD_MS
 
@@ -31,11 +31,10 @@ def adjustable(settings: Mapping[str, str | None]) -> dict[str, str]:
     return kept
 
 
-def broker_settings(node: Node) -> dict[str, str]:
-    replicas = min(3, len(node.image.brokers))
-    defaults = effective_config({}, replicas)
+def broker_settings(config: NodeConfig, topic_defaults: TopicDefaults) -> dict[str, str]:
+    replicas, defaults = topic_defaults
     settings = {
-        "auto.create.topics.enable": str(node.config.auto_create_topics).lower(),
+        "auto.create.topics.enable": str(config.auto_create_topics).lower(),
         "default.replication.factor": replicas,
         "delete.topic.enable": "true",
         "log.cleanup.policy": defaults.cleanup_policy,

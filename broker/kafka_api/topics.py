@@ -8,9 +8,9 @@ from typing import Any
 
 from skidway.broker.kafka_api.codec import Request, Struct
 from skidway.broker.kafka_api.errors import Error, Refusal, error_of, message_of
-from skidway.broker.kafka_api.session import DEFAULT_TIMEOUT, Session, attempt_each
+from skidway.broker.kafka_api.session import DEFAULT_TIMEOUT, Session
 from skidway.broker.kafka_api.settings import adjustable
-from skidway.coordinator.metadata.access import Action, Resource
+from skidway.broker.operations import attempt_each
 from skidway.wire.errors import Code, Fault
 
 _DEFAULT = -1
@@ -42,9 +42,9 @@ async def create_topics(session: Session, request: Request) -> Struct:
     deadline = _deadline(session, request)
 
     async def create(topic: Any) -> None:
-        session.require(Action.ADMIN, Resource.TOPIC, topic.name)
         _refuse_placement(topic.assignments)
-        await session.node.admin.create_topic(
+        await session.operations.topics.create(
+            session.caller,
             topic.name,
             1 if topic.num_partitions == _DEFAULT else topic.num_partitions,
             None if topic.replication_factor == _DEFAULT else topic.replication_factor,
@@ -61,24 +61,20 @@ async def delete_topics(session: Session, request: Request) -> Struct:
     deadline = _deadline(session, request)
 
     async def delete(name: str) -> None:
-        session.require(Action.ADMIN, Resource.TOPIC, name)
-        await session.node.admin.delete_topic(name, deadline)
+        await session.operations.topics.delete(session.caller, name, deadline)
 
     results = await change_each(request.body.topic_names, str, delete)
     return Struct(responses=[Struct(name=name, **vars(outcome)) for name, outcome in results])
 
 
 async def create_partitions(session: Session, request: Request) -> Struct:
-    admin, deadline = session.node.admin, _deadline(session, request)
+    deadline = _deadline(session, request)
 
     async def grow(topic: Any) -> None:
-        session.require(Action.ADMIN, Resource.TOPIC, topic.name)
         _refuse_placement(topic.assignments)
-        await admin.joined(deadline)
-        present = session.node.image.topics.get(topic.name)
-        if present is not None and len(present.partitions) == topic.count:
-            raise Fault(Code.INVALID_PARTITIONS, f"topic {topic.name!r} already has {topic.count} partition(s)")
-        await admin.alter_topic(topic.name, {}, (), topic.count, deadline, dry_run=request.body.validate_only)
+        await session.operations.topics.add_partitions(
+            session.caller, topic.name, topic.count, deadline, dry_run=request.body.validate_only
+        )
 
     results = await change_each(request.body.topics, lambda topic: topic.name, grow)
     return Struct(results=[Struct(name=topic.name, **vars(outcome)) for topic, outcome in results])

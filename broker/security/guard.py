@@ -1,8 +1,4 @@
-"""Who a caller is, and what it may do. Every front end asks here, and `allows` alone decides.
-
-A `Caller` holds no rights of its own: each decision reads the metadata then in force, so a change reaches connections
-and streams that are already open.
-"""
+"""Checks a caller's credentials, and decides what it may do. `allows` is the only place where that is decided."""
 
 from __future__ import annotations
 
@@ -13,13 +9,11 @@ import hmac
 import math
 import secrets
 from collections.abc import Awaitable, Callable
-from enum import Enum, auto
 from functools import partial
-from typing import NamedTuple, TypeVar
-
-import structlog
+from typing import TypeVar
 
 from skidway.broker.node.node import Node
+from skidway.broker.security.caller import ANONYMOUS, Caller, LoginMethod
 from skidway.broker.security.keyring import MEMBER_PREFIX, Keyring
 from skidway.coordinator.metadata.access import ADMIN, Action, Resource, User, describe
 from skidway.coordinator.metadata.scram import HASHES, ITERATIONS, Verifier
@@ -30,28 +24,22 @@ _CHECKS_AT_ONCE = 2
 """Few, so that a flood of wrong secrets leaves threads and processors for the logs."""
 _MAX_WAITING_CHECKS = 500
 _CATCH_UP_SECONDS = 3.0
-_REFUSALS_LOGGED_PER_SECOND = 5
 _T = TypeVar("_T")
 
-log = structlog.get_logger()
+
+class Denied(Fault):
+    """The caller may not do this to a resource of this kind: it lacks the permission, or its login has ended."""
+
+    def __init__(self, code: Code, message: str, resource: Resource) -> None:
+        super().__init__(code, message)
+        self.resource = resource
 
 
-class Method(Enum):
-    NONE = auto()
-    SECRET = auto()
-    CERTIFICATE = auto()
-    MEMBER = auto()
-
-
-class Caller(NamedTuple):
-    name: str
-    method: Method
-    stamp: bytes = b""
-    """Tells which secret was shown, so that changing it ends this login."""
-
-
-ANONYMOUS = Caller("", Method.NONE)
-"""May do everything without `--auth`, and nothing with it."""
+class LoginFailed(Fault):
+    def __init__(self, message: str, user: str = "") -> None:
+        super().__init__(Code.UNAUTHENTICATED, message)
+        self.user = user
+        """Empty unless the name is safe to log."""
 
 
 class Guard:
@@ -65,7 +53,6 @@ class Guard:
         self._wrong: dict[bytes, bytes] = {}
         self._turn = asyncio.Semaphore(_CHECKS_AT_ONCE)
         self._waiting = 0
-        self._refusals = (0, 0)
         self._watchers: dict[Callable[[], None], None] = {}
         self._users = node.image.users
         node.on_image(self._follow_image)
@@ -75,23 +62,19 @@ class Guard:
         """The one decision. `name` is a topic's or a group's; None asks whether there is any such."""
         if not self.required:
             return True
-        if caller.method is Method.MEMBER:
+        if caller.method is LoginMethod.MEMBER:
             return self._is_valid(caller)
         user = self._user_of(caller)
         return user is not None and (user is self._keyring.admin or user.may(action, resource, name))
 
-    def check(self, caller: Caller, action: Action, resource: Resource, name: str | None = "") -> None:
-        """`allows`, raising a `Fault` that names the missing permission."""
-        if not self.allows(caller, action, resource, name):
-            raise self.denial(caller, action, resource, name)
-
-    def denial(self, caller: Caller, action: Action, resource: Resource, name: str | None = "") -> Fault:
+    def denial(self, caller: Caller, action: Action, resource: Resource, name: str | None = "") -> Denied:
+        """Why `allows` said no."""
         if not self._is_valid(caller):
-            return _ended(caller)
+            return Denied(Code.UNAUTHENTICATED, _ended(caller).message, resource)
         needed = describe(action, resource, name).replace("describe", "any permission", 1)
         lacks = f"has no {needed.removeprefix('any ')}" if action is Action.DESCRIBE else f"lacks {needed}"
         message = f"user {caller.name!r} {lacks}: ask an administrator for it (`skidway permission grant`)"
-        return self.refused(Fault(Code.PERMISSION_DENIED, message))
+        return Denied(Code.PERMISSION_DENIED, message, resource)
 
     async def authenticate(self, authorization: str | None) -> Caller:
         """From an Authorization header, gRPC's or HTTP's. Raises a `Fault`: UNAUTHENTICATED, or a retriable one."""
@@ -100,15 +83,15 @@ class Guard:
         scheme, _, value = (authorization or "").strip().partition(" ")
         scheme, value = scheme.lower(), value.strip()
         if scheme == "bearer" and value.startswith(MEMBER_PREFIX):
-            member = Caller("", Method.MEMBER, value.encode(errors="replace"))
+            member = Caller("", LoginMethod.MEMBER, value.encode(errors="replace"))
             if not self._is_valid(member):
-                raise self.refused(_ended(member))
+                raise _ended(member)
             return member
         if scheme == "bearer":
             key = self._key(b"proof " + value.encode(errors="replace"))
             return await self._remembered(key, partial(self._by_proof, value))
         if scheme != "basic":
-            raise self.refused(_ended(ANONYMOUS))
+            raise _ended(ANONYMOUS)
         try:
             name, secret = base64.b64decode(value, validate=True).split(b":", 1)
             return await self.by_secret(name.decode(), secret)
@@ -119,23 +102,23 @@ class Guard:
         async def verify() -> tuple[Caller, float]:
             verifier, caller = self._verifier(name, HASHES[0])
             if not await self._node.env.offload(partial(verifier.accepts, secret)):
-                _put(self._wrong, key, caller.stamp)
+                _put(self._wrong, key, caller.secret_id)
                 raise self.wrong_secret(name)
             return caller, math.inf
 
         await self._catch_up(name)
         key = self._key(b"secret %d %b%b" % (len(name.encode()), name.encode(), secret))
         # A client that is left running with an old secret would otherwise cost a hash for each retry.
-        if key in self._wrong and self._wrong[key] == self._verifier(name, HASHES[0])[1].stamp:
+        if key in self._wrong and self._wrong[key] == self._verifier(name, HASHES[0])[1].secret_id:
             raise self.wrong_secret(name)
         return await self._remembered(key, verify)
 
     async def by_certificate(self, name: str) -> Caller:
         """For the common name of a certificate that has been verified."""
         await self._catch_up(name)
-        caller = Caller(name, Method.CERTIFICATE)
+        caller = Caller(name, LoginMethod.CERTIFICATE)
         if not self._is_valid(caller):
-            raise self.refused(_ended(caller))
+            raise _ended(caller)
         return caller
 
     async def verifier(self, name: str, hash_name: str) -> tuple[Verifier, Caller]:
@@ -145,7 +128,7 @@ class Guard:
 
     async def confirm(self, caller: Caller) -> None:
         """Before each request of a lasting login. Raises if it has ended, or this node may have missed a change."""
-        if caller.method in (Method.SECRET, Method.CERTIFICATE):
+        if caller.method in (LoginMethod.SECRET, LoginMethod.CERTIFICATE):
             await self._catch_up(caller.name)
         self.check_login(caller)
 
@@ -160,17 +143,7 @@ class Guard:
 
     def wrong_secret(self, name: str) -> Fault:
         # A name that is nobody's may be a secret typed in the wrong place, so it stays out of the log.
-        known = name if self._user(name) else None
-        return self.refused(Fault(Code.UNAUTHENTICATED, "the user name or the secret is wrong"), user=known)
-
-    def refused(self, fault: Fault, **details: str | None) -> Fault:
-        """Logs the fault, a few a second at most, and returns it."""
-        second = int(self._node.env.now())
-        count = self._refusals[1] + 1 if self._refusals[0] == second else 1
-        self._refusals = (second, count)
-        if count <= _REFUSALS_LOGGED_PER_SECOND:
-            log.warning("refused a caller", reason=fault.message, **details)
-        return fault
+        return LoginFailed("the user name or the secret is wrong", name if self._user(name) else "")
 
     def _user(self, name: str) -> User | None:
         return self._keyring.admin if name == ADMIN else self._node.image.users.get(name)
@@ -179,14 +152,16 @@ class Guard:
         user = self._user(caller.name)
         if user is None:
             return None
-        if caller.method is Method.CERTIFICATE:
+        if caller.method is LoginMethod.CERTIFICATE:
             return user if user.certificate else None
-        same = caller.method is Method.SECRET and user.verifiers and user.verifiers[0].stored_key == caller.stamp
+        same = (
+            caller.method is LoginMethod.SECRET and user.verifiers and user.verifiers[0].stored_key == caller.secret_id
+        )
         return user if same else None
 
     def _is_valid(self, caller: Caller) -> bool:
-        if caller.method is Method.MEMBER:
-            return any(hmac.compare_digest(caller.stamp, token.encode()) for token in self._keyring.member_tokens)
+        if caller.method is LoginMethod.MEMBER:
+            return any(hmac.compare_digest(caller.secret_id, token.encode()) for token in self._keyring.member_tokens)
         return self._user_of(caller) is not None
 
     def _verifier(self, name: str, hash_name: str) -> tuple[Verifier, Caller]:
@@ -194,7 +169,7 @@ class Guard:
         user = self._user(name)
         for verifier in user.verifiers if user else ():
             if user and verifier.hash == hash_name:
-                return verifier, Caller(name, Method.SECRET, user.verifiers[0].stored_key)
+                return verifier, Caller(name, LoginMethod.SECRET, user.verifiers[0].stored_key)
         key = secrets.token_bytes(hashlib.new(hash_name).digest_size)
         return Verifier(hash_name, self._keyring.salt_for(name), ITERATIONS, key, key), ANONYMOUS
 
@@ -207,12 +182,9 @@ class Guard:
             proven = proof.verify(token, self.tls.material.ca, self._node.env.wall_ms() / 1000)
             if not self.tls.material.bears(proven.host):
                 raise Fault(Code.UNAUTHENTICATED, "the client's proof is for another host: set aud to the one dialled")
-            return Caller(proven.name, Method.CERTIFICATE), proven.expires_at
+            return Caller(proven.name, LoginMethod.CERTIFICATE), proven.expires_at
 
-        try:
-            return await self._node.env.offload(verify)
-        except Fault as fault:
-            raise self.refused(fault) from None
+        return await self._node.env.offload(verify)
 
     def _key(self, credential: bytes) -> bytes:
         """What is kept in the place of a credential."""
@@ -233,11 +205,11 @@ class Guard:
                         _put(self._logins, key, (caller, until))
             finally:
                 self._waiting -= 1
-        return await self.by_certificate(caller.name) if caller.method is Method.CERTIFICATE else caller
+        return await self.by_certificate(caller.name) if caller.method is LoginMethod.CERTIFICATE else caller
 
     def _recall(self, key: bytes) -> Caller | None:
         caller, until = self._logins.get(key, (ANONYMOUS, 0.0))
-        current = caller.method is Method.CERTIFICATE or self._is_valid(caller)
+        current = caller.method is LoginMethod.CERTIFICATE or self._is_valid(caller)
         return caller if current and self._node.env.wall_ms() / 1000 < until else None
 
     async def _catch_up(self, name: str) -> None:
@@ -273,12 +245,12 @@ def _put(table: dict[bytes, _T], key: bytes, value: _T) -> None:
         del table[next(iter(table))]
 
 
-def _ended(caller: Caller) -> Fault:
+def _ended(caller: Caller) -> LoginFailed:
     name = repr(caller.name[:100])
     messages = {
-        Method.NONE: "this cluster needs authentication: give a user name and secret, or a client certificate",
-        Method.SECRET: f"user {name} has been deleted, or has a new secret: log in again",
-        Method.CERTIFICATE: f"no user {name} may log in by certificate: see `skidway user create --certificate`",
-        Method.MEMBER: "the cluster secret is wrong: give every node the same --cluster-secret-file",
+        LoginMethod.NONE: "this cluster needs authentication: give a user name and secret, or a client certificate",
+        LoginMethod.SECRET: f"user {name} has been deleted, or has a new secret: log in again",
+        LoginMethod.CERTIFICATE: f"no user {name} may log in by certificate: see `skidway user create --certificate`",
+        LoginMethod.MEMBER: "the cluster secret is wrong: give every node the same --cluster-secret-file",
     }
-    return Fault(Code.UNAUTHENTICATED, messages[caller.method])
+    return LoginFailed(messages[caller.method], caller.name)

@@ -9,7 +9,8 @@ import re
 import secrets
 from typing import NamedTuple
 
-from skidway.broker.security.guard import Caller, Guard
+from skidway.broker.security.caller import Caller
+from skidway.broker.security.guard import Guard
 from skidway.coordinator.metadata.scram import Verifier
 from skidway.wire.errors import Code, Fault
 
@@ -30,7 +31,7 @@ class _Pending(NamedTuple):
     caller: Caller
 
 
-class Exchange:
+class SaslExchange:
     def __init__(self, guard: Guard, mechanism: str) -> None:
         self.caller: Caller | None = None
         """Set by the step that completes the login."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 from collections import deque
+from collections.abc import Awaitable, Callable
 
 from skidway.broker.gateway import messages
 from skidway.broker.gateway.forwarding.partitions import Batch, PartitionRouter
@@ -14,6 +15,7 @@ from skidway.broker.gateway.records.decoding import MAX_REPLY_BYTES, decode_batc
 from skidway.broker.node.node import Node
 from skidway.broker.node.partitions import Patience, Position
 from skidway.broker.node.writes import Acks, settle
+from skidway.coordinator.metadata.image import Topic
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.errors import Code, Fault
 
@@ -26,6 +28,9 @@ _LEADER_SECONDS = 5.0
 _BUILD_INLINE_RECORDS = 2000
 _DEFAULT_FETCH_BYTES = 1024 * 1024
 
+FindTopic = Callable[[str, float], Awaitable[Topic]]
+"""Takes a name and a deadline. Whether a missing topic may be created depends on the caller, so it is decided above."""
+
 
 class RecordRequests:
     def __init__(self, node: Node, router: PartitionRouter) -> None:
@@ -33,10 +38,13 @@ class RecordRequests:
         self._router = router
         self._turn = 0
 
-    async def produce(self, request: pb.ProduceRequest, deadline: float) -> pb.ProduceResponse:
+    async def produce(
+        self, request: pb.ProduceRequest, deadline: float, find_topic: FindTopic | None = None
+    ) -> pb.ProduceResponse:
+        """`find_topic` is asked once the request has proved valid, so that a bad one creates no topic."""
         acks = messages.acks_from(request.acks)
         _check_produce(request, acks)
-        topic = await self._node.admin.find_topic(request.topic, deadline, auto_create=True)
+        topic = await (find_topic or self._node.admin.find_topic)(request.topic, deadline)
         count, env = len(request.records), self._node.env
         # A repeat must choose the same partitions, on whichever broker it arrives.
         turn = request.sequence if request.producer_id else self._turn

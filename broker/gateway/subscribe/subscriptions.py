@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from skidway.broker.gateway.forwarding.partitions import PartitionRouter
 from skidway.broker.gateway.groups.requests import GroupRequests
+from skidway.broker.gateway.records.requests import FindTopic
 from skidway.broker.gateway.subscribe.fetcher import MAX_DELIVERY_BYTES
 from skidway.broker.gateway.subscribe.subscription import Subscription
 from skidway.broker.node.node import Node
@@ -32,6 +33,7 @@ class Subscriptions:
         write: Callable[[pb.SubscribeResponse], Awaitable[None]],
         deadline: float,
         on_start: Callable[[], Awaitable[None]] | None = None,
+        find_topic: FindTopic | None = None,
     ) -> None:
         """Until the client closes its side or the subscription fails. `deadline` bounds only finding the topics.
 
@@ -47,7 +49,7 @@ class Subscriptions:
         self._count += 1
         try:
             for name in asked.topics:
-                await self._node.admin.find_topic(name, deadline, auto_create=True)
+                await (find_topic or self._node.admin.find_topic)(name, deadline)
             if on_start is not None:
                 await on_start()
             await Subscription(self._node, self._router, self._groups, asked).run(acks, write)

@@ -1,4 +1,4 @@
-"""Walks every RPC of every proto file, so that a new one fails here until it has a rule and a row below."""
+"""Walks every RPC of every proto file, so that a new one fails here until it has a row below."""
 
 import functools
 import importlib
@@ -11,7 +11,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import skidway.internal.v1
 import skidway.v1
-from skidway.broker.grpc_api.access_rules import RULES
 from skidway.v1 import access_pb2 as access
 from skidway.v1 import admin_pb2 as admin
 from skidway.v1 import broker_pb2 as broker
@@ -97,9 +96,8 @@ def empty(method):
     return message_factory.GetMessageClass(method.input_type)()
 
 
-def test_every_rpc_is_for_members_or_has_a_rule_and_a_row():
+def test_every_rpc_is_for_members_or_has_a_row():
     rows = [path_of(METHODS[request.DESCRIPTOR.full_name]) for request in [*(row[0] for row in NEEDS), *LISTINGS]]
-    assert sorted(rows) == sorted(RULES)
     assert sorted([*rows, *MEMBERS_ONLY]) == sorted(map(path_of, EVERY))
 
 
@@ -109,8 +107,8 @@ def test_no_rpc_answers_without_good_credentials(stubs, method):
         assert stubs.status(header, empty(method), method=method) is grpc.StatusCode.UNAUTHENTICATED
 
 
-@pytest.mark.parametrize("method", [method for method in EVERY if path_of(method) not in RULES], ids=path_of)
-def test_an_rpc_without_a_rule_is_closed_even_to_the_administrator(stubs, method):
+@pytest.mark.parametrize("method", [method for method in EVERY if path_of(method) in MEMBERS_ONLY], ids=path_of)
+def test_an_rpc_for_members_is_closed_even_to_the_administrator(stubs, method):
     assert stubs.status(stubs.admin, empty(method), method=method) is grpc.StatusCode.PERMISSION_DENIED
 
 

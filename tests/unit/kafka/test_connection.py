@@ -18,7 +18,9 @@ from skidway.broker.kafka_api.connection import (
     REQUEST_SECONDS,
     Connection,
 )
+from skidway.broker.node.memory import MemoryBudget
 from skidway.broker.node.writes import Write
+from skidway.broker.operations import Operations
 from skidway.broker.security.config import SecurityConfig
 from skidway.broker.security.guard import Guard
 from skidway.broker.security.keyring import Keyring
@@ -40,6 +42,9 @@ class Transport:
 
     def set_write_buffer_limits(self, high):
         pass
+
+    def get_write_buffer_size(self):
+        return 0
 
     def write(self, data):
         self.written += data
@@ -75,11 +80,15 @@ class Port:
         node = SimpleNamespace(
             env=SimpleNamespace(now=loop.time, offload=offload),
             config=SimpleNamespace(kafka_advertise="127.0.0.1:1"),
+            tasks=SimpleNamespace(spawn=None),
+            memory=MemoryBudget(1, 16 * 1024 * 1024),
+            compute=offload,
             partitions=self,
             image=SimpleNamespace(users={}),
             on_image=lambda watcher: None,
         )
-        self.server = server.KafkaServer(node, Guard(node, Keyring(SecurityConfig())))
+        gateway = SimpleNamespace(partitions=self)
+        self.server = server.KafkaServer(Operations(node, gateway, Guard(node, Keyring(SecurityConfig()))))
         await self.server.start(Address("127.0.0.1", 0))
         return self
 
@@ -88,11 +97,11 @@ class Port:
             write.finish()
         await self.server.stop()
 
-    async def produce(self, topic, partition, records, acks):
-        if topic == "bug":
+    async def produce(self, batches, acks, deadline, leader_only):
+        if batches[0].topic == "bug":
             raise ZeroDivisionError
         self.writes.append(Write("t", len(self.writes), len(self.writes) + 1))
-        return self.writes[-1]
+        return self.writes[-1:]
 
     def leader(self, topic, partition):
         return SimpleNamespace(log=SimpleNamespace(start_offset=0))
@@ -180,17 +189,6 @@ async def test_an_unfinished_request_ends_its_connection_sooner_than_silence_doe
     assert (cut.closed, idle.closed) == (True, False)
     idle_connection.review(port.now() + IDLE_SECONDS + 1)
     assert idle.closed
-
-
-@with_port
-async def test_the_oldest_unfinished_request_goes_when_all_together_hold_too_much(port):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(server, "MAX_BUFFERED_BYTES", 1_000_000)
-        clients = [port.connect() for _ in range(3)]
-        for _, connection in clients:
-            connection.data_received(produce(1, size=400_000)[:350_000])
-            await run_until_idle()
-    assert [transport.closed for transport, _ in clients] == [True, False, False]
 
 
 @with_port

@@ -9,7 +9,8 @@ import pytest
 from skidway.broker.commands.settings import resolve
 from skidway.broker.node.waiting import Signal
 from skidway.broker.security import guard as guarding
-from skidway.broker.security.guard import ANONYMOUS, Guard
+from skidway.broker.security.caller import ANONYMOUS
+from skidway.broker.security.guard import Guard
 from skidway.broker.security.keyring import Keyring
 from skidway.broker.testing._secure import secure_settings
 from skidway.coordinator.metadata.access import Action, Resource, User

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from skidway.broker.node.meters import Timings
 from skidway.broker.node.node import Node
+from skidway.coordinator.metadata.image import Topic
 
 _PROBE_SECONDS = 0.25
 _SAMPLE_SECONDS = 2.0
@@ -21,7 +23,7 @@ class _Reading(NamedTuple):
     totals: tuple[int, ...]
 
 
-class Watch:
+class Activity:
     def __init__(self, node: Node) -> None:
         self.elections = 0
         self.isr_shrinks = 0
@@ -30,11 +32,15 @@ class Watch:
         self.rates: deque[dict[str, float]] = deque(maxlen=_SAMPLES)
         """For the whole cluster, by the second, from the totals in the brokers' heartbeats."""
         self._node = node
-        self._topics = node.image.topics_by_id
+        self._topics: Mapping[str, Topic] = {}
         self._readings: dict[int, _Reading] = {}
-        node.on_image(self._follow_image)
 
-    async def run(self) -> None:
+    def start(self) -> None:
+        self._topics = self._node.image.topics_by_id
+        self._node.on_image(self._follow_image)
+        self._node.tasks.spawn(self._run())
+
+    async def _run(self) -> None:
         now = self._node.env.now
         sample_at = now()
         while True:

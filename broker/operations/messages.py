@@ -1,25 +1,27 @@
-"""Between the node's values and the public messages."""
+"""The metadata as public messages."""
 
 from __future__ import annotations
 
-from skidway.broker.node.node import Node
+from collections.abc import Mapping
+
+from skidway.broker.config import NodeConfig
 from skidway.broker.node.partitions import Offsets
-from skidway.coordinator.metadata.image import Partition, Topic
+from skidway.coordinator.metadata.image import Broker, Partition, Topic
 from skidway.v1 import admin_pb2
 from skidway.v1 import broker_pb2 as pb
 
 
-def broker_messages(node: Node) -> list[pb.Broker]:
+def broker_messages(brokers: Mapping[int, Broker], config: NodeConfig) -> list[pb.Broker]:
     return [
         pb.Broker(
             node_id=broker.node_id,
             address=broker.address,
             state=pb.BrokerState.ValueType(broker.state),
-            voter=broker.node_id in node.config.voters,
+            voter=broker.node_id in config.voters,
             rack=broker.rack,
             draining=broker.draining,
         )
-        for broker in node.image.brokers.values()
+        for broker in brokers.values()
     ]
 
 

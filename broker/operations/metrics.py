@@ -7,18 +7,18 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-import grpc
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from skidway.broker.console.own_api import OwnApi
-from skidway.broker.console.watch import Watch
+from skidway.broker.gateway import Gateway
 from skidway.broker.node.health import Ailment
 from skidway.broker.node.meters import BUCKET_SECONDS, Timings
 from skidway.broker.node.node import Node
+from skidway.broker.operations.activity import Activity
 from skidway.coordinator.metadata.image import BrokerState
 from skidway.v1 import admin_pb2
+from skidway.wire.errors import Fault
 
 _GROUPS_AT_ONCE = 8
 _GROUPS_SECONDS = 5.0
@@ -34,12 +34,11 @@ class _Fixed(Collector):
         return self._metrics
 
 
-async def render_metrics(node: Node, watch: Watch, api: OwnApi, member: str | None) -> bytes:
-    """`member` is the node's own authorization, with which it asks for the lag of every group."""
-    lags = await _group_lag(node, api, member)
+async def render_metrics(node: Node, activity: Activity, gateway: Gateway) -> bytes:
+    lags = await _group_lag(node, gateway)
     process = ProcessCollector(namespace="skidway", registry=None).collect()
     collected = _Fixed(
-        [*_traffic(node), *_timings(node, watch), *_replication(node, watch), *_raft(node), *lags, *process]
+        [*_traffic(node), *_timings(node, activity), *_replication(node, activity), *_raft(node), *lags, *process]
     )
     return await node.env.offload(lambda: generate_latest(collected))
 
@@ -84,7 +83,7 @@ def _traffic(node: Node) -> Iterator[Metric]:
     yield _gauge("disk_total_bytes", "Size of that file system.", space.total_bytes)
 
 
-def _timings(node: Node, watch: Watch) -> Iterator[Metric]:
+def _timings(node: Node, activity: Activity) -> Iterator[Metric]:
     requests = node.meters.requests
     text = "Time to answer: a batch until acknowledged (produce), a read with its wait (fetch), or a unary gRPC call."
     yield _histogram("request_seconds", text, {(name,): timings for name, timings in requests.items()}, "call")
@@ -92,10 +91,10 @@ def _timings(node: Node, watch: Watch) -> Iterator[Metric]:
         (name, code.name): n for name, timings in requests.items() for code, n in timings.errors.items()
     }
     yield _counter("request_errors", "Those that failed, by error code.", errors, "call", "code")
-    yield _histogram("event_loop_delay_seconds", "How late the event loop runs a timer.", {(): watch.loop_delay})
+    yield _histogram("event_loop_delay_seconds", "How late the event loop runs a timer.", {(): activity.loop_delay})
 
 
-def _replication(node: Node, watch: Watch) -> Iterator[Metric]:
+def _replication(node: Node, activity: Activity) -> Iterator[Metric]:
     led = [leader.leadership for leader in node.replicas.leaders.values()]
     image = node.image
     yield _gauge("ready", "1 while this broker is live.", node.is_ready)
@@ -114,8 +113,8 @@ def _replication(node: Node, watch: Watch) -> Iterator[Metric]:
     yield _gauge("leaderless_partitions", "Partitions of the whole cluster without a leader.", leaderless)
     states: _Samples = {(s.name.lower(),): sum(b.state is s for b in image.brokers.values()) for s in BrokerState}
     yield _gauge("brokers", "Brokers of the whole cluster, by state.", states, "state")
-    yield _counter("leader_elections", "Times that this broker became a partition's leader.", watch.elections)
-    changes: _Samples = {("shrink",): watch.isr_shrinks, ("expand",): watch.isr_expansions}
+    yield _counter("leader_elections", "Times that this broker became a partition's leader.", activity.elections)
+    changes: _Samples = {("shrink",): activity.isr_shrinks, ("expand",): activity.isr_expansions}
     yield _counter("isr_changes", "Changes to the in-sync sets of partitions led here.", changes, "change")
 
 
@@ -129,18 +128,18 @@ def _raft(node: Node) -> Iterator[Metric]:
         yield _gauge("raft_voting", "1 unless this voter waits to found the cluster or is catching up.", status.voting)
 
 
-async def _group_lag(node: Node, api: OwnApi, member: str | None) -> Sequence[Metric]:
+async def _group_lag(node: Node, gateway: Gateway) -> Sequence[Metric]:
     records: dict[tuple[str, ...], float] = {}
     seconds: dict[tuple[str, ...], float] = {}
     members: dict[tuple[str, ...], float] = {}
-    complete = node.is_ready
+    complete, deadline = node.is_ready, node.env.now() + _GROUPS_SECONDS
 
     async def describe(names: Iterator[str]) -> None:
         nonlocal complete
         for name in names:
             try:
-                group = await api.call("DescribeGroup", admin_pb2.DescribeGroupRequest(name=name), member)
-            except grpc.RpcError:
+                group = await gateway.groups.describe(admin_pb2.DescribeGroupRequest(name=name), deadline)
+            except Fault:
                 complete = False
                 continue
             members[name,] = len(group.members)
@@ -153,10 +152,10 @@ async def _group_lag(node: Node, api: OwnApi, member: str | None) -> Sequence[Me
     if complete:
         try:
             async with asyncio.timeout(_GROUPS_SECONDS):
-                own = await api.call("ListGroups", admin_pb2.ListGroupsRequest(leader_only=True), member)
+                own = await gateway.groups.list_groups(admin_pb2.ListGroupsRequest(leader_only=True), deadline)
                 names = iter([group.name for group in own.groups])
                 await asyncio.gather(*(describe(names) for _ in range(_GROUPS_AT_ONCE)))
-        except (grpc.RpcError, TimeoutError):
+        except (Fault, TimeoutError):
             complete = False
     return [
         _gauge("group_members", "Members of each group coordinated here.", members, "group"),

@@ -1,0 +1,92 @@
+"""Everything that a client or another node can ask of this one, written once for all front ends.
+
+An operation takes a `Caller` first, checks its permission before it touches the node, and leaves a line in the audit
+log if it changes something or is refused. A front end decodes a request, calls an operation and encodes the result. It
+is given `Operations` and never the node, so it has no way round a check.
+
+The values that operations take and return are exported here too, since a front end imports nothing from lower layers.
+"""
+
+from skidway.broker.gateway.forwarding.partitions import Batch
+from skidway.broker.gateway.limits import MAX_WAIT, check_not_negative
+from skidway.broker.gateway.messages import acks_from, add_fetched, error_message, position_from
+from skidway.broker.node.memory import SMALL_BYTES, MemoryBudget, Reservation
+from skidway.broker.node.pacing import Pacer, paced, paced_map
+from skidway.broker.node.partitions import MAX_FETCH_BYTES, Fetched, Patience, Position
+from skidway.broker.node.writes import Acks, Write, settle
+from skidway.broker.operations.audit import LogLimiter
+from skidway.broker.operations.classic_groups import ClassicGroupOperations, InvalidGroupName
+from skidway.broker.operations.cluster import TopicDefaults
+from skidway.broker.operations.logins import SASL_MECHANISMS, Logins, SaslLogin
+from skidway.broker.operations.messages import broker_messages, topic_message
+from skidway.broker.operations.operations import Operations
+from skidway.broker.operations.parts import attempt_each, check_count
+from skidway.broker.operations.records import EARLIEST, LATEST, WrongLeaderEpoch
+from skidway.broker.operations.this_broker import ThisBroker
+from skidway.broker.peers.channels import MAX_MESSAGE_BYTES
+from skidway.broker.security.caller import Caller, Origin
+from skidway.broker.security.guard import Denied
+from skidway.broker.storage.disk import Offload
+from skidway.coordinator.groups import Offset
+from skidway.coordinator.groups.classic_model import ClassicView, Join, MemberIdentity, Rejected, RejectionReason
+from skidway.coordinator.metadata.access import Resource
+from skidway.coordinator.metadata.image import Broker, BrokerState, Partition, Topic
+from skidway.coordinator.metadata.topic_config import SETTINGS, check_setting_name, is_internal
+
+__all__ = [
+    "EARLIEST",
+    "LATEST",
+    "MAX_FETCH_BYTES",
+    "MAX_MESSAGE_BYTES",
+    "MAX_WAIT",
+    "SASL_MECHANISMS",
+    "SETTINGS",
+    "SMALL_BYTES",
+    "Acks",
+    "Batch",
+    "Broker",
+    "BrokerState",
+    "Caller",
+    "ClassicGroupOperations",
+    "ClassicView",
+    "Denied",
+    "Fetched",
+    "InvalidGroupName",
+    "Join",
+    "LogLimiter",
+    "Logins",
+    "MemberIdentity",
+    "MemoryBudget",
+    "Offload",
+    "Offset",
+    "Operations",
+    "Origin",
+    "Pacer",
+    "Partition",
+    "Patience",
+    "Position",
+    "Rejected",
+    "RejectionReason",
+    "Reservation",
+    "Resource",
+    "SaslLogin",
+    "ThisBroker",
+    "Topic",
+    "TopicDefaults",
+    "Write",
+    "WrongLeaderEpoch",
+    "acks_from",
+    "add_fetched",
+    "attempt_each",
+    "broker_messages",
+    "check_count",
+    "check_not_negative",
+    "check_setting_name",
+    "error_message",
+    "is_internal",
+    "paced",
+    "paced_map",
+    "position_from",
+    "settle",
+    "topic_message",
+]

@@ -1,0 +1,106 @@
+"""The cluster as a whole. Seeing its state takes read on the cluster, and changing it takes admin."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from skidway.broker.gateway import Gateway
+from skidway.broker.gateway.forwarding.partitions import OffsetQuery
+from skidway.broker.node.node import Node
+from skidway.broker.operations.audit import AuditLog
+from skidway.broker.operations.authorizer import Authorizer
+from skidway.broker.operations.messages import broker_messages, move_message
+from skidway.broker.security.caller import Caller
+from skidway.coordinator.metadata.access import Action, Resource
+from skidway.coordinator.metadata.image import Partition, Topic
+from skidway.coordinator.metadata.topic_config import TopicConfig, effective_config, is_internal
+from skidway.v1 import admin_pb2 as pb
+
+_DEFAULT_REPLICAS = 3
+
+
+class TopicDefaults(NamedTuple):
+    replicas: int
+    config: TopicConfig
+
+
+class ClusterOperations:
+    def __init__(self, node: Node, gateway: Gateway, authorizer: Authorizer, audit: AuditLog) -> None:
+        self._node = node
+        self._gateway = gateway
+        self._authorizer = authorizer
+        self._audit = audit
+
+    async def describe(
+        self, caller: Caller, request: pb.DescribeClusterRequest, deadline: float
+    ) -> pb.DescribeClusterResponse:
+        self._authorizer.check(caller, Action.READ, Resource.CLUSTER)
+        await self._node.admin.joined(deadline)
+        image = self._node.image
+        partitions = [partition for _, partition in image.partitions()]
+        brokers = broker_messages(image.brokers, self._node.config)
+        for broker in brokers:
+            broker.replicas = sum(broker.node_id in p.replicas for p in partitions)
+            broker.leaders = sum(broker.node_id == p.leader for p in partitions)
+        return pb.DescribeClusterResponse(
+            cluster_id=image.cluster_id,
+            controller=self._node.membership.controller,
+            brokers=brokers,
+            topics=sum(not is_internal(name) for name in image.topics),
+            partitions=len(partitions),
+            under_replicated_partitions=sum(p.is_under_replicated for p in partitions),
+            moving_partitions=len(image.moving()),
+            leaderless_partitions=sum(p.leader is None for p in partitions),
+        )
+
+    async def topic_defaults(self, caller: Caller, deadline: float) -> TopicDefaults:
+        """What a topic that is created now gets, unless it asks for something else."""
+        self._authorizer.check(caller, Action.READ, Resource.CLUSTER)
+        await self._node.admin.joined(deadline)
+        replicas = min(_DEFAULT_REPLICAS, len(self._node.image.brokers))
+        return TopicDefaults(replicas, effective_config({}, replicas))
+
+    async def force_election(
+        self, caller: Caller, request: pb.ForceElectionRequest, deadline: float
+    ) -> pb.ForceElectionResponse:
+        self._authorizer.check(caller, Action.ADMIN, Resource.CLUSTER)
+        with self._audit.change(caller, "force election", topic=request.topic, partition=request.partition) as change:
+            leader = change.details["leader"] = await self._node.admin.force_election(
+                request.topic, request.partition, deadline, request_id=request.request_id
+            )
+        return pb.ForceElectionResponse(leader=leader)
+
+    async def rebalance(self, caller: Caller, request: pb.RebalanceRequest, deadline: float) -> pb.RebalanceResponse:
+        return pb.RebalanceResponse(moves=await self._move(caller, None, request, deadline))
+
+    async def drain(self, caller: Caller, request: pb.DrainRequest, deadline: float) -> pb.DrainResponse:
+        return pb.DrainResponse(moves=await self._move(caller, request.node_id, request, deadline))
+
+    async def list_moves(self, caller: Caller, request: pb.ListMovesRequest, deadline: float) -> pb.ListMovesResponse:
+        self._authorizer.check(caller, Action.READ, Resource.CLUSTER)
+        await self._node.admin.joined(deadline)
+        return pb.ListMovesResponse(moves=await self._with_progress(self._node.image.moving()))
+
+    async def cancel_moves(
+        self, caller: Caller, request: pb.CancelMovesRequest, deadline: float
+    ) -> pb.CancelMovesResponse:
+        self._authorizer.check(caller, Action.ADMIN, Resource.CLUSTER)
+        with self._audit.change(caller, "cancel moves"):
+            cancelled = await self._node.admin.cancel_moves(deadline, request_id=request.request_id)
+        return pb.CancelMovesResponse(cancelled=cancelled)
+
+    async def _move(
+        self, caller: Caller, drain: int | None, request: pb.RebalanceRequest | pb.DrainRequest, deadline: float
+    ) -> list[pb.Move]:
+        self._authorizer.check(caller, Action.ADMIN, Resource.CLUSTER)
+        throttle = request.throttle if request.HasField("throttle") else None
+        operation = "rebalance" if drain is None else "drain"
+        with self._audit.change(caller, operation, dry_run=request.dry_run, broker=drain, throttle=throttle):
+            moving = await self._node.admin.move(
+                drain, throttle, deadline, dry_run=request.dry_run, request_id=request.request_id
+            )
+        return await self._with_progress(moving)
+
+    async def _with_progress(self, moving: list[tuple[Topic, Partition]]) -> list[pb.Move]:
+        found = await self._gateway.partitions.list_offsets([OffsetQuery(topic.name, p.index) for topic, p in moving])
+        return [move_message(topic, p, offsets) for (topic, p), offsets in zip(moving, found, strict=True)]

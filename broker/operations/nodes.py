@@ -1,0 +1,47 @@
+"""What only the cluster's own nodes may do: send control messages, and copy the logs that this node leads.
+
+The check is made once for a stream, which ends with its login if the cluster secret is withdrawn.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+import structlog
+
+from skidway.broker.node.node import Node
+from skidway.broker.operations.authorizer import Authorizer
+from skidway.broker.peers.checks import objection
+from skidway.broker.security.caller import Caller
+from skidway.internal.v1.peer_pb2 import LinkRequest
+from skidway.v1.replication_pb2 import ReplicateRequest
+
+_COMPLAINT_SECONDS = 30.0
+
+log = structlog.get_logger()
+
+
+class NodeOperations:
+    def __init__(self, node: Node, authorizer: Authorizer) -> None:
+        self._node = node
+        self._authorizer = authorizer
+        self._quiet_until = float("-inf")
+
+    async def link(self, caller: Caller, messages: AsyncIterator[LinkRequest]) -> None:
+        self._authorizer.check_member(caller, "Link")
+        async for message in messages:
+            if (reason := objection(message)) is None:
+                self._node.receive(message)
+            elif self._node.env.now() >= self._quiet_until:
+                self._quiet_until = self._node.env.now() + _COMPLAINT_SECONDS
+                log.error(
+                    "dropping a malformed message", sender=message.sender, source=caller.origin.host, reason=reason
+                )
+
+    async def replicate(
+        self, caller: Caller, requests: AsyncIterator[ReplicateRequest], write: Callable[[bytes], Awaitable[None]]
+    ) -> None:
+        """Writes one encoded `ReplicateResponse` for each request."""
+        self._authorizer.check_member(caller, "Replicate")
+        async for request in requests:
+            await write((await self._node.replicate(request)).encode())

@@ -1,0 +1,186 @@
+"""Writing, reading and deleting records, and finding offsets.
+
+In a request for many partitions, only the denied ones fail. A read is checked again after its wait, so that a user
+never gets records that were written after the permission was revoked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from skidway.broker.gateway import Gateway
+from skidway.broker.gateway.forwarding.partitions import Batch, OffsetQuery
+from skidway.broker.gateway.messages import offsets_message
+from skidway.broker.node.leader import LeaderReplica
+from skidway.broker.node.log_bounds import delete_records_before, epoch_at
+from skidway.broker.node.node import Node
+from skidway.broker.node.partitions import Fetched, Offsets, Patience, Position
+from skidway.broker.node.writes import Acks, Write
+from skidway.broker.operations.audit import AuditLog
+from skidway.broker.operations.authorizer import Authorizer
+from skidway.broker.operations.parts import check_count, with_refusals, without
+from skidway.broker.operations.topics import TopicOperations
+from skidway.broker.security.caller import Caller
+from skidway.coordinator.metadata.access import Action, Resource
+from skidway.coordinator.metadata.image import Topic
+from skidway.v1 import broker_pb2 as pb
+from skidway.wire.errors import Code, Fault
+
+LATEST, EARLIEST = -1, -2
+"""In the place of a timestamp, as in Kafka."""
+
+
+class WrongLeaderEpoch(Fault):
+    def __init__(self, claimed: int, current: int) -> None:
+        super().__init__(Code.NOT_LEADER, f"the leader epoch is {current}, not {claimed}")
+        self.is_stale = claimed < current
+        """Whether it is the caller that is behind, and not this broker."""
+
+
+class RecordOperations:
+    def __init__(
+        self, node: Node, gateway: Gateway, authorizer: Authorizer, audit: AuditLog, topics: TopicOperations
+    ) -> None:
+        self._node = node
+        self._gateway = gateway
+        self._authorizer = authorizer
+        self._audit = audit
+        self._topics = topics
+
+    async def create_producer_id(self, caller: Caller, deadline: float) -> int:
+        self._authorizer.check(caller, Action.WRITE, Resource.TOPIC, None)
+        return await self._node.admin.new_producer_id(deadline)
+
+    async def produce_batches(
+        self,
+        caller: Caller,
+        batches: Sequence[Batch],
+        acks: Acks,
+        deadline: float,
+        *,
+        leader_only: bool,
+        objection: Callable[[bytes], Fault | None] | None = None,
+    ) -> list[Write]:
+        """Appends the batches in order. Pass the result to `settle` for the outcomes.
+
+        `objection` applies a protocol's own rules to each batch that the caller may write.
+        """
+        refusals = self._authorizer.topic_denials(caller, Action.WRITE, (batch.topic for batch in batches))
+        if objection is not None:
+            for index, batch in enumerate(batches):
+                if index not in refusals and (fault := objection(batch.data)) is not None:
+                    refusals[index] = fault
+        allowed = without(batches, refusals)
+        writes = await self._gateway.partitions.produce(allowed, acks, deadline, leader_only=leader_only)
+        return with_refusals(writes, refusals, Write.refused)
+
+    async def produce_records(self, caller: Caller, request: pb.ProduceRequest, deadline: float) -> pb.ProduceResponse:
+        self._authorizer.check(caller, Action.WRITE, Resource.TOPIC, request.topic)
+        return await self._gateway.records.produce(
+            request, deadline, partial(self._topics.find, caller, auto_create=True)
+        )
+
+    async def fetch_batches(
+        self,
+        caller: Caller,
+        positions: Sequence[Position],
+        min_bytes: int,
+        max_bytes: int,
+        deadline: Patience,
+        *,
+        leader_only: bool,
+        leader_epochs: Sequence[int] = (),
+    ) -> list[Fetched]:
+        """`leader_epochs`, if given, has the epoch that the caller expects for each position, or -1."""
+        refusals = self._authorizer.topic_denials(caller, Action.READ, (position.topic for position in positions))
+        if leader_epochs:
+            positions = self._pin(positions, leader_epochs, refusals)
+        if refusals:
+            deadline.give_up()
+        allowed = without(positions, refusals)
+        results = await self._gateway.partitions.fetch(allowed, min_bytes, max_bytes, deadline, leader_only=leader_only)
+        for index, revoked in self._authorizer.topic_denials(caller, Action.READ, (p.topic for p in allowed)).items():
+            results[index] = _failed_fetch(revoked)
+        return with_refusals(results, refusals, _failed_fetch)
+
+    async def fetch_records(self, caller: Caller, request: pb.FetchRequest, deadline: float) -> pb.FetchResponse:
+        self._authorizer.check(caller, Action.READ, Resource.TOPIC, request.topic)
+        response = await self._gateway.records.fetch(request, deadline)
+        self._authorizer.check(caller, Action.READ, Resource.TOPIC, request.topic)
+        return response
+
+    async def list_offsets(
+        self, caller: Caller, request: pb.ListOffsetsRequest, deadline: float
+    ) -> pb.ListOffsetsResponse:
+        check_count(len(request.queries), "queries")
+        queries = [
+            OffsetQuery(q.topic, q.partition, q.timestamp_ms if q.HasField("timestamp_ms") else None)
+            for q in request.queries
+        ]
+        await self._node.admin.joined(deadline)
+        refusals = self._authorizer.topic_denials(caller, Action.DESCRIBE, (query.topic for query in queries))
+        found = await self._gateway.partitions.list_offsets(without(queries, refusals), leader_only=request.leader_only)
+        results = with_refusals(found, refusals, lambda fault: Offsets(fault=fault))
+        return pb.ListOffsetsResponse(results=map(offsets_message, results))
+
+    # The rest are answered only by a partition's leader, and never forwarded.
+
+    async def find_offset(
+        self, caller: Caller, topic: str, partition: int, timestamp_ms: int, leader_epoch: int
+    ) -> tuple[int, int, int]:
+        """The offset for a time, `EARLIEST` or `LATEST`, with its timestamp and leader epoch. -1 is unknown."""
+        leader = self._leader(caller, topic, partition, leader_epoch)
+        if timestamp_ms == EARLIEST:
+            return leader.log.start_offset, -1, epoch_at(leader, leader.log.start_offset)
+        offsets = self._node.partitions.offsets(topic, partition, None if timestamp_ms == LATEST else timestamp_ms)
+        if offsets.fault is not None:
+            raise offsets.fault
+        if timestamp_ms == LATEST:
+            return offsets.high_watermark, -1, leader.epoch
+        return (-1, -1, -1) if offsets.found is None else (*offsets.found, epoch_at(leader, offsets.found[0]))
+
+    def end_of_epoch(
+        self, caller: Caller, topic: str, partition: int, epoch: int, leader_epoch: int
+    ) -> tuple[int, int]:
+        """The latest epoch that is no later than `epoch`, and the offset at which it ends."""
+        return self._leader(caller, topic, partition, leader_epoch).log.end_of_epoch(epoch)
+
+    def log_start_offset(self, caller: Caller, topic: str, partition: int) -> int:
+        self._authorizer.check(caller, Action.DESCRIBE, Resource.TOPIC, topic)
+        return self._node.partitions.leader(topic, partition).log.start_offset
+
+    async def delete_records(self, caller: Caller, topic: str, partition: int, before: int | None) -> int:
+        """Returns the log's new start. None deletes all that can be read."""
+        self._authorizer.check(caller, Action.ADMIN, Resource.TOPIC, topic)
+        with self._audit.change(caller, "delete records", topic=topic, partition=partition, before=before) as change:
+            start = change.details["before"] = await delete_records_before(self._node, topic, partition, before)
+        return start
+
+    def _leader(self, caller: Caller, topic: str, partition: int, leader_epoch: int) -> LeaderReplica:
+        self._authorizer.check(caller, Action.DESCRIBE, Resource.TOPIC, topic)
+        self._check_epoch(topic, partition, leader_epoch)
+        return self._node.partitions.leader(topic, partition)
+
+    def _pin(self, positions: Sequence[Position], epochs: Sequence[int], refusals: dict[int, Fault]) -> list[Position]:
+        """Ties each position to the topic whose epoch was checked. Those that fail are added to `refusals`."""
+        pinned = list(positions)
+        for index, (position, epoch) in enumerate(zip(positions, epochs, strict=True)):
+            if index not in refusals:
+                try:
+                    pinned[index] = position._replace(
+                        topic_id=self._check_epoch(position.topic, position.partition, epoch).id
+                    )
+                except Fault as fault:
+                    refusals[index] = fault
+        return pinned
+
+    def _check_epoch(self, name: str, index: int, leader_epoch: int) -> Topic:
+        topic, partition = self._node.partitions.locate(name, index)
+        if leader_epoch not in (-1, partition.leader_epoch):
+            raise WrongLeaderEpoch(leader_epoch, partition.leader_epoch)
+        return topic
+
+
+def _failed_fetch(fault: Fault) -> Fetched:
+    return Fetched(fault=fault)

@@ -1,0 +1,112 @@
+"""Users and their permissions, all for administrators of the cluster.
+
+A secret is hashed here, so it never reaches another node, the metadata or the audit log.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from functools import partial
+
+from skidway.broker.node.node import Node
+from skidway.broker.operations.audit import AuditLog
+from skidway.broker.operations.authorizer import Authorizer
+from skidway.broker.security.caller import Caller
+from skidway.coordinator.metadata.access import Action, Permission, Resource, User, check_user_name, checked_permission
+from skidway.coordinator.metadata.scram import hash_secret
+from skidway.coordinator.metadata.user_records import permission_records, verifier_records
+from skidway.internal.v1.users_pb2 import ChangeUser
+from skidway.v1 import access_pb2 as pb
+from skidway.wire.errors import Code, Fault
+
+_MAX_PERMISSIONS_AT_ONCE = 1000
+
+
+class UserOperations:
+    def __init__(self, node: Node, authorizer: Authorizer, audit: AuditLog, *, has_tls: bool) -> None:
+        self._node = node
+        self._authorizer = authorizer
+        self._audit = audit
+        self._has_tls = has_tls
+
+    async def create(self, caller: Caller, request: pb.CreateUserRequest, deadline: float) -> pb.CreateUserResponse:
+        self._authorizer.check(caller, Action.ADMIN, Resource.CLUSTER)
+        change = ChangeUser(name=request.name, create=True, certificate=request.certificate)
+        with self._audit.change(
+            caller, "create user", name=request.name, has_secret=bool(request.secret), certificate=request.certificate
+        ):
+            await self._apply(change, request.request_id, deadline, request.secret)
+        return pb.CreateUserResponse()
+
+    async def alter(self, caller: Caller, request: pb.AlterUserRequest, deadline: float) -> pb.AlterUserResponse:
+        self._authorizer.check(caller, Action.ADMIN, Resource.CLUSTER)
+        secret = request.secret if request.HasField("secret") else None
+        certificate = request.certificate if request.HasField("certificate") else None
+        if secret is None and certificate is None:
+            raise Fault(Code.INVALID_ARGUMENT, "there is nothing to change: give a secret, or set certificate")
+        has_secret = None if secret is None else bool(secret)
+        with self._audit.change(
+            caller, "alter user", name=request.name, has_secret=has_secret, certificate=certificate
+        ):
+            await self._apply(
+                ChangeUser(name=request.name, certificate=certificate), request.request_id, deadline, secret
+            )
+        return pb.AlterUserResponse()
+
+    async def delete(self, caller: Caller, request: pb.DeleteUserRequest, deadline: float) -> pb.DeleteUserResponse:
+        self._authorizer.check(caller, Action.ADMIN, Resource.CLUSTER)
+        with self._audit.change(caller, "delete user", name=request.name):
+            await self._apply(ChangeUser(name=request.name, delete=True), request.request_id, deadline)
+        return pb.DeleteUserResponse()
+
+    async def list_users(self, caller: Caller, request: pb.ListUsersRequest, deadline: float) -> pb.ListUsersResponse:
+        self._authorizer.check(caller, Action.ADMIN, Resource.CLUSTER)
+        await self._node.admin.joined(deadline)
+        users = self._node.image.users
+        return pb.ListUsersResponse(users=[_user_message(users[name]) for name in sorted(users)])
+
+    async def grant(self, caller: Caller, request: pb.GrantRequest, deadline: float) -> pb.GrantResponse:
+        self._authorizer.check(caller, Action.ADMIN, Resource.CLUSTER)
+        permissions = _checked(request.permissions)
+        change = ChangeUser(name=request.user, grant=permission_records(permissions))
+        with self._audit.change(caller, "grant", name=request.user, permissions=map(str, permissions)):
+            await self._apply(change, request.request_id, deadline)
+        return pb.GrantResponse()
+
+    async def revoke(self, caller: Caller, request: pb.RevokeRequest, deadline: float) -> pb.RevokeResponse:
+        self._authorizer.check(caller, Action.ADMIN, Resource.CLUSTER)
+        permissions = _checked(request.permissions)
+        change = ChangeUser(name=request.user, revoke=permission_records(permissions))
+        with self._audit.change(caller, "revoke", name=request.user, permissions=map(str, permissions)):
+            await self._apply(change, request.request_id, deadline)
+        return pb.RevokeResponse()
+
+    async def _apply(self, change: ChangeUser, request_id: str, deadline: float, secret: str | None = None) -> None:
+        node = self._node
+        check_user_name(change.name)
+        request_id = request_id or node.env.random_id()
+        change.set_secret = secret is not None
+        if secret:
+            if not self._has_tls:
+                raise Fault(Code.INVALID_ARGUMENT, "a secret is taken only over TLS: start the brokers with --tls-cert")
+            await node.admin.joined(deadline)
+            # A salt need only be unique. Deriving it makes a repeated request the same change, through any broker.
+            salt = hashlib.sha256(f"{node.image.cluster_id} {change.name} {request_id}".encode()).digest()[:16]
+            change.verifiers.extend(verifier_records(await node.env.offload(partial(hash_secret, secret, salt))))
+        await node.admin.change_user(change, deadline, request_id=request_id)
+
+
+def _checked(permissions: Sequence[pb.Permission]) -> list[Permission]:
+    if not 0 < len(permissions) <= _MAX_PERMISSIONS_AT_ONCE:
+        raise Fault(Code.INVALID_ARGUMENT, f"{len(permissions)} permissions given: use 1 to {_MAX_PERMISSIONS_AT_ONCE}")
+    return [checked_permission(p.resource, p.pattern, p.action) for p in permissions]
+
+
+def _user_message(user: User) -> pb.User:
+    message = pb.User(name=user.name, has_secret=bool(user.verifiers), certificate=user.certificate)
+    for resource, pattern, action in user.permissions:
+        message.permissions.add(
+            action=pb.Action.ValueType(action), resource=pb.Resource.ValueType(resource), pattern=pattern
+        )
+    return message
