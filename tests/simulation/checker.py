@@ -152,6 +152,7 @@ class Checker:
             if known is None:
                 self._leaders[key, leader.epoch] = leader
                 leader.watchers[partial(self._guard, self._saw_watermark, node, leader)] = None
+                self._saw_watermark(node, leader)  # A lone replica moves it as it takes office.
             elif known is not leader:
                 raise Violation("two leaders", f"node {node.node_id} is the second to lead {leader.name} in its epoch")
 
