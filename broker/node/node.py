@@ -59,7 +59,7 @@ class Node:
         """For decoding and encoding that would hold the event loop too long."""
         self.membership = Membership(config, env, self, self.clock)
         self.replicas = Replicas(config.node_id, env, self.membership, self.tasks)
-        self.partitions = Partitions(config.node_id, env, self.membership, self.replicas.leaders)
+        self.partitions = Partitions(config.node_id, env, self.membership, self.replicas.leaders, self.memory.replies)
         self.meters = self.partitions.meters
         self.admin = Admin(config, env, self.membership)
         self._image_watchers: list[Callable[[], None]] = []

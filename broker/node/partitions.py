@@ -5,45 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 from skidway.broker.node.environment import Environment
+from skidway.broker.node.fetching import MAX_FETCH_BYTES, Fetch, Fetched, Patience, Position
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.membership import Membership
+from skidway.broker.node.memory import Pool
 from skidway.broker.node.meters import Meters
-from skidway.broker.node.truncation import check_not_truncated, epoch_before
-from skidway.broker.node.waiting import Signal
+from skidway.broker.node.pacing import LimitedOffload, Pacer
 from skidway.broker.node.writes import Acks, Write
 from skidway.coordinator.metadata.image import Partition, PartitionKey, Topic
 from skidway.coordinator.metadata.topic_config import is_internal
-from skidway.wire.batch import CODEC_MASK, HEADER_BYTES, BatchHeader, iter_batches, read_header
+from skidway.wire.batch import CODEC_MASK, HEADER_BYTES, BatchHeader, read_header
 from skidway.wire.errors import Code, Fault
-from skidway.wire.validation import validate_batch
+from skidway.wire.validation import Validation, validate_batch
 
-MAX_FETCH_BYTES = 32 * 1024 * 1024
+__all__ = ["MAX_FETCH_BYTES", "Fetched", "Offsets", "Partitions", "Patience", "Position"]
+
 MAX_WAITING_FETCHES = 10_000
 _VALIDATE_INLINE_BYTES = 1_100_000
-
-
-class Position(NamedTuple):
-    topic: str
-    partition: int
-    offset: int
-    max_bytes: int = MAX_FETCH_BYTES
-    topic_id: str = ""
-    """If set, the topic must have this id."""
-    last_epoch: int | None = None
-    """If set, the record before the offset must be of this leader epoch."""
-
-
-@dataclass(slots=True)
-class Fetched:
-    batches: bytes = b""
-    high_watermark: int = 0
-    log_start_offset: int = 0
-    fault: Fault | None = None
-    last_epoch: int | None = None
-    """For a position that has none."""
+_RECORDS_PER_ITEM = 100
+_BYTES_PER_ITEM = 32 * 1024
 
 
 @dataclass(slots=True)
@@ -58,29 +40,23 @@ class Offsets:
     follower_ends: Mapping[int, int] = field(default_factory=dict)
 
 
-class Patience:
-    """How long a fetch may wait for records. Its owner can cut that short."""
-
-    __slots__ = ("deadline", "signal")
-
-    def __init__(self, deadline: float) -> None:
-        self.deadline = deadline
-        self.signal = Signal()
-
-    def give_up(self) -> None:
-        self.deadline = float("-inf")
-        self.signal.notify()
-
-
 class Partitions:
     def __init__(
-        self, node_id: int, env: Environment, membership: Membership, leaders: Mapping[PartitionKey, LeaderReplica]
+        self,
+        node_id: int,
+        env: Environment,
+        membership: Membership,
+        leaders: Mapping[PartitionKey, LeaderReplica],
+        replies: Pool,
     ) -> None:
         self._node_id = node_id
         self._env = env
         self._membership = membership
         self._leaders = leaders
+        self._replies = replies
         self._waiting_fetches = 0
+        self._validate_in_thread = LimitedOffload(env.offload)  # Its own threads, so that reads cannot delay writes.
+        self._pacer = Pacer()  # One for all callers, which may bring thousands of batches, one after another.
         self.meters = Meters()
 
     def locate(self, topic: str, partition: int, topic_id: str = "") -> tuple[Topic, Partition]:
@@ -126,12 +102,19 @@ class Partitions:
         """Validate and store a client's batch. The write is yet to be waited for, or holds the refusal."""
         began = self._env.now()
         try:
+            if self._pacer.spend(1 + len(batch) // _BYTES_PER_ITEM):
+                await self._pacer.give_way()
             leader = self._writable(topic, partition, internal=False)
-            validate = self._validation(leader, batch)
             if _is_quick_to_validate(batch):
-                validated = validate()
+                config = leader.topic.config
+                validation = Validation(batch, config.max_message_bytes, config.compacts, self._env.wall_ms())
+                while (validated := validation.advance()) is None:
+                    if self._pacer.spend(validation.steps // _RECORDS_PER_ITEM):
+                        await self._pacer.give_way()
+                        leader = self.leader(topic, partition, leader.topic.id)
+                self._pacer.spend(validation.steps // _RECORDS_PER_ITEM)
             else:
-                validated = await self._env.offload(validate)
+                validated = await self._validate_in_thread(self._validation(leader, batch))
                 leader = self.leader(topic, partition, leader.topic.id)
             end = leader.log.end_offset
             write = leader.append(*validated, acks)
@@ -146,23 +129,22 @@ class Partitions:
     ) -> list[Fetched]:
         """Committed batches for each position, once there are `min_bytes`, a position fails, or patience ends."""
         began = self._env.now()
-        fetch = _Fetch(self, positions, min(max_bytes, MAX_FETCH_BYTES))
-        fetch.read(range(len(positions)))
-        if positions and not fetch.satisfies(min_bytes) and patience.deadline > self._env.now():
-            if self._waiting_fetches >= MAX_WAITING_FETCHES:
-                limit = Fault(Code.LIMIT_EXCEEDED, f"{MAX_WAITING_FETCHES} fetches are waiting: use fewer consumers")
-                return [Fetched(fault=limit) for _ in positions]
-            self._waiting_fetches += 1
-            try:
-                await fetch.wait(min_bytes, patience)
-            finally:
-                self._waiting_fetches -= 1
-        fault = None
-        for position, result in zip(positions, fetch.results, strict=True):
-            fault = fault or result.fault
-            if result.batches:
-                records = sum(header.count for _, header in iter_batches(result.batches))
-                self.meters.read(position.topic, records, len(result.batches))
+        fetch = Fetch(self.readable, self._replies, positions, max_bytes)
+        with fetch.held:  # From here on, the caller counts the batches for as long as it keeps them.
+            await fetch.read(range(len(positions)))
+            may_wait = fetch.lacks_memory or patience.deadline > self._env.now()
+            if positions and may_wait and not fetch.satisfies(min_bytes):
+                if self._waiting_fetches >= MAX_WAITING_FETCHES:
+                    limit = f"{MAX_WAITING_FETCHES} fetches are waiting: use fewer consumers"
+                    return [Fetched(fault=Fault(Code.LIMIT_EXCEEDED, limit)) for _ in positions]
+                self._waiting_fetches += 1
+                try:
+                    await fetch.wait(min_bytes, patience, began)
+                finally:
+                    self._waiting_fetches -= 1
+        for index, records in fetch.records.items():
+            self.meters.read(positions[index].topic, records, len(fetch.results[index].batches))
+        fault = next((result.fault for result in fetch.results if result.fault), None)
         self.meters.requests["fetch"].observe(self._env.now() - began, fault)
         return fetch.results
 
@@ -201,69 +183,3 @@ def _is_quick_to_validate(batch: bytes) -> bool:
     if len(batch) < HEADER_BYTES:
         return True
     return len(batch) <= _VALIDATE_INLINE_BYTES and not read_header(batch).attributes & CODEC_MASK
-
-
-class _Fetch:
-    """One fetch, which gathers batches as they are committed."""
-
-    def __init__(self, partitions: Partitions, positions: Sequence[Position], max_bytes: int) -> None:
-        self.results = [Fetched() for _ in positions]
-        self._partitions = partitions
-        self._positions = positions
-        self._max_bytes = max_bytes
-        self._leaders: dict[int, LeaderReplica] = {}
-        self._total = 0
-        self._finished = False
-
-    def satisfies(self, min_bytes: int) -> bool:
-        return self._finished or self._total >= max(min_bytes, 1)
-
-    def read(self, indexes: Sequence[int]) -> None:
-        for index in indexes:
-            position, result = self._positions[index], self.results[index]
-            try:
-                leader = self._partitions.readable(position.topic, position.partition, position.topic_id)
-                if self._leaders.setdefault(index, leader) is not leader:
-                    self._finished = True
-                    continue
-                result.high_watermark, result.log_start_offset = leader.log.high_watermark, leader.log.start_offset
-                if position.last_epoch is None:
-                    result.last_epoch = epoch_before(leader, position.offset)
-                else:
-                    check_not_truncated(leader, position.offset, position.last_epoch)
-                offset = _end_of(result.batches) if result.batches else position.offset
-                room = min(self._max_bytes - self._total, position.max_bytes - len(result.batches))
-                batches = leader.read(offset, max(room, 0), at_least_one=self._total == 0)
-            except Fault as fault:
-                result.fault = None if result.batches else fault
-                self._finished = True
-                continue
-            result.batches += batches
-            self._total += len(batches)
-            if offset < result.high_watermark and self._total and not batches:
-                self._finished = True  # No room for the next batch, so waiting could add nothing.
-
-    async def wait(self, min_bytes: int, patience: Patience) -> None:
-        woken: dict[int, None] = {}
-
-        def wake(index: int) -> None:
-            woken[index] = None
-            patience.signal.notify()
-
-        watchers = [(leader, partial(wake, index)) for index, leader in self._leaders.items()]
-        for leader, watcher in watchers:
-            leader.watchers[watcher] = None
-        try:
-            # What the first read left behind for want of room shows on a second.
-            self.read([index for index, result in enumerate(self.results) if result.batches])
-            while not self.satisfies(min_bytes) and await patience.signal.wait(patience.deadline):
-                indexes = sorted(woken)
-                woken.clear()
-                self.read(indexes)
-        finally:
-            for leader, watcher in watchers:
-                del leader.watchers[watcher]
-
-
-def _end_of(batches: bytes) -> int:
-    return max(header.next_offset for _, header in iter_batches(batches))

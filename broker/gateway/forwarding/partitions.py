@@ -12,7 +12,9 @@ from skidway.broker.gateway import messages
 from skidway.broker.gateway.forwarding.writes import ProduceForwarder
 from skidway.broker.node import rpc
 from skidway.broker.node.environment import Stream
+from skidway.broker.node.fetching import MEMORY_WAIT_SECONDS, reply_allowance
 from skidway.broker.node.node import Node
+from skidway.broker.node.pacing import paced, paced_map
 from skidway.broker.node.partitions import Fetched, Offsets, Patience, Position
 from skidway.broker.node.waiting import start_optional
 from skidway.broker.node.writes import Acks, Write
@@ -91,7 +93,7 @@ class PartitionRouter:
             if leader == self._node.node_id:
                 fetched = await self._node.partitions.fetch(*wanted, patience)
             else:
-                fetched = await self._forward_fetch(leader, *wanted, patience)
+                fetched = await self._forward_fetch_within_budget(leader, *wanted, patience)
             patience.give_up()
             for index, result in zip(indexes, fetched, strict=True):
                 results[index] = result
@@ -111,7 +113,7 @@ class PartitionRouter:
         async def ask(leader: int, indexes: list[int]) -> None:
             wanted = [queries[index] for index in indexes]
             if leader == self._node.node_id:
-                found = [self._node.partitions.offsets(*query) for query in wanted]
+                found = [self._node.partitions.offsets(*query) async for query in paced(wanted)]
             else:
                 found = await self._forward_list_offsets(leader, wanted)
             for index, offsets in zip(indexes, found, strict=True):
@@ -142,11 +144,28 @@ class PartitionRouter:
         for node_id in [node_id for node_id in self._forwarders if is_fenced(self._node, node_id)]:
             self._forwarders.pop(node_id).close()
 
+    async def _forward_fetch_within_budget(
+        self, leader: int, positions: list[Position], min_bytes: int, max_bytes: int, patience: Patience
+    ) -> list[Fetched]:
+        """Nothing is reserved while the leader waits for records. A reply that does not fit is asked for again."""
+        replies, give_up_at = self._node.memory.replies, None
+        while True:
+            allowed = min(max_bytes, max(reply_allowance(replies), 1))
+            results = await self._forward_fetch(leader, positions, min_bytes, allowed, patience)
+            size = sum(len(result.batches) for result in results)
+            if not size or replies.has_room(size):
+                return results
+            del results
+            give_up_at = give_up_at or self._node.env.now() + MEMORY_WAIT_SECONDS
+            if self._node.env.now() >= give_up_at or not await replies.wait_for_room(give_up_at):
+                refusal = replies.refusal()
+                return [Fetched(fault=refusal) for _ in positions]
+
     async def _forward_fetch(
         self, leader: int, positions: list[Position], min_bytes: int, max_bytes: int, patience: Patience
     ) -> list[Fetched]:
         request = pb.FetchStreamRequest(
-            positions=[messages.position_message(position) for position in positions],
+            positions=await paced_map(messages.position_message, positions),
             min_bytes=min_bytes,
             max_bytes=max_bytes,
             partition_max_bytes=max(position.max_bytes for position in positions),
@@ -161,17 +180,18 @@ class PartitionRouter:
         except (Fault, ConnectionError, TimeoutError) as error:
             fault = _forwarding_fault(leader, error)
             return [Fetched(fault=fault) for _ in positions]
-        return [messages.fetched_from(result) for result in response.results]
+        return await paced_map(messages.fetched_from, response.results)
 
     async def _forward_list_offsets(self, leader: int, queries: list[OffsetQuery]) -> list[Offsets]:
-        request = pb.ListOffsetsRequest(queries=[pb.OffsetQuery(**q._asdict()) for q in queries], leader_only=True)
+        asked = await paced_map(lambda query: pb.OffsetQuery(**query._asdict()), queries)
+        request = pb.ListOffsetsRequest(queries=asked, leader_only=True)
         deadline = self._node.env.now() + _REPLY_SECONDS
         try:
             response = await self._network.call(self._address_of(leader), rpc.LIST_OFFSETS, request, deadline)
         except (Fault, ConnectionError) as error:
             fault = _forwarding_fault(leader, error)
             return [Offsets(fault=fault) for _ in queries]
-        return [messages.offsets_from(result) for result in response.results]
+        return await paced_map(messages.offsets_from, response.results)
 
     def _ms_until(self, deadline: float) -> int:
         return int(max(0.0, deadline - self._node.env.now()) * 1000)

@@ -25,6 +25,7 @@ MAX_QUEUED_BYTES = 32 * 1024 * 1024
 """Beyond it, those who have more to forward wait, and so stop reading from their clients."""
 
 _CONNECT_SECONDS = 1.0
+_COPIES_WHILE_SENT = 3  # The message, its encoding, and the transport's copy of that.
 
 _ProduceStream = Stream[pb.ProduceStreamRequest, pb.ProduceStreamResponse]
 
@@ -36,21 +37,32 @@ class ProduceForwarder:
         self._leader = leader
         self._ids = itertools.count()
         self._unsent: deque[tuple[pb.ProduceStreamRequest, Sequence[Write], int]] = deque()
-        self._unsent_bytes = 0
+        self._unsent_memory = node.memory.forwarding.reserve()
         self._room = Signal()
         self._sent: dict[int, Sequence[Write]] = {}
         self._queued = Signal()
         self._task = node.tasks.spawn(self._run())
 
     async def wait_for_room(self, deadline: float) -> bool:
-        """False if the deadline comes first, or the stream ends."""
-        return await self._room.until(lambda: self._unsent_bytes < MAX_QUEUED_BYTES, deadline) and not self.closed
+        """False if the deadline comes first, the stream ends, or too many are waiting already."""
+        requests = self._node.memory.requests
+        # Those who wait here hold their requests, and must leave memory for writes that can be carried out.
+        if not self._has_room() and requests.used_bytes > requests.limit_bytes // 2:
+            self._unsent_memory.pool.refusals += 1
+            return False
+        self._unsent_memory.pool.waits += not self._has_room()
+        return await self._room.until(self._has_room, deadline) and not self.closed
+
+    def _has_room(self) -> bool:
+        """An empty queue always has, so that a frozen leader does not stop the writes to the others."""
+        queued = self._unsent_memory
+        return not self._unsent or (queued.size < MAX_QUEUED_BYTES and queued.pool.has_room())
 
     def send(self, request: pb.ProduceStreamRequest, writes: Sequence[Write], size: int) -> None:
         """`writes` has one for each batch, and gets the answers."""
         request.request_id = next(self._ids)
         self._unsent.append((request, writes, size))
-        self._unsent_bytes += size
+        self._unsent_memory.resize(self._unsent_memory.size + size)
         self._queued.notify()
 
     def close(self) -> None:
@@ -69,7 +81,7 @@ class ProduceForwarder:
                 write.finish(unknown)
         self._unsent.clear()
         self._sent.clear()
-        self._unsent_bytes = 0
+        self._unsent_memory.release()
         self._room.notify()
 
     async def _run(self) -> None:
@@ -94,11 +106,13 @@ class ProduceForwarder:
         try:
             while await self._queued.until(lambda: self._unsent, math.inf):
                 request, writes, size = self._unsent.popleft()
-                self._unsent_bytes -= size
+                self._unsent_memory.resize(self._unsent_memory.size - size)
                 self._room.notify()
                 if not writes[0].done:  # Otherwise it has timed out, or its caller has left.
                     self._sent[request.request_id] = writes
-                    await stream.send(request)
+                    with self._unsent_memory.pool.reserve(_COPIES_WHILE_SENT * size):
+                        await stream.send(request)
+                del request  # It may be long until the next.
         except (Fault, ConnectionError):
             pass  # The replies that have arrived are still read, and then the receiving fails too.
 

@@ -11,32 +11,33 @@ from collections.abc import Sequence
 from functools import partial
 
 from skidway.broker.gateway.forwarding.partitions import OffsetQuery, PartitionRouter
-from skidway.broker.node.environment import Environment
+from skidway.broker.node.decoding import iter_records
+from skidway.broker.node.node import Node
+from skidway.broker.node.pacing import ITEMS_PER_TURN, Pacer, paced
 from skidway.broker.node.partitions import Offsets, Patience, Position
 from skidway.coordinator.groups import PartitionView
 from skidway.v1 import admin_pb2 as pb
 from skidway.wire.batch import iter_batches
 from skidway.wire.errors import Code, Fault
-from skidway.wire.records import decode_records
 
 _READS_AT_ONCE = 16
 _REPLY_MARGIN = 0.2
 
 
 async def measure_lag(
-    env: Environment, router: PartitionRouter, partitions: Sequence[PartitionView], deadline: float
+    node: Node, router: PartitionRouter, partitions: Sequence[PartitionView], deadline: float
 ) -> list[pb.GroupPartition]:
     found = await router.list_offsets([OffsetQuery(p.topic, p.partition) for p in partitions])
-    turn = asyncio.Semaphore(_READS_AT_ONCE)
+    pairs = zip(partitions, found, strict=True)
+    messages = [_lag_in_records(partition, offsets) async for partition, offsets in paced(pairs)]
+    behind = ((message, p.topic_id) for message, p in zip(messages, partitions, strict=True) if message.lag)
 
-    async def measure(partition: PartitionView, offsets: Offsets) -> pb.GroupPartition:
-        message = _lag_in_records(partition, offsets)
-        if message.lag:
-            async with turn:
-                await _add_lag_seconds(env, router, message, partition.topic_id, deadline)
-        return message
+    async def add_seconds() -> None:
+        async for message, topic_id in paced(behind, Pacer(ITEMS_PER_TURN // _READS_AT_ONCE)):
+            await _add_lag_seconds(node, router, message, topic_id, deadline)
 
-    return await asyncio.gather(*map(measure, partitions, found))
+    await asyncio.gather(*(add_seconds() for _ in range(min(_READS_AT_ONCE, len(partitions)))))
+    return messages
 
 
 def _lag_in_records(partition: PartitionView, offsets: Offsets) -> pb.GroupPartition:
@@ -67,9 +68,9 @@ def _lag_in_records(partition: PartitionView, offsets: Offsets) -> pb.GroupParti
 
 
 async def _add_lag_seconds(
-    env: Environment, router: PartitionRouter, message: pb.GroupPartition, topic_id: str, deadline: float
+    node: Node, router: PartitionRouter, message: pb.GroupPartition, topic_id: str, deadline: float
 ) -> None:
-    offset = message.high_watermark - message.lag
+    env, offset = node.env, message.high_watermark - message.lag
     while offset < message.high_watermark:  # Compaction may have emptied the first batches.
         position = Position(message.topic, message.partition, offset, 1, topic_id)
         try:
@@ -78,12 +79,17 @@ async def _add_lag_seconds(
             (fetched,) = await router.fetch([position], 1, 1, Patience(env.now()))
             if fetched.fault is not None:
                 raise fetched.fault
-            records = await env.offload(partial(decode_records, fetched.batches, from_offset=offset))
+            with node.memory.replies.reserve(len(fetched.batches)):
+                timestamp_ms = await node.compute(partial(_timestamp_at, fetched.batches, offset))
         except Fault as fault:
             message.error.CopyFrom(Fault(fault.code, f"the lag in seconds is unknown: {fault}").to_proto())
             return
-        if records:
-            message.lag_seconds = max(0, env.wall_ms() - records[0].timestamp_ms) / 1000
+        if timestamp_ms is not None:
+            message.lag_seconds = max(0, env.wall_ms() - timestamp_ms) / 1000
             return
         offset = max((h.next_offset for _, h in iter_batches(fetched.batches)), default=message.high_watermark)
     message.lag_seconds = 0
+
+
+def _timestamp_at(batches: bytes, offset: int) -> int | None:
+    return next((record.timestamp_ms for record in iter_records(batches) if record.offset >= offset), None)

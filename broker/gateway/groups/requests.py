@@ -106,7 +106,7 @@ class GroupRequests:
                     )
                     for m in view.members
                 ],
-                partitions=await measure_lag(self._node.env, self._partitions, view.partitions, deadline),
+                partitions=await measure_lag(self._node, self._partitions, view.partitions, deadline),
             )
 
         return await self._coordinators.route(request.name, rpc.DESCRIBE_GROUP, request, deadline, here)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,9 @@ from functools import partial
 from skidway.broker.gateway.forwarding.partitions import PartitionRouter
 from skidway.broker.gateway.records.decoding import RECORD_FRAME_BYTES, decode_batches
 from skidway.broker.gateway.subscribe.outbox import Outbox
+from skidway.broker.node.memory import Reservation
 from skidway.broker.node.node import Node
+from skidway.broker.node.pacing import paced
 from skidway.broker.node.partitions import Fetched, Patience, Position
 from skidway.broker.node.waiting import Signal
 from skidway.v1 import group_pb2 as pb
@@ -21,6 +24,7 @@ from skidway.wire.errors import Code, Fault
 MAX_DELIVERY_BYTES = 3 * 1024 * 1024
 
 _DEFAULT_DELIVERY_BYTES = 1024 * 1024
+_RECORDS_PER_DECODING = 15_000  # They are copied into deliveries on the event loop.
 _FETCH_WAIT = 10.0
 _RETRY_SECONDS = 0.1
 
@@ -66,6 +70,7 @@ class SubscriptionFetcher:
         changed: Signal,
         commit_request: Callable[[list[pb.CommittedOffset]], pb.CommitRequest],
     ) -> None:
+        self._node = node
         self._env = node.env
         self._router = router
         self._asked = asked
@@ -75,6 +80,7 @@ class SubscriptionFetcher:
         self._max_bytes = asked.max_bytes or _DEFAULT_DELIVERY_BYTES
         self._partitions: list[HeldPartition] = []
         self._patience = Patience(-math.inf)
+        self._must_drop_records = False
 
     def add(self, held: HeldPartition) -> None:
         self._partitions.append(held)
@@ -94,24 +100,41 @@ class SubscriptionFetcher:
             self._partitions.append(self._partitions.pop(0))
             limit = max(self._max_bytes, _DEFAULT_DELIVERY_BYTES)
             positions = [held.position(limit) for held in ready]
-            results = await self._router.fetch(positions, 1, limit, self._patience)
-            for held, fetched in zip(ready, results, strict=True):
+            await self._handle(ready, await self._router.fetch(positions, 1, limit, self._patience))
+
+    async def _handle(self, ready: list[HeldPartition], results: list[Fetched]) -> None:
+        """Records that wait for the client's acks are dropped if their memory is needed, and fetched again later."""
+        self._must_drop_records = False
+        with self._node.memory.replies.reserve(sum(len(fetched.batches) for fetched in results)) as memory:
+            async for held, fetched in paced(zip(ready, results, strict=True)):
+                if self._must_drop_records:
+                    return
                 if fetched.fault is not None:
                     await self._recover(held, fetched, fetched.fault)
                 elif fetched.batches:
-                    await self._deliver(held, fetched)
+                    await self._deliver(held, fetched, memory)
                 elif held.last_epoch is None:
                     held.last_epoch = fetched.last_epoch
 
-    async def _deliver(self, held: HeldPartition, fetched: Fetched) -> None:
-        fetched_end = max(header.next_offset for _, header in iter_batches(fetched.batches))
+    def _drop_records(self) -> None:
+        self._must_drop_records = True
+        self._changed.notify()
+
+    async def _deliver(self, held: HeldPartition, fetched: Fetched, memory: Reservation) -> None:
+        headers = [header for _, header in iter_batches(fetched.batches)]
+        ends = [header.next_offset for header in headers]
         # Compressed batches can hold many times what one decoding takes.
-        while (offset := held.next_offset) < fetched_end:
-            decoded = await decode_batches(self._env.offload, fetched.batches, offset, MAX_DELIVERY_BYTES)
-            for records in self._split(decoded.records, decoded.size_bytes):
+        while (offset := held.next_offset) < ends[-1]:
+            decoded = await decode_batches(
+                self._node.compute, fetched.batches, offset, MAX_DELIVERY_BYTES, _RECORDS_PER_DECODING
+            )
+            memory.resize(memory.size + decoded.size_bytes)
+            last = decoded.records[-1].offset if decoded.records else -1
+            for records in self._split(decoded.records[:], decoded.size_bytes):
+                memory.reclaim_with(self._drop_records)
                 if not await self._wait_for_room(held):
                     return
-                end = decoded.next_offset if records[-1] is decoded.records[-1] else records[-1].offset + 1
+                end = decoded.next_offset if records[-1].offset == last else records[-1].offset + 1
                 delivery = pb.Delivery(
                     topic=held.assigned.topic,
                     partition=held.assigned.partition,
@@ -120,6 +143,8 @@ class SubscriptionFetcher:
                     commit=self._commit_request([held.at(end)]),
                 )
                 self._put(pb.SubscribeResponse(delivery=delivery), held, end)
+                held.last_epoch = headers[bisect_left(ends, end)].leader_epoch
+            memory.resize(memory.size - decoded.size_bytes)
             held.next_offset, held.last_epoch = decoded.next_offset, decoded.last_epoch
 
     def _split(self, records: list[Record], size_bytes: int) -> Iterator[list[Record]]:
@@ -174,8 +199,8 @@ class SubscriptionFetcher:
         )
 
     async def _wait_for_room(self, held: HeldPartition) -> bool:
-        await self._changed.until(lambda: self._outbox.has_room or held.revoked, math.inf)
-        return not held.revoked
+        await self._changed.until(lambda: self._outbox.has_room or held.revoked or self._must_drop_records, math.inf)
+        return self._outbox.has_room and not held.revoked
 
     def _put(self, reply: pb.SubscribeResponse, held: HeldPartition, end: int) -> None:
         held.next_offset, held.has_position = end, True

@@ -33,7 +33,8 @@ class Outbox:
 
     @property
     def has_room(self) -> bool:
-        return self.in_flight < self._window
+        """A client that does not read gets one reply queued, not its whole window."""
+        return self.in_flight < self._window and not self._unwritten
 
     def put(self, reply: pb.SubscribeResponse, on_ack: Callable[[], None] | None = None) -> None:
         if not self._unacknowledged:
@@ -64,9 +65,11 @@ class Outbox:
         while await self._changed.until(lambda: self._unwritten, math.inf):
             reply = self._unwritten.popleft()
             self._written = reply.sequence
+            self._changed.notify()
             await write(reply)
             if no_acks:
                 self.acknowledge(reply.sequence)
+            del reply  # It may be long until the next.
 
     def silence(self) -> float:
         """For how many seconds the client has owed an acknowledgement and sent none."""

@@ -1,0 +1,198 @@
+"""One fetch, which gathers batches as they are committed, within the memory budget and a turn at a time.
+
+As the pool for replies fills, fetches get fewer bytes than they ask for, so that it serves more readers. When it is
+full, a fetch that has records to send waits for room before it reads them.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from skidway.broker.node.leader import LeaderReplica
+from skidway.broker.node.memory import SMALL_BYTES, Pool
+from skidway.broker.node.pacing import Pacer
+from skidway.broker.node.truncation import check_not_truncated, epoch_before
+from skidway.broker.node.waiting import Signal
+from skidway.wire.batch import iter_batches
+from skidway.wire.errors import Fault
+
+MAX_FETCH_BYTES = 32 * 1024 * 1024
+MEMORY_WAIT_SECONDS = 5.0
+"""How long a fetch waits for memory, even if it would wait less for records. Longer than a client may stall."""
+
+_LEAST_ALLOWANCE = 1024 * 1024
+_WAITING_POSITION_BYTES = 256
+_BATCHES_PER_ITEM = 16
+_BYTES_PER_ITEM = 16 * 1024
+
+
+class Position(NamedTuple):
+    topic: str
+    partition: int
+    offset: int
+    max_bytes: int = MAX_FETCH_BYTES
+    topic_id: str = ""
+    """If set, the topic must have this id."""
+    last_epoch: int | None = None
+    """If set, the record before the offset must be of this leader epoch."""
+
+
+@dataclass(slots=True)
+class Fetched:
+    batches: bytes = b""
+    high_watermark: int = 0
+    log_start_offset: int = 0
+    fault: Fault | None = None
+    last_epoch: int | None = None
+    """For a position that has none."""
+
+
+class Patience:
+    """How long a fetch may wait for records. Its owner can cut that short."""
+
+    __slots__ = ("deadline", "signal")
+
+    def __init__(self, deadline: float) -> None:
+        self.deadline = deadline
+        self.signal = Signal()
+
+    def give_up(self) -> None:
+        self.deadline = float("-inf")
+        self.signal.notify()
+
+
+def reply_allowance(pool: Pool) -> int:
+    """The bytes that one fetch may read now. Large replies come only from the first half of the pool."""
+    if pool.has_room():
+        return max(_LEAST_ALLOWANCE, (pool.limit_bytes // 2 - pool.used_bytes) // 4)
+    return SMALL_BYTES // 2 if pool.has_room(SMALL_BYTES) else 0
+
+
+class Fetch:
+    def __init__(
+        self,
+        readable: Callable[[str, int, str], LeaderReplica],
+        replies: Pool,
+        positions: Sequence[Position],
+        max_bytes: int,
+    ) -> None:
+        self.results = [Fetched() for _ in positions]
+        self.records: dict[int, int] = {}
+        """How many were read, for each position that has any."""
+        self.held = replies.reserve()
+        self._readable = readable
+        self._positions = positions
+        self._max_bytes = min(max_bytes, MAX_FETCH_BYTES)
+        self._leaders: dict[int, LeaderReplica] = {}
+        self._next_offsets: dict[int, int] = {}
+        self._without_memory: dict[int, None] = {}
+        self._pacer = Pacer()
+        self._gave_way = False
+        self._total = 0
+        self._finished = False
+
+    @property
+    def lacks_memory(self) -> bool:
+        return bool(self._without_memory) and not self._total
+
+    def satisfies(self, min_bytes: int) -> bool:
+        return self._finished or self._total >= max(min_bytes, 1)
+
+    async def read(self, indexes: Iterable[int]) -> None:
+        for index in indexes:
+            try:
+                work = self._read_one(index)
+            except Fault as fault:
+                result = self.results[index]
+                result.fault = None if result.batches else fault.with_traceback(None)
+                self._finished, work = True, 1
+            if self._pacer.spend(work):
+                self._gave_way = True
+                await self._pacer.give_way()
+
+    def _read_one(self, index: int) -> int:
+        """Returns the work done, in the pacer's items."""
+        position, result, pool = self._positions[index], self.results[index], self.held.pool
+        self._without_memory.pop(index, None)
+        leader = self._readable(position.topic, position.partition, position.topic_id)
+        if self._leaders.setdefault(index, leader) is not leader:
+            self._finished = True
+            return 1
+        result.high_watermark, result.log_start_offset = leader.log.high_watermark, leader.log.start_offset
+        if position.last_epoch is None:
+            result.last_epoch = epoch_before(leader, position.offset)
+        else:
+            check_not_truncated(leader, position.offset, position.last_epoch)
+        offset = self._next_offsets.get(index, position.offset)
+        if offset == result.high_watermark:
+            return 1
+        room = min(self._max_bytes, reply_allowance(pool)) - self._total
+        room = min(room, position.max_bytes - len(result.batches))
+        takes_any_batch = not self._total and pool.has_room()
+        batches = leader.read(offset, max(room, 0), at_least_one=takes_any_batch)
+        if not batches:
+            if offset < result.high_watermark and self._total:
+                self._finished = True  # No room for the next batch, so waiting could add nothing.
+            elif offset < result.high_watermark and not takes_any_batch:
+                self._without_memory[index] = None
+            return 1
+        count = records = 0
+        for _, header in iter_batches(batches):
+            count, records = count + 1, records + header.count
+        self._next_offsets[index] = header.next_offset
+        self.records[index] = self.records.get(index, 0) + records
+        result.batches += batches
+        self._total += len(batches)
+        self.held.resize(self.held.size + len(batches))
+        return 1 + count // _BATCHES_PER_ITEM + len(batches) // _BYTES_PER_ITEM
+
+    async def wait(self, min_bytes: int, patience: Patience, began: float) -> None:
+        """Reads on until there are `min_bytes`, a position fails, or patience ends."""
+        pool, loop = self.held.pool, asyncio.get_running_loop()
+        # The first read may have left something behind for want of room, or missed what came while it gave way.
+        woken = dict.fromkeys(self._leaders if self._gave_way else self.records)
+
+        def wake(index: int) -> None:
+            woken[index] = None
+            patience.signal.notify()
+
+        def wake_with_memory() -> None:
+            woken.update(self._without_memory)
+            patience.signal.notify()
+
+        def deadline() -> float:
+            if self.lacks_memory and patience.deadline > -math.inf:
+                return max(patience.deadline, began + MEMORY_WAIT_SECONDS)
+            return patience.deadline
+
+        watchers: list[tuple[LeaderReplica, Callable[[], None]]] = []
+        self.held.resize(self.held.size + _WAITING_POSITION_BYTES * len(self._positions))
+        try:
+            for index, leader in self._leaders.items():
+                watchers.append((leader, partial(wake, index)))
+                leader.watchers[watchers[-1][1]] = None
+            while not self.satisfies(min_bytes) and loop.time() < deadline():
+                if woken:
+                    indexes = sorted(woken)
+                    woken.clear()
+                    await self.read(indexes)
+                    continue
+                if self.lacks_memory:
+                    pool.call_when_free(wake_with_memory)
+                elif self.held.size > SMALL_BYTES or self._total:
+                    self.held.reclaim_with(patience.give_up)
+                if not await patience.signal.wait(deadline()):
+                    break
+        finally:
+            pool.cancel_call(wake_with_memory)
+            for leader, watcher in watchers:
+                del leader.watchers[watcher]
+        if self.lacks_memory and not self._finished and patience.deadline > -math.inf:
+            refusal = pool.refusal()
+            for index in self._without_memory:
+                self.results[index].fault = refusal
