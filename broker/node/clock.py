@@ -35,6 +35,7 @@ class Clock:
         self._peers: dict[int, tuple[float, float | None]] = {}
         """Until when each peer's last heartbeat counts, and its offset. The first release sends no reading."""
         self._believed = self._own_offset()
+        self._at_start = self._believed
         self._jumped_at: float | None = None
 
     def record(self, node: int, status: pb.Status) -> None:
@@ -67,6 +68,10 @@ class Clock:
         if abs(own - agreed) > MAX_SKEW_MS or 2 * len(heard) <= len(members):
             return 0
         return round(self._now() * 1000 + earliest)
+
+    def started_behind(self) -> bool:
+        """Whether it has turned out that the clock was far behind when this process started."""
+        return self._believed - self._at_start > MAX_SKEW_MS
 
     def _own_offset(self) -> float:
         return self.own_ms() - self._now() * 1000

@@ -211,5 +211,6 @@ def _add_update(
         # A log that lost its state assumes the most, and that must not make a complete follower start again.
         purged_below=min(log.purged_below, log.high_watermark),
         divergence=position.divergence,
+        written_ms=log.written_ms(position.offset, batches) if batches else 0,
         save_start=leader.leadership.awaits_start(follower),
     )

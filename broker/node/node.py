@@ -222,7 +222,10 @@ class Node:
         while True:
             await asyncio.sleep(pause)
             self._store_level()
-            busy = await store.maintain(self.env.wall_ms())
+            expiry_ms = self.clock.expiry_ms()
+            if self.clock.started_behind():
+                store.redate_replayed(self.env.wall_ms())
+            busy = await store.maintain(self.env.wall_ms(), expiry_ms)
             idle_pause = min(_IDLE_MAINTENANCE_SECONDS, len(store.logs) / _IDLE_LOGS_PER_SECOND)
             pause = _MAINTENANCE_SECONDS if busy else max(_MAINTENANCE_SECONDS, idle_pause)
 

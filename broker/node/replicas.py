@@ -64,7 +64,7 @@ class Replicas:
             log = self._store.logs.get(key)
             if log is None:
                 log = self._store.create(topic.name, topic.id, partition.index, topic.config)
-            log.config = topic.config
+            log.config, log.is_follower = topic.config, partition.leader != self._node_id
             if key not in before or before[key].leader_epoch != partition.leader_epoch:
                 self._begin_epoch(image, topic, partition, log)
             elif key in self.leaders:

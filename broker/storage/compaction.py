@@ -43,7 +43,7 @@ def eligible_segments(log: Log) -> list[Segment]:
     return [s for s in state.segments[:-1] if after <= s.base_offset and s.next_offset <= state.high_watermark]
 
 
-def is_due(log: Log, now_ms: int, last_pass_ms: int | None) -> bool:
+def is_due(log: Log, now_ms: int, expiry_ms: int, last_pass_ms: int | None) -> bool:
     """A pass rewrites everything, so it waits for new data or for time in proportion to what is already compact."""
     segments = eligible_segments(log)
     dirty = sum(segment.size for segment in segments if segment.next_offset > log.state.compacted_below)
@@ -54,7 +54,7 @@ def is_due(log: Log, now_ms: int, last_pass_ms: int | None) -> bool:
         return False
     keep_from = _keep_tombstones_from(log)
     return dirty > 0 or any(
-        (segment.purge_due_ms is not None and segment.purge_due_ms <= now_ms)
+        (segment.purge_due_ms is not None and segment.purge_due_ms <= expiry_ms)
         or (segment.held_tombstone is not None and (keep_from is None or segment.held_tombstone < keep_from))
         for segment in segments
     )
@@ -117,7 +117,7 @@ class _Output:
 class Compaction:
     """One pass over one log. Call `step` until `finished`, or `abandon` it."""
 
-    def __init__(self, disk: Disk, worker: Worker, log: Log, config: TopicConfig, now_ms: int) -> None:
+    def __init__(self, disk: Disk, worker: Worker, log: Log, config: TopicConfig, now_ms: int, expiry_ms: int) -> None:
         state = log.state
         self.log = log
         self.finished = False
@@ -132,7 +132,7 @@ class Compaction:
         self._compacted_below = state.compacted_below
         self._epochs = Epochs(state.epochs.entries)
         self._retriable = state.producers.retriable_offsets()
-        self._filter = RecordFilter(now_ms, config.delete_retention_ms, _keep_tombstones_from(log))
+        self._filter = RecordFilter(now_ms, expiry_ms, config.delete_retention_ms, _keep_tombstones_from(log))
         self._version = state.next_serial()
         self._output: _Output | None = None
         self._steps = self._run()
@@ -265,7 +265,8 @@ class Compaction:
             self._remove_output()
             return
         output.write()
-        segment.first_write_ms, segment.last_write_ms = sources[0].first_write_ms, sources[-1].last_write_ms
+        segment.first_write_ms = sources[0].first_write_ms
+        segment.last_write_ms = max(source.last_write_ms for source in sources)
         self._disk.sync(segment.path)
         self._disk.sync_dir(segment.directory)
 

@@ -65,6 +65,8 @@ class Log:
     def __init__(self, shared: Shared, state: LogState, durability: Durability, config: TopicConfig | None) -> None:
         self.topic, self.topic_id, self.partition, _ = state.name
         self.config = config
+        self.is_follower = False
+        """Retention then leaves the start to the leader."""
         self.keep_tombstones_from: int | None = None
         self.state = state
         self.durability = durability
@@ -128,6 +130,12 @@ class Log:
         """Records below this offset may have made compaction drop earlier ones."""
         return self.state.compacted_below
 
+    def written_ms(self, offset: int, batches: Bytes) -> int:
+        """A time by which these batches, read from `offset`, had all been written."""
+        if offset < self.state.segments[-1].base_offset:
+            offset = max((header.next_offset - 1 for _, header in iter_batches(batches)), default=offset)
+        return self.state.segments[self.state.segment_number(offset)].last_write_ms
+
     def begin_epoch(self, epoch: int) -> int:
         """Starts leading. Returns the epoch's first offset."""
         return self.state.begin_epoch(epoch)
@@ -153,14 +161,17 @@ class Log:
         state.note_batch(header, epoch, now_ms)
         return Appended(base_offset, self.end_offset, False)
 
-    def append_as_follower(self, batches: Bytes, max_epoch: int, now_ms: int) -> None:
-        """Stores the leader's batches up to the first that is stamped above `max_epoch`, or that is refused."""
+    def append_as_follower(self, batches: Bytes, max_epoch: int, now_ms: int, written_ms: int = 0) -> None:
+        """Stores the leader's batches up to the first that is stamped above `max_epoch`, or that is refused.
+
+        Their age counts from `written_ms` if the leader gave it, so that copying a log does not make it new.
+        """
         accepted: list[tuple[BatchHeader, Bytes]] = []
         try:
             self._accept(batches, max_epoch, accepted)
         finally:
             try:
-                self._write_copies(accepted, now_ms)
+                self._write_copies(accepted, now_ms, written_ms or now_ms)
             except OSError as error:
                 raise self._storage_failed("write to", error) from error
 
@@ -193,10 +204,10 @@ class Log:
                 accepted.append((header, batches[position : position + header.size]))
             offset, epoch = next_offset, header.leader_epoch
 
-    def _write_copies(self, batches: list[tuple[BatchHeader, Bytes]], now_ms: int) -> None:
+    def _write_copies(self, batches: list[tuple[BatchHeader, Bytes]], now_ms: int, written_ms: int) -> None:
         first = 0
         if batches and batches[0][0].base_offset < self.end_offset:
-            self._begin_before_start(*batches[0], now_ms)
+            self._begin_before_start(*batches[0], written_ms)
             return  # That is a cut, so the rest must wait for a flush.
         while first < len(batches):
             # One write for as many small ones as fit in the segment.
@@ -209,7 +220,7 @@ class Log:
             pieces = [data for _, data in batches[first:last]]
             self._write(b"".join(pieces) if len(pieces) > 1 else pieces[0], now_ms)
             for header, _ in batches[first:last]:
-                self.state.note_batch(header, header.leader_epoch, now_ms)
+                self.state.note_batch(header, header.leader_epoch, written_ms)
             first = last
 
     def _begin_before_start(self, header: BatchHeader, batch: Bytes, now_ms: int) -> None:

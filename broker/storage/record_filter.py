@@ -66,6 +66,7 @@ class Tombstones:
 @dataclass(slots=True)
 class RecordFilter:
     now_ms: int
+    expiry_ms: int
     delete_retention_ms: int
     keep_tombstones_from: int | None
     newest: dict[bytes, int] = field(default_factory=dict)  # The last offset of each key below `mapped_below`.
@@ -80,7 +81,7 @@ class RecordFilter:
             return batch.data
         body = read_body(batch.data, 0, header)
         has_horizon = bool(header.attributes & DELETE_HORIZON)
-        overdue = has_horizon and header.base_timestamp <= self.now_ms
+        overdue = has_horizon and header.base_timestamp <= self.expiry_ms
         kept: list[Entry] = []
         waiting = False
         for number, entry in enumerate(entries(body, header), 1):

@@ -127,7 +127,7 @@ class LogState:
         base_offset = segment.next_offset
         if not segment.size:
             segment.first_write_ms = now_ms
-        segment.last_write_ms = now_ms
+        segment.last_write_ms = max(segment.last_write_ms, now_ms)
         segment.note(header.size, base_offset + header.last_offset_delta + 1, header.max_timestamp)
         self.epochs.note_batch(epoch, base_offset)
         if header.producer_id >= 0:
@@ -139,13 +139,26 @@ class LogState:
         end_offset = hole.end_offset or 0
         self.note_damage(hole.offset, end_offset)
         replay(self.segments[-1], hole)
-        self.segments[-1].last_write_ms = now_ms
+        self.segments[-1].last_write_ms = max(self.segments[-1].last_write_ms, now_ms)
         for epoch, first_offset in epochs:
             if hole.offset <= first_offset < end_offset:
                 self.epochs.note_batch(epoch, first_offset)
 
     def expire_producers(self, now_ms: int) -> None:
         self.producers.expire(now_ms)
+
+    # Dates that a wrong clock gave.
+
+    def undo_future_dates(self, now_ms: int) -> None:
+        """Otherwise one write under a clock that was years ahead would keep its segment, and all after, for years."""
+        for segment in self.segments:
+            segment.first_write_ms = min(segment.first_write_ms, now_ms)
+            segment.last_write_ms = min(segment.last_write_ms, now_ms)
+
+    def redate_from(self, offset: int, now_ms: int) -> None:
+        for segment in self.segments[self.segment_number(offset) :]:
+            segment.last_write_ms = max(segment.last_write_ms, now_ms)
+        self.reshaped = True
 
     # Damage and indexes.
 

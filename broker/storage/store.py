@@ -23,6 +23,7 @@ from skidway.broker.storage.durability import Durability
 from skidway.broker.storage.files import DamagedFile, parent_of
 from skidway.broker.storage.layout import CHECKPOINT, LogName, find_logs, parse_directory
 from skidway.broker.storage.log import DEFAULT_CONFIG, Log, Shared
+from skidway.broker.storage.producers import EXPIRY_MS as PRODUCER_EXPIRY_MS
 from skidway.broker.storage.reserve import DISK_FULL, Reserve
 from skidway.broker.storage.retention import apply_retention
 from skidway.broker.storage.scrub import Scrubber
@@ -61,6 +62,9 @@ class LogStore:
         self._compactions: list[Compaction] = []
         self._compacted_ms: dict[LogName, int] = {}
         self._compaction_failed_ms: dict[LogName, int] = {}
+        self._expiry_ms = 0
+        self._keep_producers_until_ms = 0
+        self._replayed_from: dict[tuple[str, int], int] = {}
         self._scrubber = Scrubber(disk, self._worker)
         self._troubles: dict[tuple[str, str], str] = {}
         self._maintaining = asyncio.Lock()
@@ -128,11 +132,23 @@ class LogStore:
 
         await for_each([log for log, since_ms in waiting.items() if is_due(log, since_ms)], flush)
 
-    async def maintain(self, now_ms: int) -> bool:
-        """Does a bounded share of the background work. Returns whether there was any."""
+    def redate_replayed(self, now_ms: int) -> None:
+        """For a clock that turns out to have been behind at `open`, when it dated the batches that recovery read."""
+        for key, offset in self._replayed_from.items():
+            if key in self._logs:
+                self._logs[key].state.redate_from(offset, now_ms)
+            self._keep_producers_until_ms = now_ms + PRODUCER_EXPIRY_MS
+        self._replayed_from.clear()
+
+    async def maintain(self, now_ms: int, expiry_ms: int | None = None) -> bool:
+        """Does a bounded share of the background work. Returns whether there was any.
+
+        Whatever is deleted for its age is judged at `expiry_ms`, by default now. At 0, nothing is old.
+        """
         async with self._maintaining:
             if self._closed:
                 return False
+            expiry_ms = self._expiry_ms = now_ms if expiry_ms is None else expiry_ms
             checkpointed = self._checkpointed
             self._shared.reserve.look_again()
             while self._found_damaged:
@@ -143,9 +159,10 @@ class LogStore:
                 await self._advance_compaction(job, now_ms)
             await self._empty_deleted(_DELETIONS_PER_CALL)
             for log in self._logs.values():
-                log.state.expire_producers(now_ms)
                 if log.config is not None:
-                    apply_retention(log, log.config, now_ms)
+                    apply_retention(log, log.config, now_ms, expiry_ms)
+                    if expiry_ms > self._keep_producers_until_ms:
+                        log.state.expire_producers(expiry_ms)
             await for_each([log for log in self._logs.values() if _needs_saving(log)], self._save)
             await self._checkpoint()
             await self._compact(now_ms)
@@ -235,6 +252,8 @@ class LogStore:
         log = self._logs[state.name.key] = Log(self._shared, state, Durability(self._disk, self._offload, state), None)
         log.durability.resume(found.flushed_offset, found.saved_offset, found.needs_settling, found.sync_failed)
         self.intact &= not found.losses
+        if state.unsaved_bytes:
+            self._replayed_from[state.name.key] = found.saved_offset or 0
         if found.flushed_offset < state.end_offset or found.needs_settling:
             self._shared.unflushed_since_ms[log] = now_ms - DEFAULT_CONFIG.flush_ms
         if log.damage:
@@ -329,7 +348,8 @@ class LogStore:
             if due and len(self._compactions) < _COMPACTIONS_AT_ONCE:
                 log = due.pop()
                 if log.config is not None and not log.durability.retired and self._may_compact(log, now_ms):
-                    self._compactions.append(Compaction(self._disk, self._worker, log, log.config, now_ms))
+                    job = Compaction(self._disk, self._worker, log, log.config, now_ms, self._expiry_ms)
+                    self._compactions.append(job)
                 continue
             # They take turns, so that a large log does not hold up the small ones.
             job = self._compactions.pop(0)
@@ -341,7 +361,7 @@ class LogStore:
         failed_ms = self._compaction_failed_ms.get(name)
         if log.failed or log.durability.unsettled or (failed_ms and 0 <= now_ms - failed_ms < _COMPACTION_RETRY_MS):
             return False
-        return compaction.is_due(log, now_ms, self._compacted_ms.get(name))
+        return compaction.is_due(log, now_ms, self._expiry_ms, self._compacted_ms.get(name))
 
     async def _advance_compaction(self, job: Compaction, now_ms: int) -> int:
         name, work = job.log.state.name, 0

@@ -133,7 +133,10 @@ def ignore_flush_ms(patch):
 
 
 def expire_records_early(patch):
-    wrap(patch, store, "apply_retention", lambda original, log, config, now_ms: original(log, config, now_ms + 10**9))
+    def apply_retention(original, log, config, now_ms, expiry_ms):
+        original(log, config, now_ms + 10**9, expiry_ms + 10**9)
+
+    wrap(patch, store, "apply_retention", apply_retention)
 
 
 def confirm_a_commit_before_replication(patch):

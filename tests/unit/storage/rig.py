@@ -102,9 +102,9 @@ class Rig:
     def flush(self):
         self.run(self.log.flush())
 
-    def maintain(self, after_ms=0):
+    def maintain(self, after_ms=0, expiry_ms=None):
         self.now += after_ms
-        self.run(self.store.maintain(self.now))
+        self.run(self.store.maintain(self.now, expiry_ms))
 
     def read(self, offset=0, max_bytes=1 << 30, limit=1 << 62, at_least_one=True):
         """As a fetch does: from the page cache, or else from the disk, which gives one segment at a time."""

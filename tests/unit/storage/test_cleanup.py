@@ -10,6 +10,8 @@ from skidway.wire.errors import Code
 from skidway.wire.records import encode_record
 from tests.unit.storage.rig import EPOCH_MS, code_of
 
+DAY_MS = 86_400_000
+
 
 @pytest.fixture
 def table(new_rig):
@@ -48,13 +50,62 @@ def test_retention_by_size_keeps_at_least_the_limit_and_all_that_is_uncommitted(
     assert (rig.log.start_offset, rig.log.size_bytes, len(rig.paths())) == (18, 2040, 2)
 
 
-def test_records_without_a_timestamp_expire_by_arrival(new_rig):
-    rig = new_rig(retention_ms=5000)
-    rig.append(b"v", at=-1)
-    rig.maintain(4000)
+@pytest.mark.parametrize("timestamp", [-1, EPOCH_MS // 1000, EPOCH_MS - 30 * DAY_MS], ids=["none", "seconds", "import"])
+def test_records_with_old_timestamps_expire_by_arrival_across_restarts(new_rig, timestamp):
+    rig = new_rig(retention_ms=5000, segment_ms=1000)
+    rig.append(b"v", at=timestamp)
+    rig.maintain(2000)
+    rig.restart()
+    rig.maintain(2000)
     assert rig.offsets() == [0]
     rig.maintain(2000)
     assert rig.offsets() == []
+
+
+def test_a_copy_is_as_old_as_its_original_and_expires_only_once_it_leads(new_rig):
+    leader, follower = new_rig(retention_ms=5000), new_rig(retention_ms=5000)
+    leader.append(b"v", at=0)
+    follower.log.is_follower = True
+    follower.now += 6000
+    follower.log.append_as_follower(leader.read(), 1, follower.now, leader.log.written_ms(0, leader.read()))
+    follower.log.high_watermark = 1
+    follower.maintain()
+    assert follower.offsets() == [0]
+    follower.log.is_follower = False
+    follower.maintain()
+    assert follower.offsets() == []
+
+
+def test_nothing_expires_while_the_time_is_unknown(new_rig):
+    rig = new_rig(cleanup_policy="compact,delete", segment_ms=1000, delete_retention_ms=5000)
+    rig.append((b"k", None), producer=(7, 0, 0))
+    rig.maintain(1000)
+    rig.maintain(30 * DAY_MS, expiry_ms=0)
+    assert rig.pairs() == [(b"k", None)]
+    assert rig.append((b"k", None), producer=(7, 0, 0)).duplicate
+
+
+def test_a_write_under_a_clock_that_was_years_ahead_expires_all_the_same(new_rig):
+    rig = new_rig(retention_ms=5000)
+    rig.now += 3650 * DAY_MS
+    rig.append(b"v", at=EPOCH_MS)
+    rig.maintain(-3650 * DAY_MS)
+    assert rig.offsets() == [0]
+    rig.maintain(5001)
+    assert rig.offsets() == []
+
+
+def test_what_recovery_dated_by_a_clock_that_was_behind_is_kept(new_rig):
+    rig = new_rig(retention_ms=5000)
+    rig.append(b"v", at=0, producer=(7, 0, 0))
+    rig.flush()
+    rig.now = 1000
+    rig.power_cut()
+    rig.log.high_watermark, rig.now = 1, EPOCH_MS
+    rig.store.redate_replayed(rig.now)
+    rig.maintain(4000)
+    assert rig.offsets() == [0]
+    assert rig.append(b"v", at=0, producer=(7, 0, 0)).duplicate
 
 
 def test_a_log_whose_settings_are_not_known_yet_is_left_alone(new_rig):
