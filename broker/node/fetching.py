@@ -19,7 +19,7 @@ from skidway.broker.node.pacing import Pacer
 from skidway.broker.node.truncation import check_not_truncated, epoch_before
 from skidway.broker.node.waiting import Signal
 from skidway.wire.batch import iter_batches
-from skidway.wire.errors import Fault
+from skidway.wire.errors import Code, Fault
 
 MAX_FETCH_BYTES = 32 * 1024 * 1024
 MEMORY_WAIT_SECONDS = 5.0
@@ -73,10 +73,19 @@ def reply_allowance(pool: Pool) -> int:
     return SMALL_BYTES // 2 if pool.has_room(SMALL_BYTES) else 0
 
 
+def end_unknown(leader: LeaderReplica, code: Code) -> Fault:
+    return Fault(
+        code,
+        f"node {leader.leadership.partition.leader} is out of touch with the voters, so it cannot tell where "
+        f"{leader.name} ends: try another broker, or start the voters that are down",
+    )
+
+
 class Fetch:
     def __init__(
         self,
-        readable: Callable[[str, int, str], LeaderReplica],
+        find_leader: Callable[[str, int, str], LeaderReplica],
+        may_be_replaced: Callable[[LeaderReplica], bool],
         replies: Pool,
         positions: Sequence[Position],
         max_bytes: int,
@@ -85,7 +94,8 @@ class Fetch:
         self.records: dict[int, int] = {}
         """How many were read, for each position that has any."""
         self.held = replies.reserve()
-        self._readable = readable
+        self._find_leader = find_leader
+        self._may_be_replaced = may_be_replaced
         self._positions = positions
         self._max_bytes = min(max_bytes, MAX_FETCH_BYTES)
         self._leaders: dict[int, LeaderReplica] = {}
@@ -103,6 +113,17 @@ class Fetch:
     def satisfies(self, min_bytes: int) -> bool:
         return self._finished or self._total >= max(min_bytes, 1)
 
+    def tells_end(self) -> bool:
+        """Whether the answer is only that there is nothing more, which a leader that was replaced must not say."""
+        return not self._total and any(
+            leader.is_replicated and ((fault := self.results[index].fault) is None or not fault.code.retriable)
+            for index, leader in self._leaders.items()
+        )
+
+    def doubtful(self) -> list[int]:
+        """The positions whose leader has resigned since they were read, or may have been replaced."""
+        return [index for index, leader in self._leaders.items() if leader.resigned or self._may_be_replaced(leader)]
+
     async def read(self, indexes: Iterable[int]) -> None:
         for index in indexes:
             try:
@@ -119,16 +140,20 @@ class Fetch:
         """Returns the work done, in the pacer's items."""
         position, result, pool = self._positions[index], self.results[index], self.held.pool
         self._without_memory.pop(index, None)
-        leader = self._readable(position.topic, position.partition, position.topic_id)
+        leader = self._find_leader(position.topic, position.partition, position.topic_id)
         if self._leaders.setdefault(index, leader) is not leader:
             self._finished = True
             return 1
         result.high_watermark, result.log_start_offset = leader.log.high_watermark, leader.log.start_offset
+        offset = self._next_offsets.get(index, position.offset)
+        if self._may_be_replaced(leader):
+            if offset >= result.high_watermark:
+                raise end_unknown(leader, Code.UNAVAILABLE)
+            result.high_watermark += 1  # So that a reader who compares its position with this asks again.
         if position.last_epoch is None:
             result.last_epoch = epoch_before(leader, position.offset)
         else:
             check_not_truncated(leader, position.offset, position.last_epoch)
-        offset = self._next_offsets.get(index, position.offset)
         if offset == result.high_watermark:
             return 1
         room = min(self._max_bytes, reply_allowance(pool)) - self._total

@@ -60,7 +60,7 @@ class Membership:
         self._config = config
         self._env = env
         self._member = member
-        self._clock = clock
+        self.clock = clock
         self._probed_at = -math.inf
         self._clean_epoch = 0
         self._stopping = False
@@ -263,7 +263,7 @@ class Membership:
         if session is not None and session.status.sequence == 0:
             self.beat_soon()  # A process that has just started needs to hear from us before it can go live.
         if session is not None and status.sequence > session.status.sequence:
-            self._clock.record(node, status)
+            self.clock.record(node, status)
         self.peers.sessions.record(node, status, self._env.now())
         self._peers_changed()
 
@@ -299,7 +299,7 @@ class Membership:
             stopping=self._stopping,
             hears=sessions.heard(now),
             sent_at=now,
-            wall_ms=self._clock.own_ms(),
+            wall_ms=self.clock.own_ms(),
             traffic=self._member.traffic(),
             echoes=sessions.echoes(now),
             controller_term=self.voter.status.term if self.voter and self.voter.status.leading else None,

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from skidway.broker.node.environment import Environment
-from skidway.broker.node.fetching import MAX_FETCH_BYTES, Fetch, Fetched, Patience, Position
+from skidway.broker.node.fetching import MAX_FETCH_BYTES, Fetch, Fetched, Patience, Position, end_unknown
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.membership import Membership
 from skidway.broker.node.memory import Pool
@@ -81,15 +82,13 @@ class Partitions:
             raise Fault(Code.NOT_LEADER, f"node {self._node_id} is stopping and no longer leads {name}")
         raise Fault(Code.NOT_LEADER, f"{name} is led by node {placed.leader}, not by node {self._node_id}")
 
-    def readable(self, topic: str, partition: int, topic_id: str = "") -> LeaderReplica:
-        """The leader, provided that what it would say of the log's end can be believed."""
-        leader = self.leader(topic, partition, topic_id)
-        if self._env.now() > self._membership.lease.expires_at and len(leader.leadership.partition.replicas) > 1:
-            raise Fault(
-                Code.UNAVAILABLE,
-                f"node {self._node_id} is out of touch with the voters, and may no longer lead {leader.name}",
-            )
-        return leader
+    async def confirm_leadership(self, asked_at: float | None = None) -> None:
+        """Call before `offsets`, so that a leader that was replaced before the question came does not answer it."""
+        await self._membership.confirm_lease(self._env.now() if asked_at is None else asked_at)
+
+    def may_be_replaced(self, leader: LeaderReplica) -> bool:
+        """If so, what it has committed is still right, but the log may go on elsewhere."""
+        return not self._membership.has_lease and leader.is_replicated
 
     def append(
         self, topic: str, partition: int, batch: bytes, acks: Acks = Acks.ALL, *, internal: bool = False
@@ -107,7 +106,7 @@ class Partitions:
             leader = self._writable(topic, partition, internal=False)
             if _is_quick_to_validate(batch):
                 config = leader.topic.config
-                validation = Validation(batch, config.max_message_bytes, config.compacts, self._env.wall_ms())
+                validation = Validation(batch, config.max_message_bytes, config.compacts, self._latest_ms())
                 while (validated := validation.advance()) is None:
                     if self._pacer.spend(validation.steps // _RECORDS_PER_ITEM):
                         await self._pacer.give_way()
@@ -129,7 +128,7 @@ class Partitions:
     ) -> list[Fetched]:
         """Committed batches for each position, once there are `min_bytes`, a position fails, or patience ends."""
         began = self._env.now()
-        fetch = Fetch(self.readable, self._replies, positions, max_bytes)
+        fetch = Fetch(self.leader, self.may_be_replaced, self._replies, positions, max_bytes)
         with fetch.held:  # From here on, the caller counts the batches for as long as it keeps them.
             await fetch.read(range(len(positions)))
             may_wait = fetch.lacks_memory or patience.deadline > self._env.now()
@@ -142,6 +141,9 @@ class Partitions:
                     await fetch.wait(min_bytes, patience, began)
                 finally:
                     self._waiting_fetches -= 1
+            if fetch.tells_end() and patience.deadline > -math.inf:
+                await self.confirm_leadership(began)
+                await fetch.read(fetch.doubtful())
         for index, records in fetch.records.items():
             self.meters.read(positions[index].topic, records, len(fetch.results[index].batches))
         fault = next((result.fault for result in fetch.results if result.fault), None)
@@ -151,10 +153,12 @@ class Partitions:
     def offsets(self, topic: str, partition: int, timestamp_ms: int | None = None) -> Offsets:
         offsets = Offsets()
         try:
-            leader = self.readable(topic, partition)
+            leader = self.leader(topic, partition)
             log = leader.log
             offsets = Offsets(log.start_offset, log.high_watermark, log.end_offset, log.size_bytes)
             offsets.follower_ends = leader.leadership.follower_ends()
+            if self.may_be_replaced(leader):
+                raise end_unknown(leader, Code.OFFSET_NOT_AVAILABLE)
             if timestamp_ms is not None:
                 offsets.found = log.offset_for_time(timestamp_ms, log.high_watermark)
             if offsets.found is None and not leader.watermark_is_current:
@@ -166,13 +170,17 @@ class Partitions:
             offsets.fault = fault
         return offsets
 
+    def _latest_ms(self) -> int:
+        """When every clock jumps at once, as after a laptop's sleep, the cluster's time lags for a heartbeat."""
+        return max(self._env.wall_ms(), self._membership.clock.own_ms())
+
     def _writable(self, topic: str, partition: int, internal: bool) -> LeaderReplica:
         if not internal and is_internal(topic):
             raise Fault(Code.INVALID_TOPIC, f"only Skidway itself writes to {topic[:300]!r}: use another topic")
         return self.leader(topic, partition)
 
     def _validation(self, leader: LeaderReplica, batch: bytes) -> Callable[[], tuple[bytes, BatchHeader]]:
-        config, now_ms = leader.topic.config, self._env.wall_ms()
+        config, now_ms = leader.topic.config, self._latest_ms()
         return partial(
             validate_batch, batch, max_bytes=config.max_message_bytes, needs_key=config.compacts, now_ms=now_ms
         )

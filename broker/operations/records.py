@@ -127,12 +127,22 @@ class RecordOperations:
     # The rest are answered only by a partition's leader, and never forwarded.
 
     async def find_offset(
-        self, caller: Caller, topic: str, partition: int, timestamp_ms: int, leader_epoch: int
+        self,
+        caller: Caller,
+        topic: str,
+        partition: int,
+        timestamp_ms: int,
+        leader_epoch: int,
+        asked_at: float | None = None,
     ) -> tuple[int, int, int]:
-        """The offset for a time, `EARLIEST` or `LATEST`, with its timestamp and leader epoch. -1 is unknown."""
+        """The offset for a time, `EARLIEST` or `LATEST`, with its timestamp and leader epoch. -1 is unknown.
+
+        Questions with the same `asked_at` share one check that this node still leads.
+        """
         leader = self._leader(caller, topic, partition, leader_epoch)
         if timestamp_ms == EARLIEST:
             return leader.log.start_offset, -1, epoch_at(leader, leader.log.start_offset)
+        await self._node.partitions.confirm_leadership(asked_at)
         offsets = self._node.partitions.offsets(topic, partition, None if timestamp_ms == LATEST else timestamp_ms)
         if offsets.fault is not None:
             raise offsets.fault

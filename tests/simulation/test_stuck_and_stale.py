@@ -39,7 +39,8 @@ async def test_a_leader_cut_off_from_the_controller_alone_soon_stops_saying_wher
     cluster.network.partition([deposed.node_id], [controller.node_id])
     await cluster.until(lambda: t.leader not in (None, deposed))
     await sleep(1)
-    assert deposed.node.partitions.offsets(t.ledger.topic.name, 0).fault.code in (Code.UNAVAILABLE, Code.NOT_LEADER)
+    refusal = deposed.node.partitions.offsets(t.ledger.topic.name, 0).fault
+    assert refusal.code in (Code.OFFSET_NOT_AVAILABLE, Code.NOT_LEADER)
 
 
 @story

@@ -113,6 +113,7 @@ class PartitionRouter:
         async def ask(leader: int, indexes: list[int]) -> None:
             wanted = [queries[index] for index in indexes]
             if leader == self._node.node_id:
+                await self._node.partitions.confirm_leadership()
                 found = [self._node.partitions.offsets(*query) async for query in paced(wanted)]
             else:
                 found = await self._forward_list_offsets(leader, wanted)
