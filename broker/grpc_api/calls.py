@@ -92,7 +92,7 @@ def handler(
 async def abort(context: Context, fault: Fault) -> NoReturn:
     status = _STATUSES.get(fault.code, _Status.UNAVAILABLE if fault.code.retriable else _Status.INVALID_ARGUMENT)
     message = fault.message.encode()[:_MAX_MESSAGE_CHARACTERS].decode(errors="ignore")
-    await context.abort(status, message, fault_trailers(fault.code, message, status.value[0]))
+    await context.abort(status, message, fault_trailers(fault, message, status.value[0]))
 
 
 def caller_of(context: Context) -> Caller:

@@ -84,13 +84,13 @@ class LeaderReplica:
         if self.is_stranded:
             raise Fault(
                 Code.UNAVAILABLE,
-                f"the leader of {self.name} is cut off from its cluster, so nothing was written: try another broker",
+                f"the leader of {self.name} is cut off from its cluster, so this try was refused: try another broker",
             )
         if acks is Acks.ALL and not leadership.has_min_isr:
             raise Fault(
                 Code.NOT_ENOUGH_REPLICAS,
                 f"{self.name} has {len(leadership.partition.isr)} replica(s) in sync and min.insync.replicas is "
-                f"{leadership.min_isr}, so nothing was written: start the brokers that are down",
+                f"{leadership.min_isr}, so this try was refused: start the brokers that are down",
             )
         previous_end = log.end_offset
         appended = log.append_as_leader(batch, header, self.epoch, self._env.wall_ms())

@@ -81,7 +81,7 @@ class AuditLog:
             yield change
             outcome = "done"
         except Fault as fault:
-            change.is_real &= fault.code.outcome_unknown
+            change.is_real &= fault.outcome_unknown
             raise
         finally:
             if change.is_real:

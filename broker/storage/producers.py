@@ -44,7 +44,7 @@ class Producers:
                 raise Fault(
                     Code.STALE_PRODUCER_EPOCH,
                     f"producer {header.producer_id} sent epoch {header.producer_epoch} after epoch {last.epoch}; "
-                    "the batch was not written: get a new producer id",
+                    "this try was refused: get a new producer id",
                 )
             same_epoch = header.producer_epoch == last.epoch
             expected = (last.first_sequence + last.last_offset_delta + 1) % _SEQUENCES if same_epoch else 0
@@ -57,7 +57,7 @@ class Producers:
             raise Fault(
                 Code.OUT_OF_ORDER_SEQUENCE,
                 f"producer {header.producer_id} sent sequence {header.base_sequence} where {expected} is next; "
-                "the batch was not written: send batches in order, with at most five in flight",
+                "this try was refused: send batches in order, with at most five in flight",
             )
         return None
 

@@ -68,7 +68,7 @@ class ProduceForwarder:
     def close(self) -> None:
         self.closed = True
         self._task.cancel()
-        unsent = Fault(Code.UNAVAILABLE, f"the leader, node {self._leader}, cannot be reached, so nothing was written")
+        unsent = Fault(Code.UNAVAILABLE, f"the leader, node {self._leader}, cannot be reached, so this try was refused")
         unknown = Fault(
             Code.OUTCOME_UNKNOWN,
             f"the leader, node {self._leader}, was lost before it answered; the write may be kept",

@@ -7,6 +7,7 @@ import itertools
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
+from skidway.broker.node.repeats import FIRST_UNARY_PRODUCER_ID
 from skidway.coordinator.metadata.image import Topic
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.batch import HEADER_BYTES, seal_batch
@@ -109,4 +110,4 @@ def _producer(request: pb.ProduceRequest) -> tuple[int, int]:
     if not request.producer_id:
         return -1, -1
     digest = hashlib.sha256(f"{request.sequence >> _EPOCH_BITS}:{request.producer_id}".encode()).digest()
-    return int.from_bytes(digest[:8]) >> 2 | 1 << 62, request.sequence & (1 << _EPOCH_BITS) - 1
+    return int.from_bytes(digest[:8]) >> 2 | FIRST_UNARY_PRODUCER_ID, request.sequence & (1 << _EPOCH_BITS) - 1

@@ -1,11 +1,16 @@
-"""The unary `Produce` and `Fetch`. Each waits out an election, and repeats only what certainly was not done."""
+"""The unary `Produce` and `Fetch`. Each waits out an election, and repeats only what certainly was not done.
+
+A `Produce` with a producer id may be the repeat of one that was stored, and a broker that refuses it cannot tell. So
+no failure of such a request says that its records are not in the log.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 
 from skidway.broker.gateway import messages
 from skidway.broker.gateway.forwarding.partitions import Batch, PartitionRouter
@@ -44,7 +49,11 @@ class RecordRequests:
         """`find_topic` is asked once the request has proved valid, so that a bad one creates no topic."""
         acks = messages.acks_from(request.acks)
         _check_produce(request, acks)
-        topic = await (find_topic or self._node.admin.find_topic)(request.topic, deadline)
+        with in_doubt_if_repeatable(request):
+            topic = await (find_topic or self._node.admin.find_topic)(request.topic, deadline)
+            return await self._write(topic, request, acks, deadline)
+
+    async def _write(self, topic: Topic, request: pb.ProduceRequest, acks: Acks, deadline: float) -> pb.ProduceResponse:
         count, env = len(request.records), self._node.env
         # A repeat must choose the same partitions, on whichever broker it arrives.
         turn = request.sequence if request.producer_id else self._turn
@@ -59,7 +68,7 @@ class RecordRequests:
 
         def record(batch: BuiltBatch, base_offset: int, fault: Fault | None) -> None:
             faults.append(fault)
-            error = messages.error_message(fault)
+            error = messages.error_message(fault and _for_any_try(request, fault))
             for offset, index in enumerate(batch.indexes, base_offset):
                 result = response.results[index]
                 result.partition = batch.partition
@@ -120,10 +129,32 @@ class RecordRequests:
         )
 
 
+@contextmanager
+def in_doubt_if_repeatable(request: pb.ProduceRequest) -> Iterator[None]:
+    try:
+        yield
+    except Fault as fault:
+        raise _for_any_try(request, fault) from None
+
+
+def _for_any_try(request: pb.ProduceRequest, fault: Fault) -> Fault:
+    """The failure of one try, as it holds for the request, however often that has been sent."""
+    if not request.producer_id or fault.outcome_unknown:
+        return fault
+    code, cause = fault.code, fault.message
+    if code is Code.OUT_OF_ORDER_SEQUENCE:
+        cause = f"sequence {request.sequence} has been used for other records: give each new request a higher one"
+    elif code is Code.STALE_PRODUCER_EPOCH:
+        cause = f"sequence {request.sequence} is lower than one already stored: give each new request a higher one"
+    elif code.retriable:  # Clients take gRPC's UNAVAILABLE for "not stored". Other codes stay, or they would retry.
+        code = Code.OUTCOME_UNKNOWN
+    return Fault(code, f"{cause}. If this request was sent before, it may be stored", outcome_unknown=True)
+
+
 def _skipped(cause: Fault) -> Fault:
     if not cause.code.outcome_unknown:
         return cause
-    return Fault(Code.UNAVAILABLE, f"not written, as an earlier record for the partition failed: {cause}")
+    return Fault(Code.UNAVAILABLE, f"this try was given up, as an earlier record for the partition failed: {cause}")
 
 
 def _check_produce(request: pb.ProduceRequest, acks: Acks) -> None:

@@ -218,7 +218,9 @@ class ProduceRequest(_message.Message):
     If partitions are added to the topic in between, that holds only for records that name their partition.
     """
     sequence: _builtins.int
-    """With producer_id: the number of this request, higher than that of the one before."""
+    """With producer_id: the number of this request, higher than that of the one before. Unset is 0. Other records under
+    a number that a partition has seen are refused with OUT_OF_ORDER_SEQUENCE; the same records are a repeat.
+    """
     @_builtins.property
     def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewRecord]: ...
     def __init__(

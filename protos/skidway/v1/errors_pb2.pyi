@@ -32,9 +32,9 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     ERROR_CODE_TIMED_OUT: _ErrorCode.ValueType  # 3
     """The time allowed ran out. The outcome of a write is unknown: it may still take effect."""
     ERROR_CODE_UNAVAILABLE: _ErrorCode.ValueType  # 4
-    """The broker is starting or stopping, or cannot reach the one that has the answer. Nothing was written. Retry."""
+    """The broker is starting or stopping, or cannot reach the one that has the answer. This try wrote nothing. Retry."""
     ERROR_CODE_LIMIT_EXCEEDED: _ErrorCode.ValueType  # 5
-    """A stated limit was reached. Nothing was written."""
+    """A stated limit was reached. This try wrote nothing."""
     ERROR_CODE_OUTCOME_UNKNOWN: _ErrorCode.ValueType  # 6
     """The leader changed, or was lost, after it had taken the write. The outcome is unknown."""
     ERROR_CODE_UNKNOWN_TOPIC: _ErrorCode.ValueType  # 10
@@ -52,17 +52,17 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     ERROR_CODE_INVALID_REPLICAS: _ErrorCode.ValueType  # 16
     """The number of replicas is not allowed."""
     ERROR_CODE_NOT_LEADER: _ErrorCode.ValueType  # 20
-    """This broker does not lead the partition. Nothing was written. Ask for metadata and retry."""
+    """This broker does not lead the partition. This try wrote nothing. Ask for metadata and retry."""
     ERROR_CODE_NO_LEADER: _ErrorCode.ValueType  # 21
-    """The partition has no leader at present. Nothing was written. Retry."""
+    """The partition has no leader at present. This try wrote nothing. Retry."""
     ERROR_CODE_NOT_ENOUGH_REPLICAS: _ErrorCode.ValueType  # 22
-    """Fewer replicas are in sync than min.insync.replicas. Nothing was written. Retry."""
+    """Fewer replicas are in sync than min.insync.replicas. This try wrote nothing. Retry."""
     ERROR_CODE_OFFSET_OUT_OF_RANGE: _ErrorCode.ValueType  # 23
     """The offset lies before the start of the log or after its end."""
     ERROR_CODE_OFFSET_NOT_AVAILABLE: _ErrorCode.ValueType  # 24
     """A new leader does not know the high watermark yet. Retry."""
     ERROR_CODE_STORAGE_FAILED: _ErrorCode.ValueType  # 25
-    """The disk is full or failing. Nothing was written. Retry."""
+    """The disk is full or failing. This try wrote nothing. Retry."""
     ERROR_CODE_LOG_DAMAGED: _ErrorCode.ValueType  # 26
     """The stored records at this offset are damaged and no replica can repair them. The message says where good ones resume."""
     ERROR_CODE_LOG_TRUNCATED: _ErrorCode.ValueType  # 27
@@ -70,13 +70,13 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     their offsets. The message says where to read from.
     """
     ERROR_CODE_RECORD_TOO_LARGE: _ErrorCode.ValueType  # 30
-    """The batch is larger than the topic's max.message.bytes. Nothing was written."""
+    """The batch is larger than the topic's max.message.bytes. This try wrote nothing."""
     ERROR_CODE_CORRUPT_BATCH: _ErrorCode.ValueType  # 31
-    """The batch does not match its checksum. Nothing was written."""
+    """The batch does not match its checksum. This try wrote nothing."""
     ERROR_CODE_INVALID_RECORD: _ErrorCode.ValueType  # 32
-    """The batch or a record in it is malformed, or lacks the key that a compacted topic needs. Nothing was written."""
+    """The batch or a record in it is malformed, or lacks the key that a compacted topic needs. This try wrote nothing."""
     ERROR_CODE_INVALID_TIMESTAMP: _ErrorCode.ValueType  # 33
-    """A timestamp lies too far in the future. Nothing was written."""
+    """A timestamp lies too far in the future. This try wrote nothing."""
     ERROR_CODE_OUT_OF_ORDER_SEQUENCE: _ErrorCode.ValueType  # 34
     """The batch does not follow the producer's last one, and is not a repeat of one of its last five."""
     ERROR_CODE_STALE_PRODUCER_EPOCH: _ErrorCode.ValueType  # 35
@@ -96,9 +96,9 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     ERROR_CODE_GROUP_PROTOCOL_MISMATCH: _ErrorCode.ValueType  # 46
     """The group's live members speak the other protocol, Kafka's or gRPC."""
     ERROR_CODE_UNAUTHENTICATED: _ErrorCode.ValueType  # 60
-    """The credentials are missing or wrong, or have been withdrawn. Nothing was written by the request that got this."""
+    """The credentials are missing or wrong, or have been withdrawn. This try wrote nothing."""
     ERROR_CODE_PERMISSION_DENIED: _ErrorCode.ValueType  # 61
-    """The user lacks a permission, which the message names. Nothing was written."""
+    """The user lacks a permission, which the message names. This try wrote nothing."""
     ERROR_CODE_UNKNOWN_USER: _ErrorCode.ValueType  # 62
     """No user has this name."""
     ERROR_CODE_USER_EXISTS: _ErrorCode.ValueType  # 63
@@ -109,6 +109,8 @@ class ErrorCode(_ErrorCode, metaclass=_ErrorCodeEnumTypeWrapper):
 
     A call that fails as a whole has a gRPC status and a google.rpc.ErrorInfo detail whose domain is "skidway" and whose
     reason is the name below without its prefix, such as "UNKNOWN_TOPIC". New codes may be added.
+
+    A code speaks of the try that got it. It never shows that an earlier try of the same write is not stored.
     """
 
 ERROR_CODE_UNSPECIFIED: ErrorCode.ValueType  # 0
@@ -120,9 +122,9 @@ ERROR_CODE_INVALID_ARGUMENT: ErrorCode.ValueType  # 2
 ERROR_CODE_TIMED_OUT: ErrorCode.ValueType  # 3
 """The time allowed ran out. The outcome of a write is unknown: it may still take effect."""
 ERROR_CODE_UNAVAILABLE: ErrorCode.ValueType  # 4
-"""The broker is starting or stopping, or cannot reach the one that has the answer. Nothing was written. Retry."""
+"""The broker is starting or stopping, or cannot reach the one that has the answer. This try wrote nothing. Retry."""
 ERROR_CODE_LIMIT_EXCEEDED: ErrorCode.ValueType  # 5
-"""A stated limit was reached. Nothing was written."""
+"""A stated limit was reached. This try wrote nothing."""
 ERROR_CODE_OUTCOME_UNKNOWN: ErrorCode.ValueType  # 6
 """The leader changed, or was lost, after it had taken the write. The outcome is unknown."""
 ERROR_CODE_UNKNOWN_TOPIC: ErrorCode.ValueType  # 10
@@ -140,17 +142,17 @@ ERROR_CODE_INVALID_PARTITIONS: ErrorCode.ValueType  # 15
 ERROR_CODE_INVALID_REPLICAS: ErrorCode.ValueType  # 16
 """The number of replicas is not allowed."""
 ERROR_CODE_NOT_LEADER: ErrorCode.ValueType  # 20
-"""This broker does not lead the partition. Nothing was written. Ask for metadata and retry."""
+"""This broker does not lead the partition. This try wrote nothing. Ask for metadata and retry."""
 ERROR_CODE_NO_LEADER: ErrorCode.ValueType  # 21
-"""The partition has no leader at present. Nothing was written. Retry."""
+"""The partition has no leader at present. This try wrote nothing. Retry."""
 ERROR_CODE_NOT_ENOUGH_REPLICAS: ErrorCode.ValueType  # 22
-"""Fewer replicas are in sync than min.insync.replicas. Nothing was written. Retry."""
+"""Fewer replicas are in sync than min.insync.replicas. This try wrote nothing. Retry."""
 ERROR_CODE_OFFSET_OUT_OF_RANGE: ErrorCode.ValueType  # 23
 """The offset lies before the start of the log or after its end."""
 ERROR_CODE_OFFSET_NOT_AVAILABLE: ErrorCode.ValueType  # 24
 """A new leader does not know the high watermark yet. Retry."""
 ERROR_CODE_STORAGE_FAILED: ErrorCode.ValueType  # 25
-"""The disk is full or failing. Nothing was written. Retry."""
+"""The disk is full or failing. This try wrote nothing. Retry."""
 ERROR_CODE_LOG_DAMAGED: ErrorCode.ValueType  # 26
 """The stored records at this offset are damaged and no replica can repair them. The message says where good ones resume."""
 ERROR_CODE_LOG_TRUNCATED: ErrorCode.ValueType  # 27
@@ -158,13 +160,13 @@ ERROR_CODE_LOG_TRUNCATED: ErrorCode.ValueType  # 27
 their offsets. The message says where to read from.
 """
 ERROR_CODE_RECORD_TOO_LARGE: ErrorCode.ValueType  # 30
-"""The batch is larger than the topic's max.message.bytes. Nothing was written."""
+"""The batch is larger than the topic's max.message.bytes. This try wrote nothing."""
 ERROR_CODE_CORRUPT_BATCH: ErrorCode.ValueType  # 31
-"""The batch does not match its checksum. Nothing was written."""
+"""The batch does not match its checksum. This try wrote nothing."""
 ERROR_CODE_INVALID_RECORD: ErrorCode.ValueType  # 32
-"""The batch or a record in it is malformed, or lacks the key that a compacted topic needs. Nothing was written."""
+"""The batch or a record in it is malformed, or lacks the key that a compacted topic needs. This try wrote nothing."""
 ERROR_CODE_INVALID_TIMESTAMP: ErrorCode.ValueType  # 33
-"""A timestamp lies too far in the future. Nothing was written."""
+"""A timestamp lies too far in the future. This try wrote nothing."""
 ERROR_CODE_OUT_OF_ORDER_SEQUENCE: ErrorCode.ValueType  # 34
 """The batch does not follow the producer's last one, and is not a repeat of one of its last five."""
 ERROR_CODE_STALE_PRODUCER_EPOCH: ErrorCode.ValueType  # 35
@@ -184,9 +186,9 @@ ERROR_CODE_INSTANCE_IN_USE: ErrorCode.ValueType  # 45
 ERROR_CODE_GROUP_PROTOCOL_MISMATCH: ErrorCode.ValueType  # 46
 """The group's live members speak the other protocol, Kafka's or gRPC."""
 ERROR_CODE_UNAUTHENTICATED: ErrorCode.ValueType  # 60
-"""The credentials are missing or wrong, or have been withdrawn. Nothing was written by the request that got this."""
+"""The credentials are missing or wrong, or have been withdrawn. This try wrote nothing."""
 ERROR_CODE_PERMISSION_DENIED: ErrorCode.ValueType  # 61
-"""The user lacks a permission, which the message names. Nothing was written."""
+"""The user lacks a permission, which the message names. This try wrote nothing."""
 ERROR_CODE_UNKNOWN_USER: ErrorCode.ValueType  # 62
 """No user has this name."""
 ERROR_CODE_USER_EXISTS: ErrorCode.ValueType  # 63
@@ -206,7 +208,9 @@ class Error(_message.Message):
     message: _builtins.str
     """What happened, to what, and what to do. For people: do not parse it."""
     outcome_unknown: _builtins.bool
-    """For a write: true if it may have taken effect, false if it certainly did not."""
+    """For a write: true if it may have taken effect, false if it certainly did not. Always true for a Produce with a
+    producer_id. A call that fails as a whole has "outcome_unknown" in the metadata of its ErrorInfo instead.
+    """
     def __init__(
         self,
         *,

@@ -82,21 +82,23 @@ _RETRIABLE = frozenset(
 class Fault(Exception):
     """An operating error. Its message says what happened, to what, and what to do."""
 
-    def __init__(self, code: Code, message: str) -> None:
+    def __init__(self, code: Code, message: str, *, outcome_unknown: bool = False) -> None:
         super().__init__(code, message)
         self.code = code
         self.message = message
+        self.outcome_unknown = outcome_unknown or code.outcome_unknown
+        """True with any code if an earlier try of the same write may have taken effect."""
 
     def __str__(self) -> str:
         return self.message
 
     def to_proto(self) -> pb.Error:
         code = pb.ErrorCode.ValueType(self.code)
-        return pb.Error(code=code, message=self.message, outcome_unknown=self.code.outcome_unknown)
+        return pb.Error(code=code, message=self.message, outcome_unknown=self.outcome_unknown)
 
     @staticmethod
     def from_proto(error: pb.Error) -> Fault:
         try:
-            return Fault(Code(error.code), error.message)
+            return Fault(Code(error.code), error.message, outcome_unknown=error.outcome_unknown)
         except ValueError:  # A code from a newer broker.
             return Fault(Code.INTERNAL, error.message)

@@ -10,11 +10,16 @@ from google.rpc import error_details_pb2, status_pb2
 from skidway.wire.errors import ERROR_DOMAIN, Code, Fault
 
 _DETAILS_KEY = "grpc-status-details-bin"
+_OUTCOME_UNKNOWN = "outcome_unknown"
 
 
-def fault_trailers(code: Code, message: str, grpc_status: int) -> tuple[tuple[str, bytes]]:
+def fault_trailers(fault: Fault, message: str, grpc_status: int) -> tuple[tuple[str, bytes]]:
+    """`message` is the fault's, cut to fit."""
+    metadata = {_OUTCOME_UNKNOWN: "true"} if fault.outcome_unknown else {}
     status = status_pb2.Status(code=grpc_status, message=message)
-    status.details.add().Pack(error_details_pb2.ErrorInfo(domain=ERROR_DOMAIN, reason=code.name))
+    status.details.add().Pack(
+        error_details_pb2.ErrorInfo(domain=ERROR_DOMAIN, reason=fault.code.name, metadata=metadata)
+    )
     return ((_DETAILS_KEY, status.SerializeToString()),)
 
 
@@ -25,7 +30,8 @@ def fault_in(trailers: Iterable[tuple[str, str | bytes]] | None) -> Fault | None
             try:
                 status, info = status_pb2.Status.FromString(value), error_details_pb2.ErrorInfo()
                 if any(detail.Unpack(info) and info.domain == ERROR_DOMAIN for detail in status.details):
-                    return Fault(Code.__members__.get(info.reason, Code.INTERNAL), status.message)
+                    code = Code.__members__.get(info.reason, Code.INTERNAL)
+                    return Fault(code, status.message, outcome_unknown=_OUTCOME_UNKNOWN in info.metadata)
             except DecodeError:
                 return None
     return None
