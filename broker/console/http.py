@@ -14,9 +14,11 @@ import h11
 import structlog
 
 from skidway.broker.config import Address, NodeError
+from skidway.broker.operations import MemoryBudget
 
 MAX_CONNECTIONS = 256
 _MAX_HEAD_BYTES = 32 * 1024
+_SLICE_BYTES = 256 * 1024
 _IDLE_SECONDS = 30.0
 _HEADERS = (
     ("content-security-policy", "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"),
@@ -42,7 +44,8 @@ class Response(NamedTuple):
 
 
 class HttpServer:
-    def __init__(self, answer: Callable[[Request], Awaitable[Response]]) -> None:
+    def __init__(self, answer: Callable[[Request], Awaitable[Response]], memory: MemoryBudget) -> None:
+        self._replies = memory.replies
         self._answer = answer
         self._server: asyncio.Server | None = None
         self._connections: set[asyncio.Task[None]] = set()
@@ -97,9 +100,11 @@ class HttpServer:
                 # With a body to come this is not the end of the message, and the connection closes after the reply.
                 parser.next_event()
             except h11.RemoteProtocolError as error:
-                await _send(parser, writer, Response(error.error_status_hint, b"this port speaks HTTP/1.1\n"), True)
+                await self._send(
+                    parser, writer, Response(error.error_status_hint, b"this port speaks HTTP/1.1\n"), True
+                )
                 return
-            await _send(parser, writer, await self._respond(event, client_host), event.method != b"HEAD")
+            await self._send(parser, writer, await self._respond(event, client_host), event.method != b"HEAD")
             if (parser.our_state, parser.their_state) != (h11.DONE, h11.DONE):
                 return
             parser.start_next_cycle()
@@ -119,13 +124,21 @@ class HttpServer:
             log.exception("HTTP request failed", path=path)
             return Response(500, b"the broker failed to answer: see its log\n")
 
-
-async def _send(parser: h11.Connection, writer: asyncio.StreamWriter, response: Response, with_body: bool) -> None:
-    headers = [*_HEADERS, ("content-type", response.content_type), ("content-length", str(len(response.body)))]
-    if response.status == HTTPStatus.UNAUTHORIZED:
-        headers.append(("www-authenticate", 'Basic realm="Skidway", charset="UTF-8"'))
-    head = h11.Response(status_code=response.status, reason=HTTPStatus(response.status).phrase, headers=headers)
-    for event in (head, h11.Data(response.body if with_body else b""), h11.EndOfMessage()):
-        writer.write(parser.send(event) or b"")
-    async with asyncio.timeout(_IDLE_SECONDS):
-        await writer.drain()
+    async def _send(
+        self, parser: h11.Connection, writer: asyncio.StreamWriter, response: Response, with_body: bool
+    ) -> None:
+        headers = [*_HEADERS, ("content-type", response.content_type), ("content-length", str(len(response.body)))]
+        if response.status == HTTPStatus.UNAUTHORIZED:
+            headers.append(("www-authenticate", 'Basic realm="Skidway", charset="UTF-8"'))
+        head = h11.Response(status_code=response.status, reason=HTTPStatus(response.status).phrase, headers=headers)
+        body = response.body if with_body else b""
+        writer.write(parser.send(head) or b"")
+        with self._replies.reserve(len(body)) as sending:
+            async with asyncio.timeout(_IDLE_SECONDS):
+                # In slices, or the transport would copy or encrypt all of it at once.
+                for start in range(0, len(body), _SLICE_BYTES):
+                    writer.write(parser.send(h11.Data(body[start : start + _SLICE_BYTES])) or b"")
+                    sending.reclaim_with(writer.transport.abort)
+                    await writer.drain()
+                writer.write(parser.send(h11.EndOfMessage()) or b"")
+                await writer.drain()

@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Awaitable, Callable
+from functools import partial
 from importlib import resources
 from typing import Any
 
@@ -57,7 +58,7 @@ class ConsoleServer:
         }
         self._operations = operations
         self._broker = operations.this_broker
-        self._http = HttpServer(self._answer)
+        self._http = HttpServer(self._answer, self._broker.memory)
         self._assets = {entry.name: entry for entry in (resources.files(__package__) / "assets").iterdir()}
         self._local_only = False
 
@@ -124,10 +125,14 @@ class ConsoleServer:
             raise
         finally:
             self._broker.count_request(name, self._broker.now() - began, failure)
-        encoded = await self._broker.offload(
-            lambda: json_format.MessageToJson(reply, indent=None, always_print_fields_with_no_presence=True)
-        )
-        return Response(200, encoded.encode(), _JSON)
+        with self._broker.memory.replies.reserve(reply.ByteSize()):
+            return Response(200, await self._broker.compute(partial(_as_json, reply)), _JSON)
+
+
+def _as_json(reply: Message) -> bytes:
+    """Not with `json.dumps`, whose encoder in C keeps the interpreter's lock until it has done the whole reply."""
+    fields = json_format.MessageToDict(reply, always_print_fields_with_no_presence=True)
+    return "".join(json.JSONEncoder().iterencode(fields)).encode()
 
 
 def _error(status: int, message: str) -> Response:

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import replace
+
+from skidway.broker.node.pacing import Pacer
 from skidway.broker.node.partitions import Fetched, Offsets, Position
 from skidway.broker.node.truncation import LogTruncated
 from skidway.broker.node.writes import Acks
 from skidway.v1 import broker_pb2 as pb
 from skidway.v1 import errors_pb2
+from skidway.wire.batch import Bytes
 from skidway.wire.errors import Code, Fault
+from skidway.wire.fields import delimited, tag
 
+_BYPASS_BYTES = 64 * 1024
+_RESULTS = tag(pb.FetchStreamResponse.RESULTS_FIELD_NUMBER)
+_BATCHES = tag(pb.FetchedBatches.BATCHES_FIELD_NUMBER)
 _ACKS = {pb.ACKS_UNSPECIFIED: Acks.ALL, pb.ACKS_ALL: Acks.ALL, pb.ACKS_LEADER: Acks.LEADER, pb.ACKS_NONE: Acks.NONE}
 _ACKS_MESSAGES = {acks: number for number, acks in _ACKS.items()}
 
@@ -53,6 +62,24 @@ def add_fetched(response: pb.FetchStreamResponse, fetched: Fetched) -> None:
     )
     if isinstance(fetched.fault, LogTruncated):
         result.last_epoch, result.truncation_offset = fetched.fault.epoch, fetched.fault.offset
+
+
+async def encode_fetched(request_id: int, results: Iterable[Fetched]) -> bytes:
+    """A `FetchStreamResponse`. Large batches bypass the library, which would keep two more copies while it is sent."""
+    pieces: list[Bytes] = []
+    response, pacer = pb.FetchStreamResponse(request_id=request_id), Pacer()
+    for fetched in results:
+        if pacer.spend():
+            await pacer.give_way()
+        if len(fetched.batches) < _BYPASS_BYTES:
+            add_fetched(response, fetched)
+            continue
+        rest = pb.FetchStreamResponse()
+        add_fetched(rest, replace(fetched, batches=b""))
+        result = [*delimited(_BATCHES, [fetched.batches]), rest.results[0].SerializeToString()]
+        pieces += [response.SerializeToString(), *delimited(_RESULTS, result)]
+        response.Clear()
+    return b"".join([*pieces, response.SerializeToString()])
 
 
 def fetched_from(message: pb.FetchedBatches) -> Fetched:

@@ -6,7 +6,7 @@ nothing.
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -53,25 +53,26 @@ class AuthenticationInterceptor(grpc.aio.ServerInterceptor):
     async def _stream(self, inner: _Behaviour, verified: Caller, given: Any, context: Context) -> Any:
         logged_in = _LoggedInContext(context, self._logins, verified)
 
-        async def confirmed() -> AsyncIterator[Any]:
-            async for request in given:
-                await self._logins.confirm(logged_in.caller)
-                yield request
-
         try:
             with self._logins.while_logged_in(logged_in.caller):
-                return await inner(confirmed() if hasattr(given, "__aiter__") else given, logged_in)
+                return await inner(given, logged_in)
         except Fault as fault:
             await abort(context, fault)
 
 
 class _LoggedInContext:
-    """A call's context with its caller, which writes a reply only while the login holds."""
+    """A call's context with its caller, which gives a request or writes a reply only while the login holds."""
 
     def __init__(self, context: Context, logins: Logins, verified: Caller) -> None:
         self.caller = logins.admit(verified, origin_of(context))
         self._context = context
         self._logins = logins
+
+    async def read(self) -> Any:
+        request = await self._context.read()
+        if isinstance(request, bytes):
+            await self._logins.confirm(self.caller)
+        return request
 
     async def write(self, response: Any) -> None:
         await self._logins.confirm(self.caller)

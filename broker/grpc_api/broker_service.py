@@ -19,17 +19,20 @@ from skidway.broker.operations import (
     MAX_FETCH_BYTES,
     MAX_WAIT,
     Batch,
+    Pacer,
     Patience,
     Write,
     acks_from,
-    add_fetched,
     broker_messages,
     check_count,
     check_not_negative,
+    describe_topic_in,
+    encode_fetched,
     error_message,
+    paced,
+    paced_map,
     position_from,
     settle,
-    topic_message,
 )
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.errors import Fault
@@ -37,6 +40,7 @@ from skidway.wire.errors import Fault
 MAX_WAITING_REQUESTS = 64
 """On one `ProduceStream`. Beyond it the broker stops reading, and gRPC's flow control holds the producer back."""
 
+_COPIED_BYTES_PER_ITEM = 64 * 1024
 _STREAM_FETCH_BYTES = 3 * 1024 * 1024
 
 
@@ -59,22 +63,28 @@ class BrokerServicer(Servicer):
         async def answer(request_id: int, writes: list[Write], deadline: float) -> None:
             await settle(writes, deadline)
             response = pb.ProduceStreamResponse(request_id=request_id)
+            pacer = Pacer()
             for write in writes:
+                if pacer.spend():
+                    await pacer.give_way()
                 response.results.add(base_offset=write.base_offset, error=error_message(write.fault))
             async with writing:
                 await context.write(response)
-            room.release()
+            for _ in range(_places(writes)):
+                room.release()
 
         async with _Replies(context) as replies:
             async for request in requests:
                 check_not_negative(request, "timeout_ms")
                 check_count(len(request.batches), "batches")
                 deadline = now() + min(request.timeout_ms / 1000 or DEFAULT_TIMEOUT, MAX_TIMEOUT)
-                batches = [Batch(sent.topic, sent.partition, sent.batch) for sent in request.batches]
+                batches = await _batches_of(request)
                 acks = acks_from(request.acks)
                 writes = await records.produce_batches(caller, batches, acks, deadline, leader_only=request.leader_only)
                 replies.create_task(answer(request.request_id, writes, deadline))
-                await room.acquire()
+                del request, batches  # It may be long until the next.
+                for _ in range(_places(writes)):
+                    await room.acquire()
 
     @handler
     async def FetchStream(self, requests: AsyncIterator[pb.FetchStreamRequest], context: Context) -> None:
@@ -83,12 +93,12 @@ class BrokerServicer(Servicer):
         async def answer(request: pb.FetchStreamRequest, deadline: Patience) -> None:
             max_bytes = min(request.max_bytes or _STREAM_FETCH_BYTES, MAX_FETCH_BYTES)
             each = request.partition_max_bytes or max_bytes
-            positions = [position_from(p, each) for p in request.positions]
-            response = pb.FetchStreamResponse(request_id=request.request_id)
-            for fetched in await records.fetch_batches(
+            positions = await paced_map(lambda position: position_from(position, each), request.positions)
+            results = await records.fetch_batches(
                 caller, positions, request.min_bytes, max_bytes, deadline, leader_only=request.leader_only
-            ):
-                add_fetched(response, fetched)
+            )
+            response = await encode_fetched(request.request_id, results)
+            del positions, results  # The client may be slow to read.
             await context.write(response)
 
         async with _Replies(context) as replies:
@@ -115,15 +125,15 @@ class BrokerServicer(Servicer):
             version=metadata.version,
             brokers=broker_messages(metadata.brokers, broker.config),
         )
-        described = 0
-        for name in request.topics:
+        described, pacer = 0, Pacer()
+        async for name in paced(request.topics, pacer):
             topic = metadata.topics[name]
             if isinstance(topic, Fault):
                 response.topics.add(name=name, error=topic.to_proto())
                 continue
             described += len(topic.partitions)
             check_count(described, "partitions")
-            response.topics.append(topic_message(topic))
+            await describe_topic_in(response.topics.add(), topic, pacer)
         return response
 
     @handler
@@ -134,6 +144,20 @@ class BrokerServicer(Servicer):
     async def CreateProducer(self, request: pb.CreateProducerRequest, context: Context) -> pb.CreateProducerResponse:
         producer_id = await self.operations.records.create_producer_id(caller_of(context), deadline_of(context))
         return pb.CreateProducerResponse(producer_id=producer_id)
+
+
+async def _batches_of(request: pb.ProduceStreamRequest) -> list[Batch]:
+    batches, pacer = [], Pacer()
+    for sent in request.batches:
+        batches.append(Batch(sent.topic, sent.partition, sent.batch))
+        if pacer.spend(1 + len(batches[-1].data) // _COPIED_BYTES_PER_ITEM):
+            await pacer.give_way()
+    return batches
+
+
+def _places(writes: list[Write]) -> int:
+    """A request with very many batches counts as several, since each batch is remembered until it is answered."""
+    return 1 + len(writes) // 1024
 
 
 class _Replies(asyncio.TaskGroup):

@@ -1,4 +1,4 @@
-"""How much of a node its gRPC clients may take: calls, connections, and memory for requests that wait.
+"""How much of a node its gRPC clients may take: calls and connections.
 
 Only the clients' services are counted. The nodes' own streams and health checks pass whatever the clients do, and the
 port takes more connections than clients may use, so that a node which restarts still gets in.
@@ -6,37 +6,40 @@ port takes more connections than clients may use, so that a node which restarts 
 
 from __future__ import annotations
 
-import functools
 import resource
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 
-from google.protobuf.message import Message
+import structlog
 
-from skidway.broker.grpc_api.calls import Context, abort
+from skidway.broker.grpc_api.calls import Context
+from skidway.broker.grpc_api.sockets import shut_down
+from skidway.broker.operations import ThisBroker
 from skidway.wire.errors import Code, Fault
 
 MAX_CALLS = 20_000
 MAX_CONNECTIONS = 10_000
 """Those with a call in progress."""
-MAX_HELD_BYTES = 256 * 1024 * 1024
-"""Of unary requests not yet answered. A stream needs no such count, as it is simply not read."""
 IDLE_SECONDS = 120
 HANDSHAKE_SECONDS = 10
 
-_Method = Callable[[Any, Context], Awaitable[Any]]
+log = structlog.get_logger()
 
 
 class Capacity:
-    def __init__(self, node_id: int) -> None:
-        self._node_id = node_id
+    def __init__(self, broker: ThisBroker) -> None:
+        self.memory = broker.memory
+        self.port = 0
+        """Set when the server listens."""
+        self._broker = broker
         # The Kafka port may take half of the process's files, and the logs a quarter.
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._max_connections = MAX_CONNECTIONS if files < 0 else min(MAX_CONNECTIONS, files // 6)
         self._calls_by_connection: Counter[str] = Counter()
         self._calls = 0
-        self._held_bytes = 0
+        self._to_disconnect: set[str] = set()
 
     @property
     def server_options(self) -> tuple[tuple[str, int], ...]:
@@ -51,49 +54,41 @@ class Capacity:
             ("grpc.server.max_pending_requests_hard_limit", 2 * MAX_CALLS),
         )
 
-    def limit(self, servicer: object) -> object:
-        """The servicer, with each of its calls counted."""
-        return _Wrapped(servicer, self._counted)
+    @contextmanager
+    def call(self, context: Context) -> Iterator[None]:
+        """Counts a call, or raises a `Fault`."""
+        connection = context.peer()
+        if excess := self._excess(connection):
+            raise Fault(Code.LIMIT_EXCEEDED, f"node {self._broker.config.node_id} is at its limit of {excess}")
+        self._calls += 1
+        self._calls_by_connection[connection] += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            self._calls_by_connection[connection] -= 1
+            if not self._calls_by_connection[connection]:
+                del self._calls_by_connection[connection]
 
-    def _counted(self, method: _Method) -> _Method:
-        @functools.wraps(method)
-        async def counted(request: Any, context: Context) -> Any:
-            if isinstance(request, Fault):  # It could not be decoded.
-                await abort(context, request)
-            connection = context.peer()
-            size = request.ByteSize() if isinstance(request, Message) else 0
-            if excess := self._excess(connection, size):
-                await abort(context, Fault(Code.LIMIT_EXCEEDED, f"node {self._node_id} is at its limit of {excess}"))
-            self._calls += 1
-            self._held_bytes += size
-            self._calls_by_connection[connection] += 1
-            try:
-                return await method(request, context)
-            finally:
-                self._calls -= 1
-                self._held_bytes -= size
-                self._calls_by_connection[connection] -= 1
-                if not self._calls_by_connection[connection]:
-                    del self._calls_by_connection[connection]
+    def disconnect(self, connection: str) -> None:
+        """Ends a connection, and every call on it, to get back the memory of the replies that it does not read."""
+        if not self._to_disconnect:
+            self._broker.spawn(self._disconnect_all())
+        self._to_disconnect.add(connection)
 
-        return counted
+    async def _disconnect_all(self) -> None:
+        connections, self._to_disconnect = sorted(self._to_disconnect), set()
+        reason = "it does not read its replies, and others need the memory"
+        log.warning("closing gRPC connections", count=len(connections), first=connections[0], reason=reason)
+        try:
+            await self._broker.offload(partial(shut_down, connections, self.port))
+        except (OSError, ValueError) as error:
+            log.error("cannot close them", reason=str(error))
 
-    def _excess(self, connection: str, size: int) -> str:
+    def _excess(self, connection: str) -> str:
         if self._calls >= MAX_CALLS:
             return f"{MAX_CALLS} calls in progress: make fewer at once, or add brokers"
         if connection not in self._calls_by_connection and len(self._calls_by_connection) >= self._max_connections:
             remedy = "add brokers" if self._max_connections == MAX_CONNECTIONS else "raise its `ulimit -Hn`"
             return f"{self._max_connections} busy connections: share clients, or {remedy}"
-        # Small requests pass, so that large writes which are stuck do not take heartbeats and commits with them.
-        if self._held_bytes + size > MAX_HELD_BYTES and size > MAX_HELD_BYTES // MAX_CALLS:
-            return f"{MAX_HELD_BYTES >> 20} MiB of requests in progress: wait for answers before sending more"
         return ""
-
-
-class _Wrapped:
-    def __init__(self, servicer: object, wrap: Callable[[_Method], _Method]) -> None:
-        self._servicer = servicer
-        self._wrap = wrap
-
-    def __getattr__(self, name: str) -> _Method:
-        return self._wrap(getattr(self._servicer, name))

@@ -13,8 +13,8 @@ from skidway.broker.grpc_api.access_service import AccessServicer
 from skidway.broker.grpc_api.admin_service import AdminServicer
 from skidway.broker.grpc_api.authentication import AuthenticationInterceptor
 from skidway.broker.grpc_api.broker_service import BrokerServicer
+from skidway.broker.grpc_api.budgeted import BudgetedServer
 from skidway.broker.grpc_api.capacity import Capacity
-from skidway.broker.grpc_api.decoding import CountingServer
 from skidway.broker.grpc_api.group_service import GroupServicer
 from skidway.broker.grpc_api.peer_service import PeerServicer
 from skidway.broker.grpc_api.tls import server_credentials
@@ -52,21 +52,21 @@ class GrpcServer:
     def __init__(self, operations: Operations) -> None:
         broker = self._broker = operations.this_broker
         self._tls = broker.tls
-        capacity = Capacity(broker.config.node_id)
+        capacity = self._capacity = Capacity(broker)
         interceptors = [AuthenticationInterceptor(operations.logins)] if operations.logins.required else []
         self._server = grpc.aio.server(interceptors=interceptors, options=_OPTIONS + capacity.server_options)
         self._health = health.aio.HealthServicer()
         peers = PeerServicer(operations)
         services: list[tuple[Any, object]] = [
-            (broker_pb2_grpc.add_BrokerServiceServicer_to_server, capacity.limit(BrokerServicer(operations))),
-            (group_pb2_grpc.add_GroupServiceServicer_to_server, capacity.limit(GroupServicer(operations))),
-            (admin_pb2_grpc.add_AdminServiceServicer_to_server, capacity.limit(AdminServicer(operations))),
-            (access_pb2_grpc.add_AccessServiceServicer_to_server, capacity.limit(AccessServicer(operations))),
+            (broker_pb2_grpc.add_BrokerServiceServicer_to_server, BrokerServicer(operations)),
+            (group_pb2_grpc.add_GroupServiceServicer_to_server, GroupServicer(operations)),
+            (admin_pb2_grpc.add_AdminServiceServicer_to_server, AdminServicer(operations)),
+            (access_pb2_grpc.add_AccessServiceServicer_to_server, AccessServicer(operations)),
             (replication_pb2_grpc.add_ReplicationServiceServicer_to_server, peers),
             (peer_pb2_grpc.add_PeerServiceServicer_to_server, peers),
         ]
         for add, servicer in services:
-            add(servicer, CountingServer(self._server))
+            add(servicer, BudgetedServer(self._server, broker.compute, None if servicer is peers else capacity))
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         listed = (*_CLIENT_SERVICES, "skidway.v1.ReplicationService", health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(listed, self._server)
@@ -83,6 +83,7 @@ class GrpcServer:
                 self._server.add_secure_port(str(listen), server_credentials(self._tls))
         except RuntimeError:
             raise NodeError(f"cannot listen on {listen}: stop what uses the port, or choose another --listen") from None
+        self._capacity.port = listen.port
         await self._server.start()
 
     async def stop(self) -> None:

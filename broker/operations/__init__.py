@@ -9,7 +9,7 @@ The values that operations take and return are exported here too, since a front 
 
 from skidway.broker.gateway.forwarding.partitions import Batch
 from skidway.broker.gateway.limits import MAX_WAIT, check_not_negative
-from skidway.broker.gateway.messages import acks_from, add_fetched, error_message, position_from
+from skidway.broker.gateway.messages import acks_from, encode_fetched, error_message, position_from
 from skidway.broker.node.memory import SMALL_BYTES, MemoryBudget, Reservation
 from skidway.broker.node.pacing import Pacer, paced, paced_map
 from skidway.broker.node.partitions import MAX_FETCH_BYTES, Fetched, Patience, Position
@@ -18,7 +18,7 @@ from skidway.broker.operations.audit import LogLimiter
 from skidway.broker.operations.classic_groups import ClassicGroupOperations, InvalidGroupName
 from skidway.broker.operations.cluster import TopicDefaults
 from skidway.broker.operations.logins import SASL_MECHANISMS, Logins, SaslLogin
-from skidway.broker.operations.messages import broker_messages, topic_message
+from skidway.broker.operations.messages import broker_messages, describe_topic_in
 from skidway.broker.operations.operations import Operations
 from skidway.broker.operations.parts import attempt_each, check_count
 from skidway.broker.operations.records import EARLIEST, LATEST, WrongLeaderEpoch
@@ -76,17 +76,17 @@ __all__ = [
     "Write",
     "WrongLeaderEpoch",
     "acks_from",
-    "add_fetched",
     "attempt_each",
     "broker_messages",
     "check_count",
     "check_not_negative",
     "check_setting_name",
+    "describe_topic_in",
+    "encode_fetched",
     "error_message",
     "is_internal",
     "paced",
     "paced_map",
     "position_from",
     "settle",
-    "topic_message",
 ]

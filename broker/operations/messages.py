@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from skidway.broker.config import NodeConfig
+from skidway.broker.node.pacing import Pacer
 from skidway.broker.node.partitions import Offsets
 from skidway.coordinator.metadata.image import Broker, Partition, Topic
 from skidway.v1 import admin_pb2
@@ -25,18 +26,15 @@ def broker_messages(brokers: Mapping[int, Broker], config: NodeConfig) -> list[p
     ]
 
 
-def topic_message(topic: Topic) -> pb.TopicMetadata:
-    message = pb.TopicMetadata(
-        name=topic.name,
-        topic_id=topic.id,
-        max_message_bytes=topic.config.max_message_bytes,
-        compacted=topic.config.compacts,
-    )
+async def describe_topic_in(message: pb.TopicMetadata, topic: Topic, pacer: Pacer) -> None:
+    message.name, message.topic_id = topic.name, topic.id
+    message.max_message_bytes, message.compacted = topic.config.max_message_bytes, topic.config.compacts
     for p in topic.partitions:
+        if pacer.spend():
+            await pacer.give_way()
         message.partitions.add(
             partition=p.index, leader=p.leader, leader_epoch=p.leader_epoch, replicas=p.replicas, isr=p.isr
         )
-    return message
 
 
 def move_message(topic: Topic, partition: Partition, offsets: Offsets) -> admin_pb2.Move:

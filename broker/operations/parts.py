@@ -48,7 +48,7 @@ async def attempt_each(parts: Sequence[_Part], work: Callable[[_Part], Awaitable
         try:
             return await work(part)
         except Fault as fault:
-            return fault
+            return fault.with_traceback(None)  # Thousands may be kept, and a traceback keeps its frames.
 
     results: list[_Result | Fault] = []
     for first in range(0, len(parts), _AT_ONCE):

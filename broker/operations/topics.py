@@ -12,9 +12,10 @@ from skidway.broker.gateway import Gateway
 from skidway.broker.gateway.forwarding.partitions import OffsetQuery
 from skidway.broker.gateway.messages import offsets_message
 from skidway.broker.node.node import Node
+from skidway.broker.node.pacing import Pacer, paced, paced_map
 from skidway.broker.operations.audit import AuditLog
 from skidway.broker.operations.authorizer import Authorizer
-from skidway.broker.operations.messages import topic_message
+from skidway.broker.operations.messages import describe_topic_in
 from skidway.broker.operations.parts import attempt_each
 from skidway.broker.security.caller import Caller
 from skidway.coordinator.metadata.access import Action, Resource
@@ -60,12 +61,14 @@ class TopicOperations:
         def is_shown(name: str) -> bool:
             return name in node.image.topics and self._authorizer.sees_topic(caller, name)
 
-        absent = [name for name in dict.fromkeys(names or ()) if not is_shown(name)]
+        absent = [name async for name in paced(dict.fromkeys(names or ())) if not is_shown(name)]
         found = await attempt_each(absent, lambda name: self.find(caller, name, deadline, auto_create=auto_create))
         faults = {name: fault for name, fault in zip(absent, found, strict=True) if isinstance(fault, Fault)}
         image = node.image
         topics: dict[str, Topic | Fault] = {}
-        for name in sorted(filter(is_shown, image.topics)) if names is None else names:
+        async for name in paced(sorted(image.topics) if names is None else names):
+            if names is None and not is_shown(name):
+                continue
             if name in faults and not is_shown(name):
                 topics[name] = faults[name]
                 continue
@@ -80,13 +83,11 @@ class TopicOperations:
         self, caller: Caller, request: pb.ListTopicsRequest, deadline: float
     ) -> pb.ListTopicsResponse:
         topics = (await self.metadata(caller, None, deadline)).topics.values()
-        return pb.ListTopicsResponse(
-            topics=[
-                topic_message(topic)
-                for topic in topics
-                if isinstance(topic, Topic) and (request.include_internal or not is_internal(topic.name))
-            ]
-        )
+        response, pacer = pb.ListTopicsResponse(), Pacer()
+        for topic in topics:
+            if isinstance(topic, Topic) and (request.include_internal or not is_internal(topic.name)):
+                await describe_topic_in(response.topics.add(), topic, pacer)
+        return response
 
     async def describe(
         self, caller: Caller, request: pb.DescribeTopicRequest, deadline: float
@@ -95,12 +96,13 @@ class TopicOperations:
         offsets = await self._gateway.partitions.list_offsets(
             [OffsetQuery(topic.name, p.index) for p in topic.partitions]
         )
-        return pb.DescribeTopicResponse(
-            topic=topic_message(topic),
-            offsets=map(offsets_message, offsets),
+        response = pb.DescribeTopicResponse(
+            offsets=await paced_map(offsets_message, offsets),
             config=topic.config.as_text(),
             overridden=sorted(topic.overrides),
         )
+        await describe_topic_in(response.topic, topic, Pacer())
+        return response
 
     async def create(
         self,

@@ -13,7 +13,7 @@ from skidway.v1 import broker_pb2 as pb
 from skidway.v1 import broker_pb2_grpc
 from tests.chaos.servers import Servers
 from tests.integration.broker.serving import Stubs, reason
-from tests.integration.limits.lowered import MIB, batch_of, program
+from tests.integration.limits.lowered import batch_of, program
 from tests.waiting import wait_for, wait_until_in_sync
 
 
@@ -115,7 +115,8 @@ def greeted_then_closed(connection):
 
 
 def test_large_requests_that_wait_are_limited_in_bytes_and_small_ones_still_pass(tmp_path):
-    with lowered(tmp_path, 3, MAX_HELD_BYTES=4 * MIB) as servers, Admin(servers.bootstrap) as admin:
+    budget = program({}, "import os; os.environ['SKIDWAY_MEMORY_BUDGET'] = '24MiB'")
+    with Servers(tmp_path, 3, program=budget) as servers, Admin(servers.bootstrap) as admin:
         admin.create_topic("t", partitions=3, replicas=1)
         gone, here, _ = (p.leader for p in admin.describe_topic("t").partitions)
         servers.nodes[gone].stop()
@@ -125,7 +126,7 @@ def test_large_requests_that_wait_are_limited_in_bytes_and_small_ones_still_pass
             calls = [api.broker.Produce.future(request, timeout=120) for _ in range(10)]
             wait_for(lambda: sum(call.done() for call in calls) >= 6, "the refusals")
             waiting = [call for call in calls if not call.done()]
-            assert all("4 MiB of requests" in refused(call.result) for call in calls if call not in waiting)
+            assert all("12 MiB of requests" in refused(call.result) for call in calls if call not in waiting)
             assert api.produce("t", b"small", partition=1)[0].offset == 0
 
             servers.start([gone])
