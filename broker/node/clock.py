@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
-from statistics import median_low
+from statistics import median
 
 from skidway.coordinator.controller.sessions import SESSION_TIMEOUT
 from skidway.internal.v1 import peer_pb2 as pb
@@ -35,6 +35,8 @@ class Clock:
         self._peers: dict[int, tuple[float, float | None]] = {}
         """Until when each peer's last heartbeat counts, and its offset. The first release sends no reading."""
         self._believed = self._own_offset()
+        self._latest = self._believed
+        """The latest offset that may be right. It differs only while too few clocks are heard to outvote one."""
         self._at_start = self._believed
         self._jumped_at: float | None = None
 
@@ -43,16 +45,23 @@ class Clock:
         now, echo = self._now(), status.echoes.get(self._node_id, -math.inf)
         if now - SESSION_TIMEOUT <= echo <= now:
             self._peers[node] = (now + SESSION_TIMEOUT, status.wall_ms - now * 1000 if status.wall_ms else None)
+            self._vote(self._own_offset())
 
     def now_ms(self) -> int:
-        """For dating things. It is this node's own clock unless the others outvote it."""
+        """The most likely time. It is this node's own clock unless the others outvote it."""
         own_ms = self.own_ms()
         own = own_ms - self._now() * 1000
-        # This runs for every batch, and a clock that has not jumped since `skew_ms` found it right needs no vote.
+        # This runs for every batch, and a clock that has not jumped since a vote found it right needs no other.
         if abs(own - self._believed) <= _TOLERANCE_MS:
             return own_ms
         error = own - self._vote(own)[0]
         return own_ms if abs(error) <= _TOLERANCE_MS else own_ms - round(error)
+
+    def latest_ms(self) -> int:
+        """For dating what is stored, where a time too late only keeps it longer."""
+        now_ms = self.now_ms()
+        latest_ms = round(self._now() * 1000 + self._latest)
+        return latest_ms if latest_ms > now_ms + _TOLERANCE_MS else now_ms
 
     def skew_ms(self) -> int:
         """How far this node's clock is ahead of the cluster's. Call it a few times a second."""
@@ -70,8 +79,8 @@ class Clock:
         return round(self._now() * 1000 + earliest)
 
     def started_behind(self) -> bool:
-        """Whether it has turned out that the clock was far behind when this process started."""
-        return self._believed - self._at_start > MAX_SKEW_MS
+        """Whether the clock may have been far behind when this process started."""
+        return self._latest - self._at_start > MAX_SKEW_MS
 
     def _own_offset(self) -> float:
         return self.own_ms() - self._now() * 1000
@@ -87,12 +96,14 @@ class Clock:
             offsets.sort()
             low, high = offsets[(len(offsets) - 1) // 2], offsets[len(offsets) // 2]
             self._believed, self._jumped_at = min(max(own, low), high), None
+            self._latest = high
             return self._believed, min(own, low)
         # Too few for a majority. If this clock has jumped, the time that it showed before gets a vote.
         if abs(own - self._believed) > _TOLERANCE_MS:
             self._jumped_at = self._now() if self._jumped_at is None else self._jumped_at
             if self._now() - self._jumped_at < _DOUBT_SECONDS:
-                agreed = median_low([*offsets, self._believed]) if len(offsets) == 2 else own
+                agreed = median([*offsets, self._believed]) if len(offsets) == 2 else own
+                self._latest = max(*offsets, self._believed)
                 return agreed, min(*offsets, self._believed)
-        self._believed, self._jumped_at = own, None
+        self._believed, self._latest, self._jumped_at = own, max(offsets), None
         return own, min(offsets)
