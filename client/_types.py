@@ -68,7 +68,10 @@ class TopicDescription:
 
 @dataclass(frozen=True, slots=True)
 class BrokerDescription:
-    """A member of the cluster, with the address that it advertises and how many replicas it holds and leads."""
+    """A member of the cluster, with the address that it advertises and how many replicas it holds and leads.
+
+    `version` is that of Skidway when the broker was last heard, or None if the broker that answered does not know.
+    """
 
     node_id: int
     address: str
@@ -78,11 +81,17 @@ class BrokerDescription:
     draining: bool
     replicas: int
     leaders: int
+    version: str | None
 
 
 @dataclass(frozen=True, slots=True)
 class ClusterDescription:
-    """The brokers, the controller's node id (None while there is none), and counts of topics and partitions."""
+    """The brokers, the controller's node id (None while there is none), and counts of topics and partitions.
+
+    `feature_level` rises by itself once the brokers in `feature_level_waits_for` are upgraded and live. The topics in
+    `topics_with_fewer_replicas` have fewer than `default_replicas`, which a new topic gets. If the broker that answered
+    runs Skidway 0.1, `default_replicas` is None and those two lists are empty.
+    """
 
     cluster_id: str
     controller: int | None
@@ -92,6 +101,24 @@ class ClusterDescription:
     under_replicated_partitions: int
     leaderless_partitions: int
     moving_partitions: int
+    feature_level: int
+    feature_level_waits_for: list[int]
+    default_replicas: int | None
+    topics_with_fewer_replicas: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Election:
+    """A partition that had no leader, the brokers that it waited for, its live replicas, and which of them now leads.
+
+    `leader` is None in a dry run, and if there is no candidate.
+    """
+
+    topic: str
+    partition: int
+    waited_for: list[int]
+    candidates: list[int]
+    leader: int | None
 
 
 @dataclass(frozen=True, slots=True)

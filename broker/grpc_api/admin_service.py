@@ -59,6 +59,10 @@ class AdminServicer(Servicer):
         return await self.operations.cluster.force_election(caller_of(context), request, deadline_of(context))
 
     @handler
+    async def ForceElections(self, request: pb.ForceElectionsRequest, context: Context) -> pb.ForceElectionsResponse:
+        return await self.operations.cluster.force_elections(caller_of(context), request, deadline_of(context))
+
+    @handler
     async def Rebalance(self, request: pb.RebalanceRequest, context: Context) -> pb.RebalanceResponse:
         return await self.operations.cluster.rebalance(caller_of(context), request, deadline_of(context))
 

@@ -19,6 +19,7 @@ from skidway.coordinator.metadata.topic_config import (
 )
 from skidway.internal.v1 import peer_pb2 as pb
 from skidway.internal.v1.users_pb2 import ChangeUser
+from skidway.v1.admin_pb2 import Election
 from skidway.wire.errors import Code, Fault
 
 _COMMITS_PARTITIONS = 12
@@ -133,6 +134,34 @@ class Admin:
         leader = await self._ask(request, f"the election for partition {partition} of {topic!r}", deadline)
         await self._spread(deadline)
         return leader
+
+    async def force_elections(
+        self, topic: str | None, deadline: float, *, dry_run: bool = False, request_id: str = ""
+    ) -> list[Election]:
+        """For one topic or, without one, for all. Returns the partitions that had no leader in this node's metadata."""
+        await self.joined(deadline)
+        membership = self._membership
+        if not membership.is_current:
+            raise Fault(Code.UNAVAILABLE, f"node {self._config.node_id} is not in touch with its cluster")
+        image = membership.image
+        topics = [image.topics[name] for name in sorted(image.topics)] if topic is None else [image.topic(topic)]
+        leaderless = [(each, p) for each in topics for p in each.partitions if p.leader is None]
+        elected: Mapping[str, Topic] = {}
+        if leaderless and not dry_run:
+            request = pb.Request(id=request_id, force_elections=pb.ForceElections(topic=topic))
+            await self._ask(request, "forcing the elections", deadline)
+            elected = membership.image.topics_by_id
+            await self._spread(deadline)
+        return [
+            Election(
+                topic=each.name,
+                partition=p.index,
+                waited_for=[node for node in p.awaited if node not in image.live_epochs],
+                candidates=[node for node in p.replicas if node in image.live_epochs],
+                leader=elected[each.id].partitions[p.index].leader if each.id in elected else None,
+            )
+            for each, p in leaderless
+        ]
 
     async def move(
         self, drain: int | None, throttle: int | None, deadline: float, *, dry_run: bool = False, request_id: str = ""

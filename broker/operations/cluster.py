@@ -6,17 +6,18 @@ from typing import NamedTuple
 
 from skidway.broker.gateway import Gateway
 from skidway.broker.gateway.forwarding.partitions import OffsetQuery
+from skidway.broker.node import cluster_status
 from skidway.broker.node.node import Node
 from skidway.broker.operations.audit import AuditLog
 from skidway.broker.operations.authorizer import Authorizer
 from skidway.broker.operations.messages import broker_messages, move_message
 from skidway.broker.security.caller import Caller
+from skidway.coordinator.controller.topics import default_replicas
 from skidway.coordinator.metadata.access import Action, Resource
 from skidway.coordinator.metadata.image import Partition, Topic
 from skidway.coordinator.metadata.topic_config import TopicConfig, effective_config, is_internal
 from skidway.v1 import admin_pb2 as pb
-
-_DEFAULT_REPLICAS = 3
+from skidway.wire.errors import Code, Fault
 
 
 class TopicDefaults(NamedTuple):
@@ -42,6 +43,8 @@ class ClusterOperations:
         for broker in brokers:
             broker.replicas = sum(broker.node_id in p.replicas for p in partitions)
             broker.leaders = sum(broker.node_id == p.leader for p in partitions)
+            broker.version = cluster_status.version_of(self._node, broker.node_id)
+        fewer = cluster_status.topics_with_fewer_replicas(image)
         return pb.DescribeClusterResponse(
             cluster_id=image.cluster_id,
             controller=self._node.membership.controller,
@@ -51,13 +54,17 @@ class ClusterOperations:
             under_replicated_partitions=sum(p.is_under_replicated for p in partitions),
             moving_partitions=len(image.moving()),
             leaderless_partitions=sum(p.leader is None for p in partitions),
+            feature_level=image.feature_level,
+            feature_level_waits_for=cluster_status.level_waits_for(self._node),
+            default_replicas=default_replicas(image),
+            topics_with_fewer_replicas=[name for name in fewer if self._authorizer.sees_topic(caller, name)],
         )
 
     async def topic_defaults(self, caller: Caller, deadline: float) -> TopicDefaults:
         """What a topic that is created now gets, unless it asks for something else."""
         self._authorizer.check(caller, Action.READ, Resource.CLUSTER)
         await self._node.admin.joined(deadline)
-        replicas = min(_DEFAULT_REPLICAS, len(self._node.image.brokers))
+        replicas = default_replicas(self._node.image)
         return TopicDefaults(replicas, effective_config({}, replicas))
 
     async def force_election(
@@ -69,6 +76,21 @@ class ClusterOperations:
                 request.topic, request.partition, deadline, request_id=request.request_id
             )
         return pb.ForceElectionResponse(leader=leader)
+
+    async def force_elections(
+        self, caller: Caller, request: pb.ForceElectionsRequest, deadline: float
+    ) -> pb.ForceElectionsResponse:
+        self._authorizer.check(caller, Action.ADMIN, Resource.CLUSTER)
+        topic = request.topic if request.HasField("topic") else None
+        if topic is None and not request.all_topics:
+            raise Fault(Code.INVALID_ARGUMENT, "the request names no topic: set `topic`, or `all_topics` for every one")
+        with self._audit.change(caller, "force elections", dry_run=request.dry_run, topic=topic) as change:
+            elections = await self._node.admin.force_elections(
+                topic, deadline, dry_run=request.dry_run, request_id=request.request_id
+            )
+            forced = [f"{e.topic}/{e.partition}" for e in elections if e.HasField("leader")]
+            change.details["partitions"], change.is_real = forced, bool(forced)
+        return pb.ForceElectionsResponse(elections=elections)
 
     async def rebalance(self, caller: Caller, request: pb.RebalanceRequest, deadline: float) -> pb.RebalanceResponse:
         return pb.RebalanceResponse(moves=await self._move(caller, None, request, deadline))

@@ -16,6 +16,7 @@ from skidway.broker.node.health import Ailment
 from skidway.broker.node.meters import BUCKET_SECONDS, Timings
 from skidway.broker.node.node import Node
 from skidway.broker.operations.activity import Activity
+from skidway.broker.version import VERSION
 from skidway.coordinator.metadata.image import BrokerState
 from skidway.v1 import admin_pb2
 from skidway.wire.errors import Fault
@@ -120,6 +121,8 @@ def _replication(node: Node, activity: Activity) -> Iterator[Metric]:
 
 def _raft(node: Node) -> Iterator[Metric]:
     yield _gauge("metadata_version", "The version of the metadata in force here.", node.image.version)
+    yield _gauge("feature_level", "The cluster's feature level, in that metadata.", node.image.feature_level)
+    yield _gauge("build_info", "Always 1. The label is the version that this broker runs.", {(VERSION,): 1}, "version")
     yield _gauge("has_controller", "1 while this node knows of a controller.", node.membership.controller is not None)
     if node.membership.voter is not None:
         status = node.membership.voter.status

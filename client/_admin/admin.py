@@ -20,6 +20,7 @@ from skidway.client._credentials import Security, credentials_for
 from skidway.client._errors import ClosedError, InvalidArgumentError, UnknownGroupError
 from skidway.client._types import (
     ClusterDescription,
+    Election,
     GroupDescription,
     GroupSummary,
     Move,
@@ -142,7 +143,7 @@ class AdminCore(AccessCore):
         return describe.topic(await self._call(request, pb.DescribeTopicResponse))
 
     async def describe_cluster(self) -> ClusterDescription:
-        """The brokers, the controller, and the number of partitions in trouble."""
+        """The brokers, the controller, the feature level, and the number of partitions in trouble."""
         return describe.cluster(await self._call(pb.DescribeClusterRequest(), pb.DescribeClusterResponse))
 
     async def force_election(self, topic: str, partition: int) -> int:
@@ -156,6 +157,20 @@ class AdminCore(AccessCore):
             request_id=uuid.uuid4().hex,
         )
         return (await self._call(request, pb.ForceElectionResponse, writes=True)).leader
+
+    async def force_elections(
+        self, topic: str | None = None, *, all_topics: bool = False, dry_run: bool = False
+    ) -> list[Election]:
+        """Does the same for each partition without a leader, in one topic or in `all_topics`, and returns those.
+
+        One that has no live replica stays without a leader. With `dry_run`, nothing is changed.
+        """
+        if bool(all_topics) == (topic is not None):
+            raise InvalidArgumentError("Name a topic, or pass all_topics=True, but not both.")
+        request = pb.ForceElectionsRequest(all_topics=True, dry_run=bool(dry_run), request_id=uuid.uuid4().hex)
+        if topic is not None:
+            request.topic = check.text("A topic's name", topic)
+        return describe.elections((await self._call(request, pb.ForceElectionsResponse, writes=not dry_run)).elections)
 
     async def rebalance(self, *, throttle: int | None = None, dry_run: bool = False) -> list[Move]:
         """Starts the moves that even out replicas and leaders, and returns them.
@@ -260,6 +275,7 @@ class Admin:
     describe_topic = blocking(AdminCore.describe_topic)
     describe_cluster = blocking(AdminCore.describe_cluster)
     force_election = blocking(AdminCore.force_election)
+    force_elections = blocking(AdminCore.force_elections)
     rebalance = blocking(AdminCore.rebalance)
     drain = blocking(AdminCore.drain)
     list_moves = blocking(AdminCore.list_moves)
@@ -296,6 +312,7 @@ class AsyncAdmin:
     describe_topic = awaitable(AdminCore.describe_topic)
     describe_cluster = awaitable(AdminCore.describe_cluster)
     force_election = awaitable(AdminCore.force_election)
+    force_elections = awaitable(AdminCore.force_elections)
     rebalance = awaitable(AdminCore.rebalance)
     drain = awaitable(AdminCore.drain)
     list_moves = awaitable(AdminCore.list_moves)

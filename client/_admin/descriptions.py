@@ -75,6 +75,10 @@ def cluster(reply: admin_pb2.DescribeClusterResponse) -> types.ClusterDescriptio
         under_replicated_partitions=reply.under_replicated_partitions,
         leaderless_partitions=reply.leaderless_partitions,
         moving_partitions=reply.moving_partitions,
+        feature_level=reply.feature_level or 1,
+        feature_level_waits_for=list(reply.feature_level_waits_for),
+        default_replicas=reply.default_replicas or None,
+        topics_with_fewer_replicas=list(reply.topics_with_fewer_replicas),
     )
 
 
@@ -88,7 +92,15 @@ def _broker(broker: broker_pb2.Broker) -> types.BrokerDescription:
         draining=broker.draining,
         replicas=broker.replicas,
         leaders=broker.leaders,
+        version=broker.version or None,
     )
+
+
+def elections(sent: Iterable[admin_pb2.Election]) -> list[types.Election]:
+    return [
+        types.Election(e.topic, e.partition, list(e.waited_for), list(e.candidates), optional(e, "leader"))
+        for e in sent
+    ]
 
 
 def moves(sent: Iterable[admin_pb2.Move]) -> list[types.Move]:

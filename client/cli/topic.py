@@ -8,6 +8,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from skidway.client import TopicDescription, UnknownTopicError
+from skidway.client.cli.elections import force_election
 from skidway.client.cli.errors import UsageError
 from skidway.client.cli.options import DEFAULT_CONNECTION, Connection, Flag, Json, at_least, parse_settings
 from skidway.client.cli.output import count, note, show, show_json, show_table
@@ -199,41 +200,7 @@ def delete(
         note(f"Deleted topic {name}." if deleted else f"There is no topic {name}.")
 
 
-@app.command
-def force_election(
-    name: str,
-    partition: int,
-    /,
-    *,
-    accept_data_loss: Flag = False,
-    json: Json = False,
-    connection: Connection = DEFAULT_CONNECTION,
-) -> None:
-    """Give a leaderless partition the live replica with the most records. Acknowledged records can be lost.
-
-    A partition has no leader while every replica known to hold all its records is down. Starting one of those
-    brokers loses nothing, so try that first.
-
-    ```
-    skidway topic force-election orders 3 --accept-data-loss
-    ```
-
-    Args:
-        name: The topic.
-        partition: The partition's number.
-        accept_data_loss: Confirm that records held only by the missing brokers may be lost for good.
-    """
-    if not accept_data_loss:
-        raise UsageError(
-            "a forced election can lose acknowledged records: start the partition's missing brokers instead, "
-            "or add --accept-data-loss"
-        )
-    with connection.admin() as admin:
-        leader = admin.force_election(name, partition)
-    if json:
-        show_json({"topic": name, "partition": partition, "leader": leader})
-    else:
-        note(f"Broker {leader} now leads partition {partition} of {name}.")
+app.command(force_election)
 
 
 def _shape(topic: TopicDescription) -> str:

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from skidway.client import Admin, Consumer, PartitionDescription, SkidwayError
+from skidway.client import Admin, Consumer, LogTruncatedError, PartitionDescription, SkidwayError
 from skidway.client.cli.options import Connection
 from skidway.client.cli.verify.checker import Checker
 from skidway.client.cli.verify.checker import Reader as Role
@@ -98,6 +98,9 @@ class Reader:
             records = (self._consumer or self._open()).poll(_POLL, None)
         except SkidwayError as error:
             self._note(error)
+            if isinstance(error, LogTruncatedError):  # A new consumer reads on, and the checker names what was lost.
+                self._close()
+                self._consumer = None
             time.sleep(_POLL)
             return
         read, role, positions = self._checker.read, self._role, self.positions

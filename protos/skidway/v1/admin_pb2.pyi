@@ -404,6 +404,10 @@ class DescribeClusterResponse(_message.Message):
     UNDER_REPLICATED_PARTITIONS_FIELD_NUMBER: _builtins.int
     LEADERLESS_PARTITIONS_FIELD_NUMBER: _builtins.int
     MOVING_PARTITIONS_FIELD_NUMBER: _builtins.int
+    FEATURE_LEVEL_FIELD_NUMBER: _builtins.int
+    FEATURE_LEVEL_WAITS_FOR_FIELD_NUMBER: _builtins.int
+    DEFAULT_REPLICAS_FIELD_NUMBER: _builtins.int
+    TOPICS_WITH_FEWER_REPLICAS_FIELD_NUMBER: _builtins.int
     cluster_id: _builtins.str
     controller: _builtins.int
     """A node id. Unset while the broker that answered knows of none."""
@@ -417,8 +421,22 @@ class DescribeClusterResponse(_message.Message):
     """Those without a leader."""
     moving_partitions: _builtins.int
     """Those that are moving to other replicas."""
+    feature_level: _builtins.int
+    """What the brokers may use of their features. It rises by itself once all are upgraded. Skidway 0.1, whose level is
+    1, sets neither this nor the fields below.
+    """
+    default_replicas: _builtins.int
+    """The replicas that a new topic gets: the number of brokers, up to 3."""
     @_builtins.property
     def brokers(self) -> _containers.RepeatedCompositeFieldContainer[_broker_pb2.Broker]: ...
+    @_builtins.property
+    def feature_level_waits_for(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The node ids that keep it from rising, because they run an earlier version or are not live."""
+
+    @_builtins.property
+    def topics_with_fewer_replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the topics that have fewer, sorted."""
+
     def __init__(
         self,
         *,
@@ -430,10 +448,14 @@ class DescribeClusterResponse(_message.Message):
         under_replicated_partitions: _builtins.int = ...,
         leaderless_partitions: _builtins.int = ...,
         moving_partitions: _builtins.int = ...,
+        feature_level: _builtins.int = ...,
+        feature_level_waits_for: _abc.Iterable[_builtins.int] | None = ...,
+        default_replicas: _builtins.int = ...,
+        topics_with_fewer_replicas: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_controller", b"_controller", "controller", b"controller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_controller", b"_controller", "brokers", b"brokers", "cluster_id", b"cluster_id", "controller", b"controller", "leaderless_partitions", b"leaderless_partitions", "moving_partitions", b"moving_partitions", "partitions", b"partitions", "topics", b"topics", "under_replicated_partitions", b"under_replicated_partitions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_controller", b"_controller", "brokers", b"brokers", "cluster_id", b"cluster_id", "controller", b"controller", "default_replicas", b"default_replicas", "feature_level", b"feature_level", "feature_level_waits_for", b"feature_level_waits_for", "leaderless_partitions", b"leaderless_partitions", "moving_partitions", b"moving_partitions", "partitions", b"partitions", "topics", b"topics", "topics_with_fewer_replicas", b"topics_with_fewer_replicas", "under_replicated_partitions", b"under_replicated_partitions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__controller: _TypeAlias = _typing.Literal["controller"]  # noqa: Y015
     _WhichOneofArgType__controller: _TypeAlias = _typing.Literal["_controller", b"_controller"]  # noqa: Y015
@@ -486,6 +508,103 @@ class ForceElectionResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ForceElectionResponse: _TypeAlias = ForceElectionResponse  # noqa: Y015
+
+@_typing.final
+class ForceElectionsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOPIC_FIELD_NUMBER: _builtins.int
+    ALL_TOPICS_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    topic: _builtins.str
+    all_topics: _builtins.bool
+    """Every topic, Skidway's own too."""
+    dry_run: _builtins.bool
+    """List the partitions, and elect nobody."""
+    request_id: _builtins.str
+    """Makes retries safe: a repeat with the same random text elects nobody, and lists only what still has no leader."""
+    def __init__(
+        self,
+        *,
+        topic: _builtins.str = ...,
+        all_topics: _builtins.bool = ...,
+        dry_run: _builtins.bool = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["all_topics", b"all_topics", "scope", b"scope", "topic", b"topic"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_topics", b"all_topics", "dry_run", b"dry_run", "request_id", b"request_id", "scope", b"scope", "topic", b"topic"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_scope: _TypeAlias = _typing.Literal["topic", "all_topics"]  # noqa: Y015
+    _WhichOneofArgType_scope: _TypeAlias = _typing.Literal["scope", b"scope"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_scope) -> _WhichOneofReturnType_scope | None: ...
+
+Global___ForceElectionsRequest: _TypeAlias = ForceElectionsRequest  # noqa: Y015
+
+@_typing.final
+class ForceElectionsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ELECTIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def elections(self) -> _containers.RepeatedCompositeFieldContainer[Global___Election]:
+        """The partitions that had no leader, by topic and partition."""
+
+    def __init__(
+        self,
+        *,
+        elections: _abc.Iterable[Global___Election] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["elections", b"elections"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForceElectionsResponse: _TypeAlias = ForceElectionsResponse  # noqa: Y015
+
+@_typing.final
+class Election(_message.Message):
+    """A partition that had no leader."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOPIC_FIELD_NUMBER: _builtins.int
+    PARTITION_FIELD_NUMBER: _builtins.int
+    WAITED_FOR_FIELD_NUMBER: _builtins.int
+    CANDIDATES_FIELD_NUMBER: _builtins.int
+    LEADER_FIELD_NUMBER: _builtins.int
+    topic: _builtins.str
+    partition: _builtins.int
+    leader: _builtins.int
+    """The new leader. Unset in a dry run, and if there is no candidate."""
+    @_builtins.property
+    def waited_for(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The node ids of the brokers that it waited for. What they alone hold is lost."""
+
+    @_builtins.property
+    def candidates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The node ids of its live replicas, of which the one with the most records is elected."""
+
+    def __init__(
+        self,
+        *,
+        topic: _builtins.str = ...,
+        partition: _builtins.int = ...,
+        waited_for: _abc.Iterable[_builtins.int] | None = ...,
+        candidates: _abc.Iterable[_builtins.int] | None = ...,
+        leader: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_leader", b"_leader", "leader", b"leader"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_leader", b"_leader", "candidates", b"candidates", "leader", b"leader", "partition", b"partition", "topic", b"topic", "waited_for", b"waited_for"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__leader: _TypeAlias = _typing.Literal["leader"]  # noqa: Y015
+    _WhichOneofArgType__leader: _TypeAlias = _typing.Literal["_leader", b"_leader"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__leader) -> _WhichOneofReturnType__leader | None: ...
+
+Global___Election: _TypeAlias = Election  # noqa: Y015
 
 @_typing.final
 class Move(_message.Message):

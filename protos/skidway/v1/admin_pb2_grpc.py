@@ -50,6 +50,11 @@ class AdminServiceStub(object):
                 request_serializer=skidway_dot_v1_dot_admin__pb2.ForceElectionRequest.SerializeToString,
                 response_deserializer=skidway_dot_v1_dot_admin__pb2.ForceElectionResponse.FromString,
                 )
+        self.ForceElections = channel.unary_unary(
+                '/skidway.v1.AdminService/ForceElections',
+                request_serializer=skidway_dot_v1_dot_admin__pb2.ForceElectionsRequest.SerializeToString,
+                response_deserializer=skidway_dot_v1_dot_admin__pb2.ForceElectionsResponse.FromString,
+                )
         self.Rebalance = channel.unary_unary(
                 '/skidway.v1.AdminService/Rebalance',
                 request_serializer=skidway_dot_v1_dot_admin__pb2.RebalanceRequest.SerializeToString,
@@ -141,6 +146,13 @@ class AdminServiceServicer(object):
     def ForceElection(self, request, context):
         """Gives a partition that has no leader the live replica with the most records, instead of waiting for those that are
         known to have them all. Acknowledged records can be lost.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ForceElections(self, request, context):
+        """Does the same, in one change, for every partition without a leader in one topic or in the whole cluster.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -241,6 +253,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.ForceElection,
                     request_deserializer=skidway_dot_v1_dot_admin__pb2.ForceElectionRequest.FromString,
                     response_serializer=skidway_dot_v1_dot_admin__pb2.ForceElectionResponse.SerializeToString,
+            ),
+            'ForceElections': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForceElections,
+                    request_deserializer=skidway_dot_v1_dot_admin__pb2.ForceElectionsRequest.FromString,
+                    response_serializer=skidway_dot_v1_dot_admin__pb2.ForceElectionsResponse.SerializeToString,
             ),
             'Rebalance': grpc.unary_unary_rpc_method_handler(
                     servicer.Rebalance,
@@ -409,6 +426,23 @@ class AdminService(object):
         return grpc.experimental.unary_unary(request, target, '/skidway.v1.AdminService/ForceElection',
             skidway_dot_v1_dot_admin__pb2.ForceElectionRequest.SerializeToString,
             skidway_dot_v1_dot_admin__pb2.ForceElectionResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ForceElections(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/skidway.v1.AdminService/ForceElections',
+            skidway_dot_v1_dot_admin__pb2.ForceElectionsRequest.SerializeToString,
+            skidway_dot_v1_dot_admin__pb2.ForceElectionsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -49,6 +49,8 @@ class AdminServiceStub:
     """Gives a partition that has no leader the live replica with the most records, instead of waiting for those that are
     known to have them all. Acknowledged records can be lost.
     """
+    ForceElections: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ForceElectionsRequest, _admin_pb2.ForceElectionsResponse]
+    """Does the same, in one change, for every partition without a leader in one topic or in the whole cluster."""
     Rebalance: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RebalanceRequest, _admin_pb2.RebalanceResponse]
     """Starts moving replicas so that they, and the leaders, are even over the brokers, for each topic and overall."""
     Drain: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.DrainResponse]
@@ -91,6 +93,8 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Gives a partition that has no leader the live replica with the most records, instead of waiting for those that are
     known to have them all. Acknowledged records can be lost.
     """
+    ForceElections: _aio.UnaryUnaryMultiCallable[_admin_pb2.ForceElectionsRequest, _admin_pb2.ForceElectionsResponse]  # type: ignore[assignment]
+    """Does the same, in one change, for every partition without a leader in one topic or in the whole cluster."""
     Rebalance: _aio.UnaryUnaryMultiCallable[_admin_pb2.RebalanceRequest, _admin_pb2.RebalanceResponse]  # type: ignore[assignment]
     """Starts moving replicas so that they, and the leaders, are even over the brokers, for each topic and overall."""
     Drain: _aio.UnaryUnaryMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.DrainResponse]  # type: ignore[assignment]
@@ -172,6 +176,14 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         """Gives a partition that has no leader the live replica with the most records, instead of waiting for those that are
         known to have them all. Acknowledged records can be lost.
         """
+
+    @_abc_1.abstractmethod
+    def ForceElections(
+        self,
+        request: _admin_pb2.ForceElectionsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ForceElectionsResponse, _abc.Awaitable[_admin_pb2.ForceElectionsResponse]]:
+        """Does the same, in one change, for every partition without a leader in one topic or in the whole cluster."""
 
     @_abc_1.abstractmethod
     def Rebalance(

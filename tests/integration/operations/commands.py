@@ -7,7 +7,7 @@ from skidway.broker.testing import Cluster
 from tests.integration.broker.serving import SKIDWAY, clean_environment
 
 
-def skidway(*arguments, **environment):
+def skidway(*arguments, code=0, **environment):
     done = subprocess.run(
         [SKIDWAY, *map(str, arguments)],
         capture_output=True,
@@ -15,7 +15,7 @@ def skidway(*arguments, **environment):
         timeout=170,
         env=clean_environment(**environment),
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == code, done.stderr
     return done
 
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from skidway.broker.testing import Cluster
 from skidway.broker.testing._ports import reserve_port
+from skidway.broker.version import VERSION
 from skidway.client import Admin, Consumer, Producer
 from tests.integration.broker.serving import refusal, running
 from tests.integration.client.support import take
@@ -112,7 +113,11 @@ def test_one_node_becomes_three_voters_with_its_records_and_commits(tmp_path):
         with Admin(addresses[2]) as admin:
             wait_for(lambda: [b.state for b in admin.describe_cluster().brokers] == ["live"] * 3, "three voters")
             assert admin.describe_cluster().cluster_id == cluster_id
+            status = skidway("cluster", "status", "--bootstrap", addresses[2]).stdout
+            assert "Topics with fewer replicas than the default of 3: t." in status
+            assert "feature level 2" in status and status.count(f" {VERSION} ") == 3
             admin.alter_topic("t", replicas=3)
+            assert admin.describe_cluster().topics_with_fewer_replicas == []
             wait_for(
                 lambda: (
                     [t.replicas for t in admin.list_topics(include_internal=True)] == [3, 3] and not admin.list_moves()

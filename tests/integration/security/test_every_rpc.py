@@ -47,6 +47,7 @@ NEEDS = [
     (admin.DescribeTopicRequest(name="walk"), [WRITE]),
     (admin.DescribeClusterRequest(), ["read cluster"]),
     (admin.ForceElectionRequest(topic="walk"), CLUSTER),
+    (admin.ForceElectionsRequest(topic="walk"), CLUSTER),
     (admin.RebalanceRequest(dry_run=True), CLUSTER),
     (admin.DrainRequest(node_id=99, dry_run=True), CLUSTER),
     (admin.ListMovesRequest(), ["read cluster"]),

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from skidway.broker.version import VERSION
 from skidway.client import Admin, Security
 from tests.integration.broker.serving import clean_environment
 from tests.integration.formats.fixtures import contents
@@ -173,6 +174,10 @@ def test_a_rolling_upgrade_with_a_turn_back_and_killed_leaders_loses_nothing(tmp
         make_topic_through_each_broker(site)
         kill_a_leader_of_each_version(site)
         assert site.stored_levels() == [1, 1, 1]
+        status = json.loads(site.run(NEW, "cluster", "status", "--json", "--bootstrap", site.brokers[1].address))
+        assert [broker["version"] for broker in status["brokers"]] == [VERSION, VERSION, "0.1.0"]
+        assert (status["feature_level"], status["feature_level_waits_for"]) == (1, [3])
+        assert "runs Skidway 0.1" in site.run(NEW, "cluster", "status", "--bootstrap", site.brokers[3].address)
 
         site.restart(3, NEW)
         wait_for(lambda: site.stored_levels() == [2, 2, 2], "the feature level to rise")

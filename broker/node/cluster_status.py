@@ -1,0 +1,35 @@
+"""What one node can say of the whole cluster, from its metadata and the heartbeats that it hears."""
+
+from __future__ import annotations
+
+from skidway.broker.node.node import Node
+from skidway.coordinator.controller import upgrades
+from skidway.coordinator.controller.topics import default_replicas
+from skidway.coordinator.metadata.image import Image
+from skidway.coordinator.metadata.levels import LATEST_LEVEL
+from skidway.coordinator.metadata.topic_config import is_internal
+
+_FIRST_VERSION = "0.1.0"
+
+
+def version_of(node: Node, broker: int) -> str:
+    """Empty for a broker that has not been heard since this node started. The first release reports no version."""
+    session = node.membership.peers.sessions.get(broker)
+    return (session.status.release or _FIRST_VERSION) if session is not None and session.status.sequence else ""
+
+
+def level_waits_for(node: Node) -> list[int]:
+    level = node.image.feature_level
+    if level >= LATEST_LEVEL:
+        return []
+    return list(upgrades.awaited(node.image, node.membership.peers.sessions, level + 1, node.env.now()))
+
+
+def topics_with_fewer_replicas(image: Image) -> list[str]:
+    """Than a new topic would get. Skidway's own topics gain replicas by themselves."""
+    default = default_replicas(image)
+    return sorted(
+        name
+        for name, topic in image.topics.items()
+        if not is_internal(name) and any(len(partition.destination) < default for partition in topic.partitions)
+    )
