@@ -44,7 +44,6 @@ class ClusterOperations:
             broker.replicas = sum(broker.node_id in p.replicas for p in partitions)
             broker.leaders = sum(broker.node_id == p.leader for p in partitions)
             broker.version = cluster_status.version_of(self._node, broker.node_id)
-        fewer = cluster_status.topics_with_fewer_replicas(image)
         return pb.DescribeClusterResponse(
             cluster_id=image.cluster_id,
             controller=self._node.membership.controller,
@@ -57,7 +56,7 @@ class ClusterOperations:
             feature_level=image.feature_level,
             feature_level_waits_for=cluster_status.level_waits_for(self._node),
             default_replicas=default_replicas(image),
-            topics_with_fewer_replicas=[name for name in fewer if self._authorizer.sees_topic(caller, name)],
+            topics_with_fewer_replicas=cluster_status.topics_with_fewer_replicas(image),
         )
 
     async def topic_defaults(self, caller: Caller, deadline: float) -> TopicDefaults:

@@ -40,7 +40,7 @@ def objection(message: pb.LinkRequest) -> str | None:
 
 
 def _check_status(status: pb.Status) -> None:
-    _require_short(status.address, status.kafka_address, status.rack)
+    _require_short(status.address, status.kafka_address, status.rack, status.release)
     parse_address(status.address)
     if status.kafka_address:
         parse_address(status.kafka_address)

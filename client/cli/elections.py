@@ -84,8 +84,8 @@ def _report(elections: list[Election], *, dry_run: bool, json: bool) -> None:
         note(f"Nothing was changed. With --accept-data-loss in place of --dry-run, {possible} would get a leader.")
     elif left := sum(election.leader is None for election in elections):
         raise CommandFailed(
-            f"no live replica could be elected for {left:,} of {count(len(elections), 'partition')}: start a broker "
-            "that holds them, on an empty directory if its own is lost"
+            f"no leader was elected for {left:,} of {count(len(elections), 'partition')}. Where there are candidates, "
+            "run this again. Where there are none, start a broker that it waited for, empty if its data is lost"
         )
 
 

@@ -24,13 +24,14 @@ def force_one(image: Image, request: pb.ForceElection, reports: Reports) -> tupl
 
 
 def force_all(image: Image, request: pb.ForceElections, reports: Reports) -> Image:
-    """A partition with no live replica is left as it is."""
+    """A partition is left as it is if it has no live replica, or one that has yet to say how much it holds."""
     only = image.topic(request.topic) if request.HasField("topic") else None
 
     def force(topic: Topic, partition: Partition) -> Partition:
         if partition.leader is not None or (only is not None and topic is not only):
             return partition
         ends = reports.log_ends(topic, partition)
-        return elections.force(partition, ends) if ends else partition
+        unheard = any(node in image.live_epochs and node not in ends for node in partition.replicas)
+        return elections.force(partition, ends) if ends and not unheard else partition
 
     return image.map_partitions(force)

@@ -60,7 +60,7 @@ def test_one_command_revives_the_partitions_and_each_kind_of_reader_is_told_what
             assert read(reader, 3) == [b"kept", b"lost", b"lost too"]
             assert latecomer.position("a", index) == 3
             state = latecomer._core._subscription.find(("a", index))
-            wait_for(lambda: latecomer.poll(0.1) or state.buffer.verified, "a reply to the consumer that has read nothing")
+            wait_for(lambda: latecomer.poll(0.1) or state.buffer.verified, "a first, empty reply")
             one, everything = api.fetch("a", index, max_records=1), api.fetch("a", index)
             stream, requests = subscribe(api, "a")
             assert len(next(reply for reply in stream if reply.HasField("delivery")).delivery.records) == 3
