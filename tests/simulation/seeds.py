@@ -65,6 +65,7 @@ class Run:
                 "simulated seconds": round(self.cluster.now),
                 "records acknowledged": sum(len(ledger.acknowledged) for ledger in ledgers),
                 "commits confirmed": checker.commits.confirmed,
+                **self._workload.totals(),
                 "partitions": len(ledgers),
                 "partitions struck beyond the guarantee": sum(ledger.exposure.was_breached for ledger in ledgers),
                 "seeds with two versions": int(self._upgrade is not None),

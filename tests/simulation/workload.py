@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+from collections import Counter
 
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
 from tests.simulation.clients import HastyProducer, Member, Producer, Reader, Writer
 from tests.simulation.cluster import RECOVERY_SECONDS, Cluster
+from tests.simulation.gateway.workload import GroupWorkload
+from tests.simulation.gateway.writer import PlainProducer
 from tests.simulation.ledger import Ledger
 from tests.simulation.loop import Violation
 
@@ -30,6 +33,7 @@ class Workload:
         self._rng = cluster.fork_rng()
         self._writers: list[Writer] = []
         self._members: list[Member] = []
+        self._gateway_groups: GroupWorkload | None = None
         self._tasks: dict[Ledger, list[asyncio.Task]] = {}
         self._ticker: asyncio.Task | None = None
 
@@ -39,10 +43,14 @@ class Workload:
             name = f"{kind}-{len(self.topics)}"
             self.topics[name] = self._draw_topic(kind)
             await cluster.create_topic(name, rng.choice((1, 1, 2)), *self.topics[name])
-        if rng.random() < 0.5:
+        if rng.random() < 0.6:
             if rng.random() < 0.95:  # Otherwise the first member has it made, at its full size.
                 await cluster.create_topic(COMMITS_TOPIC, 1, 3, {**_KINDS["compacted"], "segment.bytes": "1024"})
-            self._members = [Member(cluster, GROUP, tuple(self.topics), host) for host in CLIENT_HOSTS]
+            kind = rng.choice(("members", "subscribers", "both"))
+            if kind != "subscribers":
+                self._members = [Member(cluster, GROUP, tuple(self.topics), host) for host in CLIENT_HOSTS]
+            if kind != "members":
+                self._gateway_groups = GroupWorkload(cluster, tuple(self.topics), CLIENT_HOSTS)
             for member in self._members:
                 cluster.spawn(member.run())
         self._ticker = cluster.spawn(self._tick())
@@ -56,9 +64,13 @@ class Workload:
         for member in self._members:
             if self._rng.random() < 0.5:
                 member.commit_now()
+        if self._gateway_groups:
+            self._gateway_groups.surge()
 
     def wind_down(self) -> None:
         self._ticker.cancel()
+        if self._gateway_groups:
+            self._gateway_groups.wind_down()
 
     def unfinished(self) -> str | None:
         self._follow_topics()
@@ -79,6 +91,11 @@ class Workload:
                     await client.ask_anyone(lambda node: commits.read(node, GROUP, node.env.now() + 2))
             except TimeoutError:
                 raise Violation("no recovery", "the group's commits cannot be read") from None
+        if self._gateway_groups:
+            await self._gateway_groups.check_caught_up()
+
+    def totals(self) -> Counter[str]:
+        return self._gateway_groups.totals() if self._gateway_groups else Counter()
 
     def _draw_topic(self, kind: str) -> tuple[int, dict[str, str]]:
         rng, nodes = self._rng, len(self._cluster.machines)
@@ -108,7 +125,7 @@ class Workload:
             self._writers = [writer for writer in self._writers if writer.ledger is not ledger]
         for ledger in live:
             if ledger not in self._tasks:
-                kinds = [Producer, *rng.choice(([], [Producer], [HastyProducer]))]
+                kinds = [Producer, *rng.choice(([], [Producer], [HastyProducer], [PlainProducer]))]
                 writers = [kind(cluster, ledger, rng.choice(CLIENT_HOSTS)) for kind in kinds]
                 reader = Reader(cluster, ledger, rng.choice(CLIENT_HOSTS))
                 self._writers += writers

@@ -22,18 +22,18 @@ from tests.simulation.loop import Violation
 @dataclass(eq=False)
 class _Commit:
     offset: int
+    is_seek: bool
     confirmed_at: float = math.inf
 
 
 class GroupProgress:
     def __init__(self, cluster: Cluster, group: str) -> None:
         self.group = group
-        self.finished: dict[PartitionKey, int] = {}
-        """No record before this offset is owed to the group: it was acknowledged, or the group chose to start later."""
+        self.starts_at_end = False
+        self._finished: dict[PartitionKey, int] = {}
         self._cluster = cluster
         self._commits: dict[PartitionKey, list[_Commit]] = defaultdict(list)
         self._compacted_away: list[tuple[Ledger, Stored]] = []
-        self.starts_at_end = False
         cluster.checker.watch_nodes(self._spy_on_commits)
 
     @property
@@ -41,7 +41,14 @@ class GroupProgress:
         return not self._cluster.checker.commits.ledger_of(self.group).exposure.was_breached
 
     def finish(self, key: PartitionKey, offset: int) -> None:
-        self.finished[key] = max(self.finished.get(key, 0), offset)
+        """A client has acknowledged all before the offset, or has been told that it starts there."""
+        self._finished[key] = max(self._finished.get(key, 0), offset)
+
+    def owed_from(self, key: PartitionKey) -> int:
+        return max([self._finished.get(key, 0), *(commit.offset for commit in self._commits[key] if commit.is_seek)])
+
+    def may_choose_start(self, key: PartitionKey) -> bool:
+        return self.starts_at_end and (key not in self._finished or not self.commits_are_promised)
 
     def check_stored(self, key: PartitionKey, offset: int | None, asked_at: float, how: str) -> None:
         """An answer must show the last commit confirmed before the question, or one that came after it.
@@ -87,32 +94,31 @@ class GroupProgress:
         async def commit(group, member_id, epoch, offsets, deadline, **options):
             if group != self.group:
                 return await store(group, member_id, epoch, offsets, deadline, **options)
-            commits = [(key := (o.topic_id, o.partition), self._saw_commit(key, o.offset, member_id)) for o in offsets]
+            commits = {(o.topic_id, o.partition): _Commit(o.offset, is_seek=not member_id) for o in offsets}
+            early = [key for key, commit in commits.items() if self._is_early(key, commit)]
+            for key, commit in commits.items():
+                self._commits[key].append(commit)
             try:
                 results = await store(group, member_id, epoch, offsets, deadline, **options)
             except Fault as fault:
-                for key, refused in () if fault.code.outcome_unknown else commits:
-                    self._commits[key].remove(refused)
+                for key in () if fault.code.outcome_unknown else commits:
+                    self._commits[key].remove(commits[key])
                 raise
-            for (key, commit), fault in zip(commits, results, strict=True):
-                if fault is None:
-                    commit.confirmed_at = self._cluster.now
-                else:
+            for (key, commit), fault in zip(commits.items(), results, strict=True):
+                if fault is not None:
                     self._commits[key].remove(commit)
+                elif key in early:
+                    ledger = self._cluster.checker.ledgers[key]
+                    raise Violation("unacknowledged commit", f"{group} commits {commit.offset} in {ledger} too early")
+                else:
+                    commit.confirmed_at = self._cluster.now
             return results
 
         node.groups.commit = commit
 
-    def _saw_commit(self, key: PartitionKey, offset: int, member_id: str) -> _Commit:
-        ledger = self._cluster.checker.ledgers[key]
-        if not member_id:  # A seek, whose target is checked when it is answered.
-            self.finish(key, offset)
-        elif self.starts_at_end and (key not in self.finished or not self.commits_are_promised):
-            pass  # The member chooses where the group starts.
-        elif offset > self.finished.get(key, 0) and not ledger.exposure.was_breached:
-            raise Violation(
-                "unacknowledged commit",
-                f"{self.group} commits {offset} in {ledger}, having finished up to {self.finished.get(key, 0)}",
-            )
-        self._commits[key].append(_Commit(offset))
-        return self._commits[key][-1]
+    def _is_early(self, key: PartitionKey, commit: _Commit) -> bool:
+        """A seek's target is checked when it is answered."""
+        excused = (
+            commit.is_seek or self.may_choose_start(key) or self._cluster.checker.ledgers[key].exposure.was_breached
+        )
+        return not excused and commit.offset > self.owed_from(key)

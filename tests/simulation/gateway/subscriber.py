@@ -59,11 +59,9 @@ class SubscribeCall:
             ledger = self._cluster.checker.ledgers[key]
             committed = given.committed_offset if given.HasField("committed_offset") else None
             progress.check_stored(key, committed, self._began_at, "an assignment")
-            if self._asked.start == pb.EDGE_LATEST and (
-                key not in progress.finished or not progress.commits_are_promised
-            ):
-                progress.finish(key, ledger.watermark())  # Whatever is written from now on is owed.
-            start = committed if committed is not None else progress.finished[key] if progress.starts_at_end else 0
+            if progress.may_choose_start(key):  # Whatever is written from now on is owed.
+                progress.finish(key, ledger.watermark() if committed is None else committed)
+            start = committed if committed is not None else progress.owed_from(key) if progress.starts_at_end else 0
             self._held[given.topic, given.partition] = (ledger, start)
 
     def _saw_revoked(self, revoked: pb.PartitionList, sequence: int) -> None:

@@ -86,6 +86,6 @@ class GroupWorkload(Client):
         return [
             str(ledger)
             for ledger in ledgers
-            if progress.finished.get(ledger.key, -1 if progress.starts_at_end else 0) < ledger.watermark()
+            if progress.owed_from(ledger.key) < ledger.watermark()
             and not ledger.may_have_expired(ledger.promised[max(ledger.promised)][0].record)
         ]
