@@ -37,9 +37,13 @@ _CLIENT_SERVICES = (
     "skidway.v1.AdminService",
     "skidway.v1.AccessService",
 )
+_MAX_HEADER_BYTES = 32 * 1024
+"""A login by certificate sends its chain in a header. Four large certificates do not fit in gRPC's default, 8 KiB."""
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # gRPC's default would let a second broker share the port in silence.
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_metadata_size", _MAX_HEADER_BYTES),
+    ("grpc.absolute_max_metadata_size", _MAX_HEADER_BYTES),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.http2.max_ping_strikes", 0),
