@@ -14,6 +14,7 @@ from skidway.broker.node.membership import Membership
 from skidway.broker.node.memory import Pool
 from skidway.broker.node.meters import Meters
 from skidway.broker.node.pacing import LimitedOffload, Pacer
+from skidway.broker.node.repeats import FIRST_UNARY_PRODUCER_ID, check_is_repeat
 from skidway.broker.node.writes import Acks, Write
 from skidway.coordinator.metadata.image import Partition, PartitionKey, Topic
 from skidway.coordinator.metadata.topic_config import is_internal
@@ -119,6 +120,8 @@ class Partitions:
             write = leader.append(*validated, acks)
             if records := leader.log.end_offset - end:
                 self.meters.written(topic, records, len(batch))
+            elif validated[1].producer_id >= FIRST_UNARY_PRODUCER_ID:
+                await check_is_repeat(leader, batch, write.base_offset, self._validate_in_thread)
         except Fault as fault:
             write = Write.refused(fault)
         return write.time(self.meters.requests["produce"], began)

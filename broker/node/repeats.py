@@ -10,8 +10,8 @@ from __future__ import annotations
 
 from functools import partial
 
+from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.storage.disk import Offload
-from skidway.broker.storage.log import Log
 from skidway.wire.batch import HEADER_BYTES, read_header
 from skidway.wire.errors import Code, Fault
 from skidway.wire.records import decode_records
@@ -20,11 +20,14 @@ FIRST_UNARY_PRODUCER_ID = 1 << 62
 """The ids that the controller hands out stay below it."""
 
 
-async def check_is_repeat(log: Log, batch: bytes, base_offset: int, offload: Offload) -> None:
+async def check_is_repeat(leader: LeaderReplica, batch: bytes, base_offset: int, offload: Offload) -> None:
     """`base_offset` is where the log has the original. What it has deleted since cannot be compared, and passes."""
+    log = leader.log
     if base_offset < log.start_offset:
         return
     stored = await log.read_from_disk(base_offset, 1, log.end_offset)
+    if leader.resigned:  # The log may have been cut, and these be a new leader's records.
+        raise Fault(Code.NOT_LEADER, f"the leader of {leader.name} has changed: try again")
     if stored[HEADER_BYTES:] != batch[HEADER_BYTES:] and not await offload(partial(_agree, stored, batch, base_offset)):
         raise Fault(Code.OUT_OF_ORDER_SEQUENCE, "the sequence has been used for other records")
 

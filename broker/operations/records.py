@@ -12,6 +12,7 @@ from functools import partial
 from skidway.broker.gateway import Gateway
 from skidway.broker.gateway.forwarding.partitions import Batch, OffsetQuery
 from skidway.broker.gateway.messages import offsets_message
+from skidway.broker.gateway.records.requests import in_doubt_if_repeatable
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.log_bounds import delete_records_before, epoch_at
 from skidway.broker.node.node import Node
@@ -76,7 +77,8 @@ class RecordOperations:
         return with_refusals(writes, refusals, Write.refused)
 
     async def produce_records(self, caller: Caller, request: pb.ProduceRequest, deadline: float) -> pb.ProduceResponse:
-        self._authorizer.check(caller, Action.WRITE, Resource.TOPIC, request.topic)
+        with in_doubt_if_repeatable(request):
+            self._authorizer.check(caller, Action.WRITE, Resource.TOPIC, request.topic)
         return await self._gateway.records.produce(
             request, deadline, partial(self._topics.find, caller, auto_create=True)
         )

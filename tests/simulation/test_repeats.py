@@ -46,6 +46,19 @@ async def test_a_repeat_that_a_later_request_has_overtaken_is_in_doubt(cluster):
 
 
 @story
+async def test_other_records_under_a_used_sequence_are_refused(cluster):
+    t = await new_partition(cluster)
+    for sequence, offset in ((0, 0), (7, 2)):
+        first = write_of(cluster, t, sequence)
+        assert await send(cluster, first) == offset
+        for through in (GATEWAY, t.leader.node_id):
+            refusal = await send(cluster, write_of(cluster, t, sequence), through)
+            assert refusal.code is Code.OUT_OF_ORDER_SEQUENCE
+            assert f"sequence {sequence} has been used for other records" in refusal.message
+            assert await send(cluster, first, through) == offset
+
+
+@story
 async def test_a_repeat_is_known_although_the_broker_gives_its_records_another_time(cluster):
     t = await new_partition(cluster)
     write = write_of(cluster, t)

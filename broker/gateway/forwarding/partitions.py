@@ -58,7 +58,7 @@ class PartitionRouter:
                 continue
             forwarder = self._forwarder(leader)
             if not await forwarder.wait_for_room(deadline):
-                behind = Fault(Code.UNAVAILABLE, f"the leader, node {leader}, takes no more, so nothing was written")
+                behind = Fault(Code.UNAVAILABLE, f"the leader, node {leader}, takes no more, so this try was refused")
                 writes.update((index, Write.refused(behind)) for index in indexes)
                 continue
             request = pb.ProduceStreamRequest(
