@@ -1,0 +1,118 @@
+"""No request of any front end reaches the node without a permission check.
+
+Each request is made twice, of a broker that reports what is reached: by a user who may do nothing, who must reach
+nothing, and by one who may do it, to show that the request would have got through. The requests come from each front
+end's own table, so a new one fails here until it has an example.
+"""
+
+import contextlib
+import json
+import re
+import ssl
+import time
+import urllib.parse
+from functools import partial
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import grpc
+import pytest
+
+from skidway.broker.console.server import ConsoleServer
+from skidway.broker.security.keyring import _member_tokens
+from skidway.broker.testing import Cluster
+from skidway.internal.v1.peer_pb2 import LinkRequest
+from skidway.v1 import group_pb2, replication_pb2
+from tests.integration.console.test_http import get
+from tests.integration.kafka.wire import batch
+from tests.integration.security import test_every_rpc as rpcs
+from tests.integration.security import test_kafka as kafka
+from tests.integration.security.support import Stubs, basic
+
+WAITS = {"node.admin.joined"}
+"""Reads nothing and changes nothing."""
+LISTINGS = {
+    "grpc Metadata": {"node.image"},
+    "grpc ListTopics": {"node.image"},
+    "grpc ListGroups": {"gateway.groups.list_groups"},
+    "kafka Metadata": {"node.image"},
+    "kafka ListGroups": {"node.groups.classic.outlines"},
+    "http /api/ListTopics": {"node.image"},
+    "http /api/ListGroups": {"gateway.groups.list_groups"},
+}
+"""Every user may make these, and the check comes afterwards: the reply must show nothing of `HIDDEN`."""
+HIDDEN = "hidden"
+NODES = {"Link": LinkRequest(sender=9, incarnation="i"), "Replicate": replication_pb2.ReplicateRequest()}
+MESSAGES = NODES | {
+    message.DESCRIPTOR.name.removesuffix("Request"): message
+    for message in (*rpcs.LISTINGS, *(r[0] for r in rpcs.NEEDS))
+}
+
+
+def by_grpc(method, cluster, stubs, user):
+    header = basic(user)
+    if method.name in NODES and user == "almighty":
+        header = f"Bearer {_member_tokens((stubs.files / 'cluster.secret').read_bytes())[0]}"
+    send, replies = stubs.open(header, MESSAGES[method.name], method=method)
+    send(None)
+    with contextlib.suppress(grpc.RpcError):
+        return str(list(replies))
+    return replies.details()
+
+
+def by_kafka(api, cluster, stubs, user):
+    fields = {} if api in kafka.LISTINGS else kafka.NEEDS[api][0]
+    if api == "Produce":
+        records = batch(b"v", timestamp=time.time_ns() // 1_000_000)
+        fields = fields | {"topic_data": [{"name": kafka.T, "partition_data": [{"records": records}]}]}
+    with kafka.connect(cluster, user=user) as connection:
+        return str(connection.call(api, kafka.NEWEST[api], **fields).to_dict())
+
+
+def by_http(path, cluster, stubs, user):
+    query = urllib.parse.urlencode({"request": json.dumps(HTTP_REQUESTS.get(path, {}))})
+    tls = ssl.create_default_context(cafile=stubs.files / "ca.crt")
+    return get(f"{cluster.nodes[1].console_url}{path}?{query}", tls, Authorization=basic(user))[1]
+
+
+HTTP_REQUESTS = {"/api/ListOffsets": {"queries": [{"topic": "walk"}]}}
+CONSOLE = ConsoleServer(MagicMock())
+NO_OPERATION = (*kafka.BEFORE_LOGIN, *kafka.ALWAYS_REFUSED)
+REQUESTS = {
+    **{f"grpc {method.name}": partial(by_grpc, method) for method in rpcs.EVERY},
+    **{f"kafka {api}": partial(by_kafka, api) for api in kafka.NEWEST if api not in NO_OPERATION},
+    **{f"http {path}": partial(by_http, path) for path in (*CONSOLE.reports, *(f"/api/{n}" for n in CONSOLE.calls))},
+}
+
+
+@pytest.fixture(scope="module")
+def reach(tmp_path_factory):
+    """Makes a request as a user. Returns what it reached, and the reply."""
+    with contextlib.ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTHONPATH", str(Path(__file__).with_name("recorder")), prepend=":")
+            cluster = stack.enter_context(Cluster(tmp_path_factory.mktemp("recorded"), brokers=1, secure=True))
+        stubs = stack.enter_context(contextlib.closing(Stubs(cluster)))
+        stubs.user(name="nobody")
+        stubs.user("admin cluster", name="almighty")
+        for name in ("walk", kafka.T, HIDDEN):
+            stubs.topic(name, b"v")
+            stubs.call(stubs.admin, group_pb2.CommitRequest(group=name, offsets=[{"topic": name}]))
+
+        def reach(request, user):
+            before = len(cluster.nodes[1].log())
+            reply = REQUESTS[request](cluster, stubs, user)
+            return set(re.findall(r"REACHED (\S+)", cluster.nodes[1].log()[before:])) - WAITS, reply
+
+        yield reach
+
+
+@pytest.mark.parametrize("request_name", REQUESTS)
+def test_a_request_reaches_the_node_only_with_permission(reach, request_name):
+    reached, reply = reach(request_name, "nobody")
+    assert reached == LISTINGS.get(request_name, set())
+    assert HIDDEN not in reply
+    reached, reply = reach(request_name, "almighty")
+    assert reached
+    if request_name in LISTINGS and "Metadata" not in request_name:
+        assert HIDDEN in reply
