@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import chain
 
 from skidway.broker.gateway.forwarding.coordinators import CoordinatorRouter
 from skidway.broker.gateway.forwarding.partitions import PartitionRouter, is_fenced
@@ -11,6 +12,7 @@ from skidway.broker.gateway.groups.seek import check_seek, seek_group
 from skidway.broker.gateway.limits import check_not_negative
 from skidway.broker.node import rpc
 from skidway.broker.node.node import Node
+from skidway.broker.node.pacing import paced, paced_map
 from skidway.coordinator.groups import GroupState, Heartbeat, Offset, Partition, Summary
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
 from skidway.v1 import admin_pb2
@@ -38,14 +40,15 @@ class GroupRequests:
             if request.leave:
                 await self._groups.leave(request.group, request.member_id, deadline, for_good=request.for_good)
                 return pb.HeartbeatResponse()
-            assignment = await self._groups.heartbeat(_heartbeat_from(request), request.max_wait_ms / 1000, deadline)
+            beat = await _heartbeat_from(request)
+            assignment = await self._groups.heartbeat(beat, request.max_wait_ms / 1000, deadline)
             return pb.HeartbeatResponse(
                 member_epoch=assignment.epoch,
                 assignment=[
                     pb.AssignedPartition(
                         topic=p.topic, topic_id=p.topic_id, partition=p.partition, committed_offset=p.committed_offset
                     )
-                    for p in assignment.partitions
+                    async for p in paced(assignment.partitions)
                 ],
                 missing_topics=assignment.missing_topics,
                 more_coming=assignment.more_coming,
@@ -55,28 +58,29 @@ class GroupRequests:
 
     async def commit(self, request: pb.CommitRequest, deadline: float) -> pb.CommitResponse:
         async def here() -> pb.CommitResponse:
-            offsets = [Offset(o.topic, o.partition, o.offset, o.topic_id, o.metadata) for o in request.offsets]
+            offsets = await paced_map(_offset_from, request.offsets)
             results = await self._groups.commit(
                 request.group, request.member_id, request.member_epoch, offsets, deadline
             )
             faults = [fault for fault in results if fault is not None]
             if len(faults) == len(results) and len({fault.code for fault in faults}) == 1:
                 raise faults[0]
-            return pb.CommitResponse(
-                results=[pb.CommitResult(error=None if fault is None else fault.to_proto()) for fault in results]
-            )
+            response = pb.CommitResponse()
+            async for fault in paced(results):
+                response.results.add(error=None if fault is None else fault.to_proto())
+            return response
 
         return await self._coordinators.route(request.group, rpc.COMMIT, request, deadline, here)
 
     async def list_commits(self, request: pb.ListCommitsRequest, deadline: float) -> pb.ListCommitsResponse:
         async def here() -> pb.ListCommitsResponse:
-            wanted = set(request.topics)
+            wanted = {topic async for topic in paced(request.topics)}
             return pb.ListCommitsResponse(
                 offsets=[
                     pb.CommittedOffset(
                         topic=o.topic, partition=o.partition, offset=o.offset, topic_id=o.topic_id, metadata=o.metadata
                     )
-                    for o in await self._groups.commits(request.group, deadline)
+                    async for o in paced(await self._groups.commits(request.group, deadline))
                     if not wanted or o.topic in wanted
                 ]
             )
@@ -126,7 +130,7 @@ class GroupRequests:
 
     async def _own_groups(self, deadline: float) -> admin_pb2.ListGroupsResponse:
         shards = await self._node.groups.summaries(deadline)
-        groups = [self._summary_message(summary) for summaries in shards.values() for summary in summaries]
+        groups = await paced_map(self._summary_message, chain.from_iterable(shards.values()))
         return admin_pb2.ListGroupsResponse(groups=groups, commits_partitions=list(shards))
 
     async def _all_groups(self, deadline: float) -> admin_pb2.ListGroupsResponse:
@@ -143,7 +147,7 @@ class GroupRequests:
                     leader, rpc.LIST_GROUPS, admin_pb2.ListGroupsRequest(), deadline, partial(self._is_fenced, leader)
                 )
             missing.difference_update(reply.commits_partitions)
-            groups.update((group.name, group) for group in reply.groups)
+            groups.update({group.name: group async for group in paced(reply.groups)})
         if missing:
             raise Fault(
                 Code.COORDINATOR_LOADING,
@@ -165,7 +169,11 @@ class GroupRequests:
         )
 
 
-def _heartbeat_from(request: pb.HeartbeatRequest) -> Heartbeat:
+def _offset_from(message: pb.CommittedOffset) -> Offset:
+    return Offset(message.topic, message.partition, message.offset, message.topic_id, message.metadata)
+
+
+async def _heartbeat_from(request: pb.HeartbeatRequest) -> Heartbeat:
     return Heartbeat(
         group=request.group,
         member_id=request.member_id,
@@ -173,7 +181,7 @@ def _heartbeat_from(request: pb.HeartbeatRequest) -> Heartbeat:
         topics=tuple(request.topics),
         owned={
             Partition(held.topic_id, held.partition): held.current_offset if held.HasField("current_offset") else None
-            for held in request.owned
+            async for held in paced(request.owned)
         },
         session_timeout_ms=request.session_timeout_ms,
         processing_timeout_ms=request.processing_timeout_ms,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from skidway.broker.gateway.forwarding.partitions import OffsetQuery, PartitionRouter
 from skidway.broker.node.node import Node
+from skidway.broker.node.pacing import paced
 from skidway.broker.node.partitions import Offsets
 from skidway.coordinator.groups import Offset
 from skidway.v1 import admin_pb2 as pb
@@ -23,21 +24,22 @@ async def seek_group(
 ) -> pb.SeekGroupResponse:
     """Runs on the group's coordinator."""
     topic = await node.admin.find_topic(request.topic, deadline)
-    indexes = sorted({topic.partition(index).index for index in request.partitions or range(len(topic.partitions))})
+    named = request.partitions or range(len(topic.partitions))
+    indexes = sorted({topic.partition(index).index async for index in paced(named)})
     commits = await node.groups.commits(request.name, deadline)
     before = {commit.partition: commit.offset for commit in commits if commit.topic_id == topic.id}
     timestamp_ms = request.timestamp_ms if request.HasField("timestamp_ms") else None
     found = await router.list_offsets([OffsetQuery(topic.name, index, timestamp_ms) for index in indexes])
     moves = [
         Offset(topic.name, index, _seek_target(request, index, offsets), topic.id)
-        for index, offsets in zip(indexes, found, strict=True)
+        async for index, offsets in paced(zip(indexes, found, strict=True))
     ]
     if not request.dry_run:
         await node.groups.commit(request.name, "", 0, moves, deadline, whole=True)
     return pb.SeekGroupResponse(
         results=[
             pb.SeekResult(partition=move.partition, old_offset=before.get(move.partition), new_offset=move.offset)
-            for move in moves
+            async for move in paced(moves)
         ]
     )
 

@@ -7,7 +7,6 @@ no failure of such a request says that its records are not in the log.
 from __future__ import annotations
 
 import asyncio
-import itertools
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from skidway.broker.gateway.limits import MAX_WAIT, check_not_negative
 from skidway.broker.gateway.records.batching import BuiltBatch, build_batches
 from skidway.broker.gateway.records.decoding import MAX_REPLY_BYTES, decode_batches
 from skidway.broker.node.node import Node
+from skidway.broker.node.pacing import Pacer
 from skidway.broker.node.partitions import Patience, Position
 from skidway.broker.node.writes import Acks, settle
 from skidway.coordinator.metadata.image import Topic
@@ -30,7 +30,9 @@ _RETRY_CODES = (Code.NOT_LEADER, Code.NO_LEADER, Code.UNAVAILABLE)
 """These mean that nothing was done, and pass as soon as a leader is elected."""
 _RETRY_SECONDS = 0.05
 _LEADER_SECONDS = 5.0
-_BUILD_INLINE_RECORDS = 2000
+_BUILD_INLINE_STEPS = 4000  # Records and headers.
+_BYTES_PER_STEP = 2048
+_RESULTS_PER_TURN = 4000
 _DEFAULT_FETCH_BYTES = 1024 * 1024
 
 FindTopic = Callable[[str, float], Awaitable[Topic]]
@@ -62,14 +64,20 @@ class RecordRequests:
         def build() -> dict[int, deque[BuiltBatch]]:
             return build_batches(topic, request, turn, env.wall_ms())
 
-        queues = build() if count <= _BUILD_INLINE_RECORDS else await env.offload(build)
-        response = pb.ProduceResponse(results=itertools.repeat(pb.ProduceResult(), count))
+        queues = build() if _is_quick_to_build(request) else await self._node.compute(build)
+        response, pacer = pb.ProduceResponse(), Pacer(_RESULTS_PER_TURN)
+        for _ in range(count):
+            response.results.add()
+            if pacer.spend():
+                await pacer.give_way()
         faults: list[Fault | None] = []
 
-        def record(batch: BuiltBatch, base_offset: int, fault: Fault | None) -> None:
+        async def record(batch: BuiltBatch, base_offset: int, fault: Fault | None) -> None:
             faults.append(fault)
             error = messages.error_message(fault and _for_any_try(request, fault))
             for offset, index in enumerate(batch.indexes, base_offset):
+                if pacer.spend():
+                    await pacer.give_way()
                 result = response.results[index]
                 result.partition = batch.partition
                 if error is not None:
@@ -89,9 +97,9 @@ class RecordRequests:
                 if fault is not None and fault.code in _RETRY_CODES and env.now() + 2 * _RETRY_SECONDS < deadline:
                     retrying = True
                     continue
-                record(queue.popleft(), write.base_offset, fault)
+                await record(queue.popleft(), write.base_offset, fault)
                 while fault is not None and queue:
-                    record(queue.popleft(), -1, _skipped(fault))
+                    await record(queue.popleft(), -1, _skipped(fault))
             if retrying:
                 await asyncio.sleep(_RETRY_SECONDS)
         first = faults[0]
@@ -116,17 +124,28 @@ class RecordRequests:
             if fetched.fault.code not in _RETRY_CODES or node.env.now() + _RETRY_SECONDS >= retry_until:
                 raise fetched.fault
             await asyncio.sleep(_RETRY_SECONDS)
-        decoded = await decode_batches(
-            node.env.offload, fetched.batches, request.offset, max_bytes, request.max_records
-        )
-        return pb.FetchResponse(
-            records=decoded.records,
+        with node.memory.replies.reserve(len(fetched.batches)):
+            decoded = await decode_batches(
+                node.compute, fetched.batches, request.offset, max_bytes, request.max_records
+            )
+        rest = pb.FetchResponse(
             next_offset=decoded.next_offset,
             high_watermark=fetched.high_watermark,
             log_start_offset=fetched.log_start_offset,
             topic_id=topic.id,
             last_epoch=next((e for e in (decoded.last_epoch, fetched.last_epoch, last_epoch) if e is not None), None),
         )
+        decoded.response.MergeFrom(rest)
+        return decoded.response
+
+
+def _is_quick_to_build(request: pb.ProduceRequest) -> bool:
+    left = _BUILD_INLINE_STEPS - len(request.records)
+    for record in request.records:
+        if left < 0:
+            break
+        left -= len(record.headers) + (len(record.key) + len(record.value)) // _BYTES_PER_STEP
+    return left >= 0
 
 
 @contextmanager
