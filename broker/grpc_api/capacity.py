@@ -24,6 +24,8 @@ MAX_CONNECTIONS = 10_000
 """Those with a call in progress."""
 IDLE_SECONDS = 120
 HANDSHAKE_SECONDS = 10
+READ_AHEAD_BYTES = 4 * 1024 * 1024
+"""What gRPC takes in for a stream that is not being read. No budget can count it."""
 
 log = structlog.get_logger()
 
@@ -49,6 +51,10 @@ class Capacity:
             ("grpc.max_allowed_incoming_connections", self._max_connections + max(16, self._max_connections // 5)),
             ("grpc.max_connection_idle_ms", IDLE_SECONDS * 1000),
             ("grpc.server_handshake_timeout_ms", HANDSHAKE_SECONDS * 1000),
+            # gRPC would size each stream's window by timing pings, and a busy broker is slow to answer those.
+            ("grpc.http2.bdp_probe", 0),
+            ("grpc.http2.lookahead_bytes", READ_AHEAD_BYTES),
+            ("grpc.http2.max_frame_size", READ_AHEAD_BYTES // 4),
             # gRPC's own queue of new calls cancels at random from 1,000 on, those of other nodes too.
             ("grpc.server.max_pending_requests", 2 * MAX_CALLS),
             ("grpc.server.max_pending_requests_hard_limit", 2 * MAX_CALLS),

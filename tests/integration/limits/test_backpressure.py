@@ -97,7 +97,7 @@ def test_a_producer_faster_than_the_disk(tmp_path):
             replies = fast.broker.ProduceStream(iter(sender), timeout=120)
             wait_for(lambda: sender.sent >= 64, "the stream to fill")
             until_stalled(sender, api, "other")
-            assert sender.sent < 200
+            assert sender.sent <= 64 + 8  # The requests that wait, and the 4 MiB that gRPC reads ahead.
             caught_up.touch()
             sender.close()
             assert sorted(reply.results[0].base_offset for reply in replies) == list(range(300))
@@ -126,7 +126,8 @@ def test_a_producer_faster_than_the_leader_that_its_writes_are_forwarded_to(tmp_
             replies = fast.broker.ProduceStream(iter(sender), timeout=120)
             wait_for(lambda: sender.sent >= 4, "the queue to fill")
             until_stalled(sender, api, "t", partition=1)
-            assert peak_memory(near.pid) - before < 250 * MIB
+            assert sender.sent <= 9  # One on its way, five queued, one waiting, and less than two in gRPC's buffers.
+            assert peak_memory(near.pid) - before < 200 * MIB
             far.thaw()
             sender.close()
             offsets = [result.base_offset for reply in replies for result in reply.results]
@@ -139,6 +140,7 @@ def the_one_refused(calls):
     for call in calls:
         call.add_done_callback(ended.put)
     error = ended.get(timeout=30).exception()
+    assert error is not None, "a call ended without an error"
     assert reason(error) == "LIMIT_EXCEEDED"
     return error.details()
 
@@ -158,4 +160,10 @@ def test_one_waiting_fetch_or_subscription_too_many_is_refused(tmp_path):
 
         subscribe = group_pb2_grpc.GroupServiceStub(api.channel).Subscribe
         request = group_pb2.SubscribeRequest(subscription={"group": "g", "topics": ["t"]})
-        assert "2 subscriptions" in the_one_refused([subscribe(iter([request])) for _ in range(3)])
+        # A subscription ends, without an error, as soon as its client closes the sending side.
+        senders = [Endless(request, 1) for _ in range(3)]
+        try:
+            assert "2 subscriptions" in the_one_refused([subscribe(iter(sender)) for sender in senders])
+        finally:
+            for sender in senders:
+                sender.close()
