@@ -1,1 +1,1 @@
-"""TLS, authentication and permissions, for every front end."""
+"""TLS, logins and the decision on permissions. The operations are what asks for those decisions."""

@@ -28,7 +28,7 @@ class SecurityConfig:
     cluster_secret_file: Path | None = None
     admin_secret_file: Path | None = None
     peer_host: str | None = None
-    """The name by which other nodes dial this one, which its certificate must bear. None for a lone node."""
+    """The name by which other nodes dial this one, which its certificate must name. None for a lone node."""
 
 
 def resolve_security(values: Mapping[str, str], peer_address: str | None, auth: bool, insecure: bool) -> SecurityConfig:

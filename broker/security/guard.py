@@ -50,8 +50,8 @@ class Guard:
         self._keyring = keyring
         self._pepper = secrets.token_bytes(32)
         self._logins: dict[bytes, tuple[Caller, float]] = {}
-        self._wrong: dict[bytes, bytes] = {}
-        self._turn = asyncio.Semaphore(_CHECKS_AT_ONCE)
+        self._wrong_secrets: dict[bytes, bytes] = {}
+        self._check_slots = asyncio.Semaphore(_CHECKS_AT_ONCE)
         self._waiting = 0
         self._watchers: dict[Callable[[], None], None] = {}
         self._users = node.image.users
@@ -88,8 +88,8 @@ class Guard:
                 raise _ended(member)
             return member
         if scheme == "bearer":
-            key = self._key(b"proof " + value.encode(errors="replace"))
-            return await self._remembered(key, partial(self._by_proof, value))
+            key = self._fingerprint(b"proof " + value.encode(errors="replace"))
+            return await self._verify_once(key, partial(self._by_proof, value))
         if scheme != "basic":
             raise _ended(ANONYMOUS)
         try:
@@ -102,20 +102,20 @@ class Guard:
         async def verify() -> tuple[Caller, float]:
             verifier, caller = self._verifier(name, HASHES[0])
             if not await self._node.env.offload(partial(verifier.accepts, secret)):
-                _put(self._wrong, key, caller.secret_id)
+                _put(self._wrong_secrets, key, caller.secret_id)
                 raise self.wrong_secret(name)
             return caller, math.inf
 
-        await self._catch_up(name)
-        key = self._key(b"secret %d %b%b" % (len(name.encode()), name.encode(), secret))
+        await self._await_current_users(name)
+        key = self._fingerprint(b"secret %d %b%b" % (len(name.encode()), name.encode(), secret))
         # A client that is left running with an old secret would otherwise cost a hash for each retry.
-        if key in self._wrong and self._wrong[key] == self._verifier(name, HASHES[0])[1].secret_id:
+        if key in self._wrong_secrets and self._wrong_secrets[key] == self._verifier(name, HASHES[0])[1].secret_id:
             raise self.wrong_secret(name)
-        return await self._remembered(key, verify)
+        return await self._verify_once(key, verify)
 
     async def by_certificate(self, name: str) -> Caller:
         """For the common name of a certificate that has been verified."""
-        await self._catch_up(name)
+        await self._await_current_users(name)
         caller = Caller(name, LoginMethod.CERTIFICATE)
         if not self._is_valid(caller):
             raise _ended(caller)
@@ -123,13 +123,13 @@ class Guard:
 
     async def verifier(self, name: str, hash_name: str) -> tuple[Verifier, Caller]:
         """For SCRAM: what to check the client against, and who it is if it passes."""
-        await self._catch_up(name)
+        await self._await_current_users(name)
         return self._verifier(name, hash_name)
 
     async def confirm(self, caller: Caller) -> None:
         """Before each request of a lasting login. Raises if it has ended, or this node may have missed a change."""
         if caller.method in (LoginMethod.SECRET, LoginMethod.CERTIFICATE):
-            await self._catch_up(caller.name)
+            await self._await_current_users(caller.name)
         self.check_login(caller)
 
     def check_login(self, caller: Caller) -> None:
@@ -180,26 +180,26 @@ class Guard:
             if self.tls is None:
                 raise RuntimeError("authentication is on without TLS")
             proven = proof.verify(token, self.tls.material.ca, self._node.env.wall_ms() / 1000)
-            if not self.tls.material.bears(proven.host):
+            if not self.tls.material.is_valid_for(proven.host):
                 raise Fault(Code.UNAUTHENTICATED, "the client's proof is for another host: set aud to the one dialled")
             return Caller(proven.name, LoginMethod.CERTIFICATE), proven.expires_at
 
         return await self._node.env.offload(verify)
 
-    def _key(self, credential: bytes) -> bytes:
-        """What is kept in the place of a credential."""
+    def _fingerprint(self, credential: bytes) -> bytes:
+        """What the caches keep in the place of a credential, so that memory holds no secret."""
         return hashlib.blake2b(credential, key=self._pepper, digest_size=32).digest()
 
-    async def _remembered(self, key: bytes, verify: Callable[[], Awaitable[tuple[Caller, float]]]) -> Caller:
+    async def _verify_once(self, key: bytes, verify: Callable[[], Awaitable[tuple[Caller, float]]]) -> Caller:
         """The slow check is made once for each credential, not for each call."""
-        caller = self._recall(key)
+        caller = self._cached(key)
         if caller is None:
             if self._waiting >= _MAX_WAITING_CHECKS:
                 raise Fault(Code.UNAVAILABLE, f"node {self._node.node_id} has too many logins to check: try again")
             self._waiting += 1
             try:
-                async with self._turn:
-                    caller = self._recall(key)
+                async with self._check_slots:
+                    caller = self._cached(key)
                     if caller is None:
                         caller, until = await verify()
                         _put(self._logins, key, (caller, until))
@@ -207,17 +207,17 @@ class Guard:
                 self._waiting -= 1
         return await self.by_certificate(caller.name) if caller.method is LoginMethod.CERTIFICATE else caller
 
-    def _recall(self, key: bytes) -> Caller | None:
+    def _cached(self, key: bytes) -> Caller | None:
         caller, until = self._logins.get(key, (ANONYMOUS, 0.0))
         current = caller.method is LoginMethod.CERTIFICATE or self._is_valid(caller)
         return caller if current and self._node.env.wall_ms() / 1000 < until else None
 
-    async def _catch_up(self, name: str) -> None:
+    async def _await_current_users(self, name: str) -> None:
         """Old metadata may still grant what has been revoked. The administrator from a file needs none."""
         membership, now = self._node.membership, self._node.env.now
 
         def is_current() -> bool:
-            return membership.epoch > 0 and now() <= membership.lease.expires_at
+            return membership.epoch > 0 and membership.has_lease
 
         if name != ADMIN and not await membership.changed.until(is_current, now() + _CATCH_UP_SECONDS):
             raise Fault(

@@ -12,7 +12,7 @@ import structlog
 from skidway.broker.config import NodeError
 from skidway.broker.security.config import SecurityConfig
 from skidway.broker.security.tls import Tls
-from skidway.broker.security.watched import Watched
+from skidway.broker.security.watched_files import WatchedFiles
 from skidway.coordinator.metadata.access import ADMIN, User
 from skidway.coordinator.metadata.scram import hash_secret
 from skidway.wire.errors import Fault
@@ -30,13 +30,13 @@ class Keyring:
         """Raises `NodeError` if a file is missing or bad."""
         self.auth = config.auth
         self.tls = Tls(config.tls, config.peer_host) if config.tls else None
-        self._members: Watched[tuple[str, ...]] | None = None
-        self._admin: Watched[User] | None = None
+        self._members: WatchedFiles[tuple[str, ...]] | None = None
+        self._admin: WatchedFiles[User] | None = None
         self._watchers: list[Callable[[], None]] = []
         if config.cluster_secret_file:
-            self._members = Watched({"--cluster-secret-file": config.cluster_secret_file}, _member_tokens)
+            self._members = WatchedFiles({"--cluster-secret-file": config.cluster_secret_file}, _member_tokens)
         if config.admin_secret_file:
-            self._admin = Watched({"--admin-secret-file": config.admin_secret_file}, self._admin_user)
+            self._admin = WatchedFiles({"--admin-secret-file": config.admin_secret_file}, self._admin_user)
 
     @property
     def member_tokens(self) -> tuple[str, ...]:
@@ -55,7 +55,7 @@ class Keyring:
         self._watchers.append(watcher)
 
     async def run(self) -> None:
-        candidates: list[Watched[Any] | None] = [self.tls.files if self.tls else None, self._members, self._admin]
+        candidates: list[WatchedFiles[Any] | None] = [self.tls.files if self.tls else None, self._members, self._admin]
         watched = [files for files in candidates if files is not None]
         if self._members and not self.auth:
             log.warning("this node has the cluster secret but not --auth, so anyone can use the cluster through it")

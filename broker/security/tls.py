@@ -10,20 +10,20 @@ from typing import Any
 
 from skidway.broker.config import NodeError
 from skidway.broker.security.config import TlsPaths
-from skidway.broker.security.watched import Watched
+from skidway.broker.security.watched_files import WatchedFiles
 
 _PEM_BLOCK = re.compile(rb"-----BEGIN ([A-Z0-9 ]+)-----.+?-----END \1-----", re.DOTALL)
 _HANDSHAKE_FLIGHTS = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Material:
+class TlsMaterial:
     cert: bytes
     key: bytes
     ca: bytes
     context: ssl.SSLContext
 
-    def bears(self, host: str) -> bool:
+    def is_valid_for(self, host: str) -> bool:
         """Whether a client that dialled this host would accept the certificate."""
         try:
             _shake_hands(self, host)
@@ -36,10 +36,10 @@ class Tls:
     def __init__(self, paths: TlsPaths, peer_host: str | None) -> None:
         self._paths = paths
         self._peer_host = peer_host
-        self.files = Watched({"--tls-cert": paths.cert, "--tls-key": paths.key, "--tls-ca": paths.ca}, self._load)
+        self.files = WatchedFiles({"--tls-cert": paths.cert, "--tls-key": paths.key, "--tls-ca": paths.ca}, self._load)
 
     @property
-    def material(self) -> Material:
+    def material(self) -> TlsMaterial:
         return self.files.value
 
     def server_context(self, *, client_certificates: bool = False) -> ssl.SSLContext:
@@ -56,13 +56,13 @@ class Tls:
         context.sni_callback = use_current  # Called for every handshake, even one that names no host.
         return context
 
-    def _load(self, cert: bytes, key: bytes, ca: bytes) -> Material:
+    def _load(self, cert: bytes, key: bytes, ca: bytes) -> TlsMaterial:
         paths = self._paths
         _check_pem(cert, "CERTIFICATE", f"--tls-cert {str(paths.cert)!r}")
         _check_pem(key, "PRIVATE KEY", f"--tls-key {str(paths.key)!r}")
         _check_pem(ca, "CERTIFICATE", f"--tls-ca {str(paths.ca)!r}")
         _check_key(key, f"--tls-key {str(paths.key)!r}")
-        material = Material(cert, key, ca, _server_context())
+        material = TlsMaterial(cert, key, ca, _server_context())
         # The listener's context decides whether a certificate is asked for; this one, whether Python reveals it.
         material.context.verify_mode = ssl.CERT_OPTIONAL
         try:
@@ -130,7 +130,7 @@ def _ascii(pem: bytes) -> str:
     return pem.decode("ascii", errors="ignore")  # Bundles have comments in any language.
 
 
-def _shake_hands(material: Material, host: str | None) -> None:
+def _shake_hands(material: TlsMaterial, host: str | None) -> None:
     dialling = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     dialling.check_hostname = host is not None
     dialling.load_verify_locations(cadata=_ascii(material.ca))

@@ -97,7 +97,7 @@ def test_a_bad_file_stops_a_start_and_is_passed_over_while_running(files, damage
 
 
 def test_the_certificate_must_bear_the_name_that_other_nodes_dial(files):
-    assert keyring(files, voters="1@localhost:7400", **{"node-id": "1"}).tls.material.bears("127.0.0.1")
+    assert keyring(files, voters="1@localhost:7400", **{"node-id": "1"}).tls.material.is_valid_for("127.0.0.1")
     with pytest.raises(NodeError, match=r"for broker\.example, the name that other nodes dial"):
         keyring(files, voters="1@broker.example:7400", **{"node-id": "1"})
 
@@ -124,7 +124,12 @@ def test_certs_keeps_private_files_private_and_never_overwrites(files):
     (files / "node.key").unlink()
     assert [path.name for path in make_credentials(files, ["*.pods.example", "::1"])] == ["node.crt", "node.key"]
     material = keyring(files).tls.material
-    assert [material.bears(host) for host in ("a.pods.example", "::1", "localhost", "")] == [True, True, False, False]
+    assert [material.is_valid_for(host) for host in ("a.pods.example", "::1", "localhost", "")] == [
+        True,
+        True,
+        False,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(("hosts", "users"), [(["a:7400"], []), (["0.0.0.0"], []), (["a.*"], []), ([], ["../x"])])

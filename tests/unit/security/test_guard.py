@@ -1,7 +1,6 @@
 """What a login costs, and what a node does when its metadata may be old."""
 
 import asyncio
-import math
 from types import SimpleNamespace
 
 import pytest
@@ -27,7 +26,7 @@ class Node:
     def __init__(self):
         self.node_id, self.offloaded = 1, 0
         self.image = Image(users={"alice": User("alice", hash_secret(SECRET.decode(), b"salt"))})
-        self.membership = SimpleNamespace(epoch=1, lease=SimpleNamespace(expires_at=math.inf), changed=Signal())
+        self.membership = SimpleNamespace(epoch=1, has_lease=True, changed=Signal())
         self.env = SimpleNamespace(now=lambda: asyncio.get_running_loop().time(), wall_ms=lambda: 0, offload=self.run)
 
     async def run(self, work):
@@ -75,7 +74,7 @@ def test_logins_beyond_the_limit_are_told_to_try_again(guard, monkeypatch):
     assert guesses == [Code.UNAUTHENTICATED] * 3 + [Code.UNAVAILABLE]
 
 
-@pytest.mark.parametrize("state", [{"epoch": 0}, {"lease": SimpleNamespace(expires_at=-math.inf)}])
+@pytest.mark.parametrize("state", [{"epoch": 0}, {"has_lease": False}])
 def test_a_node_that_may_have_missed_a_revocation_serves_only_the_administrator(
     node, guard, tmp_path, monkeypatch, state
 ):

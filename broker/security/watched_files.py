@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 log = structlog.get_logger()
 
 
-class Watched(Generic[_T]):
+class WatchedFiles(Generic[_T]):
     def __init__(self, paths: Mapping[str, Path], make: Callable[..., _T]) -> None:
         """`paths` is by flag. `make` takes each file's bytes and raises `NodeError`, as this does."""
         self._paths = paths
