@@ -10,6 +10,7 @@ from itertools import chain
 import structlog
 
 from skidway.broker.storage.cold_reads import CachedOnly
+from skidway.broker.storage.decoding import first_at_time
 from skidway.broker.storage.disk import NotCached, Readable
 from skidway.broker.storage.files import read_if_present
 from skidway.broker.storage.scan import MAX_STORED_BATCH_BYTES, Batch, Hole, replay, walk_segment
@@ -17,7 +18,6 @@ from skidway.broker.storage.segment import NO_TIMESTAMP, BadIndex, Mark, Segment
 from skidway.broker.storage.state import CutPoint, LogState
 from skidway.wire.batch import CHECKED_FROM, HEADER_BYTES, LENGTH_PREFIX_BYTES, MAGIC, crc32c
 from skidway.wire.errors import Code, Fault
-from skidway.wire.records import decode_records
 
 logger = structlog.get_logger()
 
@@ -245,9 +245,8 @@ class Reader:
                 elif item.header.base_offset >= limit_offset:
                     return None
                 elif item.header.max_timestamp >= timestamp_ms:
-                    for record in decode_records(item.data, from_offset=start_offset):
-                        if record.timestamp_ms >= timestamp_ms:
-                            return (record.offset, record.timestamp_ms) if record.offset < limit_offset else None
+                    if (found := first_at_time(item.data, start_offset, timestamp_ms)) is not None:
+                        return found if found[0] < limit_offset else None
         return None
 
     def _raise_if_damaged(self, offset: int) -> None:

@@ -6,6 +6,7 @@ import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from skidway.wire.errors import Code, Fault
 
@@ -13,6 +14,7 @@ COMMITS_TOPIC = "__skidway_commits"
 NEVER = 2**63 - 1
 MAX_BATCH_BYTES = 32 * 1024 * 1024
 
+_MAX_POLICY_PARTS = 1000
 _NAME = re.compile(r"[a-zA-Z0-9._-]{1,249}")
 _INTEGER = re.compile(r"-?[0-9]{1,19}")
 _POLICIES = ("delete", "compact", "compact,delete")
@@ -70,7 +72,8 @@ def effective_config(overrides: Mapping[str, str], replicas: int) -> TopicConfig
 
 def check_settings(settings: Mapping[str, str], replicas: int) -> dict[str, str]:
     """Return the settings in their normal form, or raise for the first that is not allowed."""
-    checked = {name: _check_setting(name, settings[name]) for name in sorted(settings)}
+    names = sorted(islice(settings, len(SETTINGS) + 1))  # If there are more, one of these is unknown already.
+    checked = {name: _check_setting(name, settings[name]) for name in names}
     needed = int(checked.get("min.insync.replicas", 1))
     if needed > replicas:
         raise Fault(
@@ -90,7 +93,7 @@ def check_setting_name(name: str) -> None:
 def _check_setting(name: str, text: str) -> str:
     check_setting_name(name)
     if name == "cleanup.policy":
-        policy = ",".join(sorted({part.strip() for part in text.lower().split(",")}))
+        policy = ",".join(sorted({part.strip() for part in text.lower().split(",", _MAX_POLICY_PARTS)}))
         if policy not in _POLICIES:
             raise Fault(
                 Code.INVALID_CONFIG, f"cleanup.policy is {text[:100]!r}: use 'delete', 'compact' or 'compact,delete'"

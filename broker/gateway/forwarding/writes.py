@@ -64,6 +64,8 @@ class ProduceForwarder:
         self._unsent.append((request, writes, size))
         self._unsent_memory.resize(self._unsent_memory.size + size)
         self._queued.notify()
+        if self.closed:  # While the request was being made.
+            self.close()
 
     def close(self) -> None:
         self.closed = True

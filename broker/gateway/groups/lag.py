@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from skidway.broker.gateway.forwarding.partitions import OffsetQuery, PartitionRouter
-from skidway.broker.node.decoding import iter_records
 from skidway.broker.node.node import Node
 from skidway.broker.node.pacing import ITEMS_PER_TURN, Pacer, paced
 from skidway.broker.node.partitions import Offsets, Patience, Position
+from skidway.broker.storage.decoding import iter_records
 from skidway.coordinator.groups import PartitionView
 from skidway.v1 import admin_pb2 as pb
 from skidway.wire.batch import iter_batches

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from skidway.broker.node.decoding import iter_records
+from skidway.broker.storage.decoding import iter_records
 from skidway.broker.storage.disk import Offload
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.batch import CODEC_MASK, iter_batches
