@@ -245,7 +245,8 @@ class Reader:
                 elif item.header.base_offset >= limit_offset:
                     return None
                 elif item.header.max_timestamp >= timestamp_ms:
-                    if (found := first_at_time(item.data, start_offset, timestamp_ms)) is not None:
+                    found = first_at_time(item.data, start_offset, timestamp_ms)
+                    if found is not None:
                         return found if found[0] < limit_offset else None
         return None
 
