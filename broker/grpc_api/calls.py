@@ -109,7 +109,8 @@ def deadline_of(context: Context, timeout_ms: int = 0) -> float:
     """When to give up: a little before the client does, so that it hears why."""
     if timeout_ms < 0:
         raise Fault(Code.INVALID_ARGUMENT, f"the timeout is {timeout_ms} ms: it cannot be negative")
-    remaining: float | None = context.time_remaining()
+    # gRPC works this out by the wall clock, so 0 may mean that the clock has jumped. It ends a late call by itself.
+    remaining: float | None = context.time_remaining() or None
     timeout = timeout_ms / 1000 or (DEFAULT_TIMEOUT if remaining is None else MAX_TIMEOUT)
     if remaining is not None:
         timeout = min(timeout, remaining - min(0.1, remaining / 10))

@@ -3,8 +3,13 @@
 `hold()` lets the fault last for a while. No fault waits for the cluster to recover, so the next may hit it meanwhile.
 """
 
+import time
+
 from tests.chaos.namespaces import both_ways
 from tests.chaos.servers import CLIENT
+from tests.waiting import wait_for
+
+_DAY = 86_400
 
 
 def kill_one(servers, nodes, hold):
@@ -92,6 +97,54 @@ def one_way_mute(servers, nodes, hold):
     servers.network.heal()
 
 
+def reject_in(servers, nodes, hold):
+    """To the others, the broker looks as if it had been killed."""
+    _reject(servers, [(other, nodes[0]) for other in nodes[1:]], hold)
+
+
+def reject_out(servers, nodes, hold):
+    """To the broker, the others look as if they had been killed."""
+    _reject(servers, [(nodes[0], other) for other in nodes[1:]], hold)
+
+
+def reject_both_ways(servers, nodes, hold):
+    _reject(servers, both_ways(nodes[:1], nodes[1:]), hold)
+
+
+def clock_ahead(servers, nodes, hold):
+    """By more than the topic's retention. Another broker then restarts, so that this one leads more of the logs."""
+    _move_clock(servers, nodes[0], 8 * _DAY, hold)
+    restart(servers, nodes[1:], lambda: None)
+
+
+def clock_behind(servers, nodes, hold):
+    _move_clock(servers, nodes[0], -8 * _DAY, hold)
+
+
+def start_with_clock_ahead(servers, nodes, hold):
+    _move_clock(servers, nodes[0], 8 * _DAY, lambda: (_kill(servers, nodes[:1], lambda: None), hold()))
+
+
+def import_and_kill_leader(servers, nodes, hold):
+    """Records with old timestamps, on a topic of their own."""
+    before = _write_old_records(servers, "imported")
+    after = _after_killing_the_leader(servers, "imported", before["leader"], hold)
+    assert after["log_start_offset"] == 0 and after["high_watermark"] == before["high_watermark"], (before, after)
+
+
+def delete_records_and_kill_leader(servers, nodes, hold):
+    _write_old_records(servers, "trimmed")
+
+    def delete():
+        (partition,) = servers.wait_until_in_sync("trimmed")
+        address = servers.nodes[partition["leader"]].kafka_address
+        return servers.errand("delete_records", address, "trimmed", partition["high_watermark"]) == "0" and partition
+
+    before = wait_for(delete, "the records to be deleted")
+    after = _after_killing_the_leader(servers, "trimmed", before["leader"], hold)
+    assert after["log_start_offset"] == before["high_watermark"] > 0, (before, after)
+
+
 def lose_packets(servers, nodes, hold):
     servers.network.lose(both_ways(nodes[:1], [*nodes[1:], CLIENT]), percent=25)
     hold()
@@ -112,6 +165,37 @@ def _freeze(servers, nodes, hold):
         servers.nodes[node].thaw()
 
 
+def _reject(servers, links, hold):
+    servers.network.reject_dialling(links)
+    hold()
+    servers.network.heal()
+
+
+def _move_clock(servers, node, seconds, hold):
+    servers.nodes[node].sickness.move_clock(seconds)
+    hold()
+    servers.nodes[node].sickness.move_clock(0)
+    time.sleep(1)  # Until heartbeats have shown it right again, a second wrong clock would be a majority.
+
+
+def _write_old_records(servers, topic):
+    wait_for(lambda: servers.run("topic", "create", topic, "--if-missing").returncode == 0, f"{topic} to exist")
+    servers.errand("write_old_records", servers.bootstrap, topic, 10)
+    return servers.wait_until_in_sync(topic)[0]
+
+
+def _after_killing_the_leader(servers, topic, leader, hold):
+    """The partition as its next leader describes it."""
+    servers.kill([leader])
+    hold()
+    (after,) = wait_for(
+        lambda: [p for p in servers.partitions(topic) if p["leader"] not in (None, leader) and not p["error"]],
+        f"{topic} to get another leader",
+    )
+    servers.start([leader])
+    return after
+
+
 def _cut(servers, links, hold):
     servers.network.cut(links)
     hold()
@@ -119,6 +203,8 @@ def _cut(servers, links, hold):
 
 
 PROCESS_FAULTS = (kill_one, kill_two, kill_all, kill_in_turn, freeze_one, freeze_two, restart, rolling_restart)
+CLOCK_FAULTS = (clock_ahead, clock_behind, start_with_clock_ahead)
+RETENTION_FAULTS = (import_and_kill_leader, delete_records_and_kill_leader)
 NETWORK_FAULTS = (
     isolate,
     isolate_and_kill,
@@ -128,5 +214,8 @@ NETWORK_FAULTS = (
     drop_replies,
     one_way_deaf,
     one_way_mute,
+    reject_in,
+    reject_out,
+    reject_both_ways,
     lose_packets,
 )

@@ -72,6 +72,10 @@ class Network:
         """
         self._drop(links, "tcp dport < 32768")
 
+    def reject_dialling(self, links):
+        """As `cut_dialling`, but each packet is answered with a TCP reset, as a firewall that rejects would."""
+        self._drop(links, "tcp dport < 32768", "reject with tcp reset")
+
     def lose(self, links, percent):
         self._drop(links, f"numgen random mod 100 < {percent}")
 
@@ -81,11 +85,13 @@ class Network:
     def heal(self):
         self.cut([])
 
-    def _drop(self, links, condition):
+    def _drop(self, links, condition, verdict="drop"):
         # At the receiver, because a packet dropped at its sender fails the send, which no real partition does.
         for host in self._numbers:
             rules = "".join(
-                f"ip saddr {self.address(sender)} {condition} drop\n" for sender, receiver in links if receiver == host
+                f"ip saddr {self.address(sender)} {condition} {verdict}\n"
+                for sender, receiver in links
+                if receiver == host
             )
             table = f"table ip faults {{\nchain arriving {{\ntype filter hook input priority 0\n{rules}}}\n}}\n"
             _run([*self.enter(host), "nft", "-f", "-"], f"flush ruleset\n{table}")

@@ -19,7 +19,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from tests.chaos.faults import NETWORK_FAULTS, PROCESS_FAULTS
+from tests.chaos import sickness
+from tests.chaos.faults import CLOCK_FAULTS, NETWORK_FAULTS, PROCESS_FAULTS, RETENTION_FAULTS
 from tests.chaos.namespaces import Network, why_unavailable
 from tests.chaos.servers import CLIENT, Servers
 from tests.integration.broker.serving import clean_environment
@@ -55,7 +56,8 @@ def run(plan, directory):
         network = None
         if set(plan.kinds) & set(NETWORK_FAULTS):
             network = stack.enter_context(Network([*range(1, plan.brokers + 1), CLIENT]))
-        servers = stack.enter_context(Servers(directory, plan.brokers, network))
+        sickly, all_ports = (not set(plan.kinds).isdisjoint(kinds) for kinds in (CLOCK_FAULTS, RETENTION_FAULTS))
+        servers = stack.enter_context(Servers(directory, plan.brokers, network, sickly=sickly, all_ports=all_ports))
         created = servers.run(
             "topic", "create", TOPIC, "--partitions", 6, "--config", f"segment.bytes={_SEGMENT_BYTES}"
         )
@@ -139,7 +141,9 @@ def main():
     options = parser.parse_args()
     if not options.no_network and (reason := why_unavailable()):
         parser.error(f"{reason}. To run without them, pass --no-network")
-    kinds = PROCESS_FAULTS + (() if options.no_network else NETWORK_FAULTS)
+    if reason := sickness.why_unavailable():
+        parser.error(reason)
+    kinds = PROCESS_FAULTS + CLOCK_FAULTS + RETENTION_FAULTS + (() if options.no_network else NETWORK_FAULTS)
     plan = Plan(options.seed, kinds, options.minutes * 60, options.faults, rate=options.rate, brokers=options.brokers)
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # So that brokers and namespaces are removed.
@@ -149,7 +153,7 @@ def main():
     print(f"\npassed: seed {plan.seed}, {result.seconds:.0f} s, {plan.brokers} brokers, identical replicas")
     print(f"records: {result.records:,}\nfaults: {result.faults.total()}")
     for kind in kinds:
-        print(f"  {kind.__name__:<18}{result.faults[kind.__name__]:>4}")
+        print(f"  {kind.__name__:<32}{result.faults[kind.__name__]:>4}")
     print("verify:", json.dumps(result.report, indent=2))
     if not options.keep:
         shutil.rmtree(directory)

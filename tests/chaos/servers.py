@@ -33,7 +33,12 @@ class Server:
         self._command = [*command, "--node-id", str(node), "--listen", address, "--data-dir", str(self.data_dir)]
         self._process = None
         self._starts = 0
+        self.kafka_address = self.http_address = None
         self.sickness = Sickness(directory / f"node-{node}.sickness", self.data_dir) if sickly else None
+
+    def open_ports(self, kafka_address, http_address):
+        self.kafka_address, self.http_address = kafka_address, http_address
+        self._command += ["--kafka-listen", kafka_address, "--http-listen", http_address]
 
     def launch(self):
         self._starts = self.log().count('"event": "starting"')
@@ -101,7 +106,7 @@ class Server:
 
 
 class Servers:
-    def __init__(self, directory, count=3, network=None, program=(SKIDWAY,), sickly=False):
+    def __init__(self, directory, count=3, network=None, program=(SKIDWAY,), sickly=False, all_ports=False):
         """With `sickly`, each node has a `sickness`, which steers its disk and its clock."""
         self.network = network
         self._cleanup = ExitStack()
@@ -113,6 +118,8 @@ class Servers:
             node: Server(node, address, directory, [*self._enter(node), *program, "serve", "--voters", voters], sickly)
             for node, address in addresses.items()
         }
+        for node in self.nodes if all_ports else ():
+            self.nodes[node].open_ports(self._address(node, 9092), self._address(node, 8400))
 
     def __enter__(self):
         for server in self.nodes.values():
@@ -154,6 +161,14 @@ class Servers:
         return subprocess.run(
             command, input=stdin, capture_output=True, text=True, timeout=120, env=clean_environment()
         )
+
+    def errand(self, name, *arguments):
+        """What that function of `errands.py` gives, as text."""
+        command = [*self._enter(CLIENT), sys.executable, "-m", "tests.chaos.errands", name, *map(str, arguments)]
+        root = Path(__file__).parents[2]
+        done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=120, env=clean_environment())
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
 
     def partitions(self, topic, through=None):
         """As `skidway topic describe` has them; none while that fails."""
@@ -198,9 +213,9 @@ class Servers:
     def _enter(self, host):
         return [*_TETHER, *(self.network.enter(host) if self.network else [])]
 
-    def _address(self, node):
+    def _address(self, node, port=7400):
         if self.network:
-            return f"{self.network.address(node)}:7400"
+            return f"{self.network.address(node)}:{port}"
         return f"127.0.0.1:{self._cleanup.enter_context(reserve_port()).getsockname()[1]}"
 
 

@@ -6,6 +6,8 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/futex.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -14,6 +16,8 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <sys/syscall.h>
+#include <sys/time.h>
 #include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
@@ -110,18 +114,54 @@ DIR *opendir(const char *path) {
     return path_fails(LOOKUPS, path) ? NULL : real(path);
 }
 
-/* Only the interpreter sees the moved clock. gRPC's core hands its readings back to the kernel as deadlines, and the
- * kernel's clock has not moved, so it would wait for days where a really wrong clock makes it wait for nothing. */
-static int is_interpreter(void *caller) {
-    Dl_info found, interpreter;
-    return dladdr(caller, &found) && dladdr(dlsym(RTLD_DEFAULT, "Py_Initialize"), &interpreter) &&
-           found.dli_fbase == interpreter.dli_fbase;
+/* The whole process sees the moved clock. The kernel's has not moved, so deadlines are moved back on their way to it. */
+static int64_t clock_error(void) { return orders ? orders->clock_seconds : 0; }
+
+/* A deadline on the steady clock counts from the machine's start, and so is far smaller than a date. */
+static const struct timespec *for_kernel(const struct timespec *deadline, struct timespec *copy) {
+    if (!deadline || deadline->tv_sec < 1000000000 || deadline->tv_sec > INT32_MAX * 4LL) return deadline;
+    *copy = (struct timespec){deadline->tv_sec - clock_error(), deadline->tv_nsec};
+    return copy;
 }
 
 int clock_gettime(clockid_t clock, struct timespec *reading) {
     REAL(clock_gettime);
     int result = real(clock, reading);
-    if (clock == CLOCK_REALTIME && orders && orders->clock_seconds && is_interpreter(__builtin_return_address(0)))
-        reading->tv_sec += orders->clock_seconds;
+    if (clock == CLOCK_REALTIME) reading->tv_sec += clock_error();
     return result;
+}
+
+int gettimeofday(struct timeval *restrict reading, void *restrict zone) {
+    REAL(gettimeofday);
+    int result = real(reading, zone);
+    reading->tv_sec += clock_error();
+    return result;
+}
+
+time_t time(time_t *result) {
+    REAL(time);
+    time_t reading = real(NULL) + clock_error();
+    return result ? (*result = reading) : reading;
+}
+
+int pthread_cond_timedwait(pthread_cond_t *condition, pthread_mutex_t *mutex, const struct timespec *deadline) {
+    REAL(pthread_cond_clockwait);
+    struct timespec copy;
+    clockid_t clock = deadline->tv_sec < 1000000000 ? CLOCK_MONOTONIC : CLOCK_REALTIME;
+    return real(condition, mutex, clock, for_kernel(deadline, &copy));
+}
+
+/* gRPC's core reads the clock, and waits, without the C library's wrappers. */
+long syscall(long number, ...) {
+    REAL(syscall);
+    long arguments[6];
+    va_list list;
+    va_start(list, number);
+    for (int index = 0; index < 6; index++) arguments[index] = va_arg(list, long);
+    va_end(list);
+    if (number == SYS_clock_gettime) return clock_gettime(arguments[0], (struct timespec *)arguments[1]);
+    struct timespec copy;
+    if (number == SYS_futex && arguments[1] & FUTEX_CLOCK_REALTIME)
+        arguments[3] = (long)for_kernel((struct timespec *)arguments[3], &copy);
+    return real(number, arguments[0], arguments[1], arguments[2], arguments[3], arguments[4], arguments[5]);
 }

@@ -363,7 +363,7 @@ class FetchResponse(_message.Message):
     next_offset: _builtins.int
     """The offset to ask for next."""
     high_watermark: _builtins.int
-    """The offset after the last record that can be read."""
+    """The offset after the last record that can be read. A leader that is cut off, and so cannot tell, adds one."""
     log_start_offset: _builtins.int
     """The offset of the oldest record kept."""
     topic_id: _builtins.str
@@ -629,7 +629,9 @@ class FetchedBatches(_message.Message):
     batches: _builtins.bytes
     """Whole batches, end to end. The first may begin before the offset asked for, and compaction may have emptied some."""
     high_watermark: _builtins.int
-    """The offset after the last record that can be read. Also set with OFFSET_OUT_OF_RANGE."""
+    """The offset after the last record that can be read. Also set with OFFSET_OUT_OF_RANGE.
+    A leader that is cut off, and so cannot tell, adds one.
+    """
     log_start_offset: _builtins.int
     """The offset of the oldest record kept. Also set with OFFSET_OUT_OF_RANGE."""
     last_epoch: _builtins.int
