@@ -19,8 +19,8 @@ from skidway.broker.node import rpc
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.membership import Membership
 from skidway.broker.node.waiting import Tasks
-from skidway.broker.replication.following import follow
-from skidway.broker.storage.log import Log
+from skidway.broker.replication.following import cut, follow
+from skidway.broker.storage.log import CutNotCached, Log
 from skidway.coordinator.metadata.image import PartitionKey
 from skidway.v1 import replication_pb2 as pb
 from skidway.wire.batch import Bytes
@@ -49,6 +49,7 @@ class Fetcher:
         membership: Membership,
         tasks: Tasks,
         session_ids: Iterator[int],
+        repairs: set[PartitionKey],
     ) -> None:
         self.partitions = partitions
         self._node_id = node_id
@@ -56,6 +57,7 @@ class Fetcher:
         self._env = env
         self._membership = membership
         self._session_ids = session_ids
+        self._repairs = repairs
         self._held: dict[PartitionKey, float] = {}
         """Partitions whose log has just failed, and when to try them again. They do not hold up the others."""
         topics = membership.image.topics_by_id
@@ -107,13 +109,16 @@ class Fetcher:
                     return
                 for update, batches in zip(response.updates, payloads, strict=True):
                     key = (update.topic_id, update.partition)
-                    if self._apply(key, update, batches):
+                    if await self._apply(key, update, batches):
                         unsent[key] = None
 
     async def _add_positions(self, request: pb.ReplicateRequest, unsent: dict[PartitionKey, None]) -> None:
         if self._held:
             now = self._env.now()
             self._held = {key: until for key, until in self._held.items() if until > now}
+        if self._repairs:
+            for key in [key for key in unsent if key in self._repairs and key not in self._held]:
+                await self._drop_damage(key)
         due = [key for key in unsent if key not in self._held]
         if unflushed := [key for key in due if key in self._joining or self.partitions[key].log.needs_flush]:
             await asyncio.gather(*map(self._flush, unflushed))
@@ -131,6 +136,21 @@ class Fetcher:
                     last_epoch=log.last_epoch,
                     saved_start_offset=min(self._saved_starts.get(key, 0), log.start_offset),
                 )
+
+    async def _drop_damage(self, key: PartitionKey) -> None:
+        log = self.partitions[key].log
+        if log.damage is not None:
+            # Replicas compact apart, so the start of one compacted log cannot be joined to the rest of another.
+            offset = log.start_offset if log.config and log.config.compacts else log.damage.start_offset
+            logger.warning("repairing from the leader", topic=log.topic, partition=key[1], from_offset=offset)
+            try:
+                try:
+                    cut(log, offset)
+                except CutNotCached:
+                    await log.truncate_from_disk(offset)
+            except Fault as fault:
+                return self._hold(key, fault)
+        self._repairs.discard(key)
 
     async def _flush(self, key: PartitionKey) -> None:
         try:
@@ -150,14 +170,18 @@ class Fetcher:
             self._saved_starts[key] = start_offset
             self._unsaved_starts.discard(key)
 
-    def _apply(self, key: PartitionKey, update: pb.ReplicaUpdate, batches: Bytes) -> bool:
+    async def _apply(self, key: PartitionKey, update: pb.ReplicaUpdate, batches: Bytes) -> bool:
         """Returns whether the leader now needs the partition's position again."""
         log, leader_epoch = self.partitions[key]
         end, watermark = log.end_offset, log.high_watermark
         if (update.leader_epoch, update.offset) != (leader_epoch, end):
             return True
         try:
-            answered = follow(log, update, batches, self._env.wall_ms())
+            try:
+                answered = follow(log, update, batches, self._env.wall_ms())
+            except CutNotCached as pending:
+                await log.truncate_from_disk(pending.offset)
+                answered = True
         except Fault as fault:
             self._hold(key, fault)
             return True

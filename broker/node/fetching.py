@@ -18,6 +18,7 @@ from skidway.broker.node.memory import SMALL_BYTES, Pool
 from skidway.broker.node.pacing import Pacer
 from skidway.broker.node.truncation import check_not_truncated, epoch_before
 from skidway.broker.node.waiting import Signal
+from skidway.broker.storage.log import NotCached
 from skidway.wire.batch import iter_batches
 from skidway.wire.errors import Code, Fault
 
@@ -29,6 +30,7 @@ _LEAST_ALLOWANCE = 1024 * 1024
 _WAITING_POSITION_BYTES = 256
 _BATCHES_PER_ITEM = 16
 _BYTES_PER_ITEM = 16 * 1024
+_DISK_SECONDS = 0.25  # A fetch that has waited this long for the disk answers with what it has.
 
 
 class Position(NamedTuple):
@@ -103,6 +105,7 @@ class Fetch:
         self._without_memory: dict[int, None] = {}
         self._pacer = Pacer()
         self._gave_way = False
+        self._disk_seconds = 0.0
         self._total = 0
         self._finished = False
 
@@ -127,7 +130,7 @@ class Fetch:
     async def read(self, indexes: Iterable[int]) -> None:
         for index in indexes:
             try:
-                work = self._read_one(index)
+                work = await self._read_one(index)
             except Fault as fault:
                 result = self.results[index]
                 result.fault = None if result.batches else fault.with_traceback(None)
@@ -136,7 +139,7 @@ class Fetch:
                 self._gave_way = True
                 await self._pacer.give_way()
 
-    def _read_one(self, index: int) -> int:
+    async def _read_one(self, index: int) -> int:
         """Returns the work done, in the pacer's items."""
         position, result, pool = self._positions[index], self.results[index], self.held.pool
         self._without_memory.pop(index, None)
@@ -159,7 +162,10 @@ class Fetch:
         room = min(self._max_bytes, reply_allowance(pool)) - self._total
         room = min(room, position.max_bytes - len(result.batches))
         takes_any_batch = not self._total and pool.has_room()
-        batches = leader.read(offset, max(room, 0), at_least_one=takes_any_batch)
+        try:
+            batches = leader.read(offset, max(room, 0), at_least_one=takes_any_batch)
+        except NotCached:
+            batches = await self._read_from_disk(leader, offset, max(room, 0), takes_any_batch)
         if not batches:
             if offset < result.high_watermark and self._total:
                 self._finished = True  # No room for the next batch, so waiting could add nothing.
@@ -175,6 +181,18 @@ class Fetch:
         self._total += len(batches)
         self.held.resize(self.held.size + len(batches))
         return 1 + count // _BATCHES_PER_ITEM + len(batches) // _BYTES_PER_ITEM
+
+    async def _read_from_disk(self, leader: LeaderReplica, offset: int, max_bytes: int, at_least_one: bool) -> bytes:
+        if self._total and self._disk_seconds > _DISK_SECONDS:
+            return b""
+        now = asyncio.get_running_loop().time
+        began, self._gave_way = now(), True
+        self.held.resize(self.held.size + max_bytes)
+        try:
+            return await leader.read_from_disk(offset, max_bytes, at_least_one=at_least_one)
+        finally:
+            self.held.resize(self.held.size - max_bytes)
+            self._disk_seconds += now() - began
 
     async def wait(self, min_bytes: int, patience: Patience, began: float) -> None:
         """Reads on until there are `min_bytes`, a position fails, or patience ends."""

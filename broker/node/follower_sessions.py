@@ -16,6 +16,7 @@ from skidway.broker.node.waiting import Signal
 from skidway.broker.replication.following import find_divergence
 from skidway.broker.replication.replicate_reply import ReplicateReply
 from skidway.broker.replication.throttle import Throttle
+from skidway.broker.storage.log import NotCached
 from skidway.coordinator.metadata.image import Image, PartitionKey
 from skidway.v1 import replication_pb2 as pb
 from skidway.wire.errors import Fault
@@ -24,6 +25,7 @@ _RESPONSE_BYTES = 4 * 1024 * 1024
 _PARTITION_BYTES = 2 * 1024 * 1024
 _MAX_WAIT_SECONDS = 5.0
 _THROTTLE_SECONDS = 0.02
+_COLD_READS_SECONDS = 0.05  # How long reads from the disk may hold up the rest of a reply.
 
 
 @dataclass(slots=True)
@@ -82,7 +84,7 @@ class FollowerSessions:
         await session.signal.until(lambda: session.urgent or self._sessions[session.follower] is not session, deadline)
         if self._sessions[session.follower] is not session:
             return ReplicateReply.session_lost()
-        return self._respond(session)
+        return await self._respond(session)
 
     def appended(self, key: PartitionKey) -> None:
         for session in self._sessions.values():
@@ -151,17 +153,17 @@ class FollowerSessions:
         session.credited[leader.key] = (leader.epoch, leader.bytes_appended)
         return self._throttle.available(rate, now)
 
-    def _respond(self, session: _Session) -> ReplicateReply:
+    async def _respond(self, session: _Session) -> ReplicateReply:
         response = pb.ReplicateResponse()
         payloads: list[bytes] = []
-        room = _RESPONSE_BYTES
+        room, cold_until = _RESPONSE_BYTES, self._env.now() + _COLD_READS_SECONDS
         session.urgent |= session.throttled | session.unreadable
         session.throttled.clear()
         session.unreadable.clear()
         for key in list(session.urgent):
             if room <= 0:
                 break
-            del session.urgent[key]
+            session.urgent.pop(key, None)
             session.stale.pop(key, None)
             if (match := self._match(session, key)) is None:
                 continue
@@ -172,8 +174,17 @@ class FollowerSessions:
                 if allowance is not None and allowance <= 0:
                     session.throttled[key] = None
                     continue
+                wanted = (position.offset, min(room, allowance or room, _PARTITION_BYTES), log.end_offset)
                 try:
-                    batches = log.read(position.offset, min(room, allowance or room, _PARTITION_BYTES), log.end_offset)
+                    try:
+                        batches = log.read(*wanted)
+                    except NotCached:
+                        if self._env.now() > cold_until:
+                            session.urgent[key] = None
+                            continue
+                        batches = await log.read_from_disk(*wanted)
+                        if leader.resigned:  # The log may have been cut and written again since.
+                            continue
                 except Fault:
                     session.unreadable[key] = None  # The log has reported it.
                     continue

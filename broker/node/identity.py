@@ -9,7 +9,7 @@ import structlog
 
 from skidway.broker.config import NodeConfig, NodeError
 from skidway.broker.storage.disk import Disk
-from skidway.broker.storage.files import DamagedFile, read_checked, write_checked
+from skidway.broker.storage.files import DamagedFile, read_checked, remove_if_present, write_checked
 from skidway.coordinator.metadata.levels import FIRST_LEVEL
 
 IDENTITY_FILE = "identity"
@@ -88,5 +88,5 @@ def write_seed(disk: Disk, snapshot: bytes) -> None:
 
 
 def remove_seed(disk: Disk) -> None:
-    disk.remove(SEED_FILE)
+    remove_if_present(disk, SEED_FILE)
     disk.sync_dir("")

@@ -51,6 +51,9 @@ class LeaderReplica:
         self.resigned = False
         self.is_stranded = False
         """It hears neither the voters nor a follower that it needs, so another probably leads by now."""
+        self.is_handing_over = False
+        """Its node has stepped aside, and another replica will lead if one is in sync."""
+        self.cannot_read = False
         self.start_saved = Signal()
         """Notified when more replicas may have stored the log's start, and on resigning."""
         self.bytes_appended = 0
@@ -81,6 +84,11 @@ class LeaderReplica:
     def append(self, batch: bytes, header: BatchHeader, acks: Acks) -> Write:
         """Store a batch that has been validated."""
         leadership, log = self.leadership, self.log
+        if self.is_handing_over and len(leadership.partition.isr) > 1:
+            raise Fault(
+                Code.UNAVAILABLE,
+                f"the leader of {self.name} has trouble with its disk, so this try was refused: another takes over",
+            )
         if self.is_stranded:
             raise Fault(
                 Code.UNAVAILABLE,
@@ -108,21 +116,42 @@ class LeaderReplica:
         return write
 
     def read(self, offset: int, max_bytes: int, *, at_least_one: bool = True) -> bytes:
-        """Committed batches, from the one that holds the offset."""
+        """Committed batches, from the one that holds the offset. Raises `NotCached` rather than wait for the disk."""
+        log = self.log
+        self._check_range(offset)
+        if offset >= log.high_watermark:
+            return b""
+        try:
+            return log.read(offset, max_bytes, log.high_watermark, at_least_one)
+        except Fault as fault:
+            raise self._for_readers(fault) from None
+
+    async def read_from_disk(self, offset: int, max_bytes: int, *, at_least_one: bool = True) -> bytes:
+        try:
+            batches = await self.log.read_from_disk(offset, max_bytes, self.log.high_watermark, at_least_one)
+        except Fault as fault:
+            raise self._for_readers(fault) from None
+        self.raise_if_resigned()
+        self._check_range(offset)
+        return batches
+
+    def raise_if_resigned(self) -> None:
+        """For after a wait, in which the log may have been cut and written again."""
+        if self.resigned:
+            raise Fault(Code.NOT_LEADER, f"the leader of {self.name} changed during the read: try again")
+
+    def _check_range(self, offset: int) -> None:
         log = self.log
         if not log.start_offset <= offset <= log.end_offset:
             raise Fault(
                 Code.OFFSET_OUT_OF_RANGE,
                 f"{self.name} has no offset {offset}: its log runs from {log.start_offset} to {log.end_offset}",
             )
-        if offset >= log.high_watermark:
-            return b""
-        try:
-            return log.read(offset, max_bytes, log.high_watermark, at_least_one)
-        except Fault as fault:
-            if fault.code is Code.LOG_DAMAGED and len(self.leadership.partition.isr) > 1:
-                raise Fault(Code.UNAVAILABLE, f"another replica is taking over for repairs, as {fault}") from None
-            raise
+
+    def _for_readers(self, fault: Fault) -> Fault:
+        if fault.code is Code.LOG_DAMAGED and len(self.leadership.partition.isr) > 1:
+            return Fault(Code.UNAVAILABLE, f"another replica is taking over for repairs, as {fault}")
+        return fault
 
     def on_fetch(self, follower: int, broker_epoch: int, offset: int, saved_start: int | None) -> None:
         self.leadership.on_fetch(follower, broker_epoch, offset, self.log.end_offset, self._env.now(), saved_start)
@@ -176,6 +205,8 @@ class LeaderReplica:
 
     def _review(self) -> None:
         log = self.log
+        if self.cannot_read:
+            self.leadership.excuse_followers(self._env.now())
         if self.leadership.review(log.high_watermark, log.end_offset, self._env.now(), damaged=log.damage is not None):
             self._events.proposed()
 

@@ -31,6 +31,7 @@ HEARTBEAT_SECONDS = 0.25
 _HANDOVER_SECONDS = 8.0
 _STEP_DOWN_SECONDS = 1.0
 _REMINDER_SECONDS = 5.0
+_NO_EPOCH = -1  # It matches no registration, so the controller makes none.
 
 log = structlog.get_logger()
 
@@ -39,6 +40,8 @@ class Member(Protocol):
     """The rest of the node, as its membership sees it."""
 
     def joined(self, cluster_id: str) -> None: ...
+    def may_register(self) -> bool: ...
+    def review_disk(self) -> None: ...
     def apply(self, image: Image) -> None: ...
     def report(self, status: pb.Status) -> None: ...
     def traffic(self) -> pb.Traffic: ...
@@ -57,6 +60,9 @@ class Membership:
         self.voter: Voter | None = None
         self.seed: bytes | None = None
         """See `Status.seed`."""
+        self.disk_trouble = pb.DISK_TROUBLE_UNSPECIFIED
+        self.steps_aside = False
+        """The node asks to be relieved of its partitions, as if it were stopping, because of its disk."""
         self._config = config
         self._env = env
         self._member = member
@@ -97,7 +103,8 @@ class Membership:
 
     @property
     def controller(self) -> int | None:
-        if self.voter is not None:
+        # A voter whose disk hangs hears no more from Raft, so it goes by the heartbeats as other brokers do.
+        if self.voter is not None and not self.disk_trouble:
             return self.voter.status.leader
         sessions = self.peers.sessions
         claims = [
@@ -192,6 +199,11 @@ class Membership:
                     self._env.now() + _STEP_DOWN_SECONDS,
                 )
 
+    def report_disk(self, trouble: pb.DiskTrouble.ValueType, *, steps_aside: bool) -> None:
+        if (trouble, steps_aside) != (self.disk_trouble, self.steps_aside):
+            self.disk_trouble, self.steps_aside = trouble, steps_aside
+            self.beat_soon()
+
     def beat_soon(self) -> None:
         if not self._beat_due:
             self._beat_due = True
@@ -205,7 +217,7 @@ class Membership:
                 self.voter.raft.receive(message.sender, message.raft)
             case "request" if self.voter is not None:
                 self.voter.submit(message.request)
-            case "snapshot" if self.voter is None:
+            case "snapshot" if self.voter is None or self.disk_trouble:
                 self.adopt(decode_snapshot(message.snapshot))
             case "status":
                 self._record(message.sender, message.status)
@@ -280,6 +292,7 @@ class Membership:
         return len(up) >= self._config.majority
 
     def _beat(self) -> None:
+        self._member.review_disk()  # First, so that a node that its disk has held up does not ask to serve again.
         self._beat_due = False
         node_id, now, sessions = self._config.node_id, self._env.now(), self.peers.sessions
         sessions.admit(node_id, self.peers.incarnation, now)
@@ -294,10 +307,11 @@ class Membership:
             release=VERSION,
             seed=None if self.image.version else self.seed,
             version=self.image.version,
-            known_epoch=me.epoch if me else 0,
+            known_epoch=(me.epoch if me else 0) if self._member.may_register() else _NO_EPOCH,
             clean_epoch=self._clean_epoch,
-            stopping=self._stopping,
-            hears=sessions.heard(now),
+            stopping=self._stopping or self.steps_aside,
+            disk_trouble=self.disk_trouble,
+            hears=self._heard(now),
             sent_at=now,
             wall_ms=self.clock.own_ms(),
             traffic=self._member.traffic(),
@@ -313,14 +327,28 @@ class Membership:
         sessions.record(node_id, full, now)
         self._peers_changed()
 
+    def _heard(self, now: float) -> list[int]:
+        sessions = self.peers.sessions
+        heard = sessions.heard(now)
+        if self.state is BrokerState.STOPPING and not (self._stopping or self.steps_aside):
+            # A controller of the first release takes a broker back only after fencing it, which it does to a deaf one.
+            return [node for node in heard if (session := sessions.get(node)) and session.status.known_level >= 2]
+        return heard
+
     def _send_snapshots(self) -> None:
-        """The controller keeps the brokers that are not voters up to date."""
-        if self.voter is None or not self.voter.status.leading:
+        """The controller keeps up to date the brokers that are not voters, and voters whose disk may stall their Raft.
+
+        A controller of the first release does not do the latter, so while there can be one, every voter does.
+        """
+        leading = self.voter is not None and self.voter.status.leading
+        if not leading and self.image.feature_level >= 2:
             return
         now, version, snapshot = self._env.now(), self.image.version, b""
         for node in self.peers.sessions.heard(now):
             session = self.peers.sessions.get(node)
-            if node in self._config.voters or session is None or session.status.version >= version:
+            if node == self._config.node_id or session is None or session.status.version >= version:
+                continue
+            if not (session.status.disk_trouble if node in self._config.voters else leading):
                 continue
             sent_version, sent_at = self._snapshots_sent.get(node, (0, now))
             if sent_version < version or now - sent_at > 2 * HEARTBEAT_SECONDS:

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import structlog
 
@@ -17,6 +17,8 @@ from skidway.broker.node import identity
 from skidway.broker.node.admin import Admin
 from skidway.broker.node.checkups import check_clock, check_contact
 from skidway.broker.node.clock import Clock
+from skidway.broker.node.directory_claim import DirectoryClaim
+from skidway.broker.node.disk_monitor import DiskMonitor
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.groups import Groups
 from skidway.broker.node.health import Health
@@ -27,9 +29,9 @@ from skidway.broker.node.partitions import Partitions
 from skidway.broker.node.replicas import Replicas
 from skidway.broker.node.waiting import Tasks
 from skidway.broker.replication.replicate_reply import ReplicateReply
-from skidway.broker.storage.files import DamagedFile
 from skidway.broker.storage.log import Log
 from skidway.broker.storage.store import FLUSH_INTERVAL_MS, LogStore
+from skidway.broker.storage.watch import WatchedDisk
 from skidway.coordinator.metadata.image import BrokerState, Image
 from skidway.internal.v1 import peer_pb2
 from skidway.v1.replication_pb2 import ReplicateRequest
@@ -39,6 +41,7 @@ _MAINTENANCE_SECONDS = 1.0
 _IDLE_LOGS_PER_SECOND = 250
 _IDLE_MAINTENANCE_SECONDS = 4.0
 _CHECKUP_SECONDS = 0.5
+_DISK_THREADS = 12  # Fewer than there are workers, so that a disk that hangs leaves some for logins and metrics.
 
 log = structlog.get_logger()
 
@@ -48,7 +51,8 @@ class Node:
         self.config = config
         self.node_id = config.node_id
         self.clock = Clock(config.node_id, env.now, env.wall_ms, lambda: [*config.voters, *self.image.live_epochs])
-        self.env = env = replace(env, wall_ms=self.clock.now_ms)
+        disk = WatchedDisk(env.disk, env.now)
+        self.env = env = replace(env, wall_ms=self.clock.now_ms, disk=disk)
         """Its `wall_ms` is the cluster's time, even while this machine's clock is wrong."""
         self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         """Done once the node cannot go on. Its owner must then `close` it."""
@@ -62,10 +66,11 @@ class Node:
         self.partitions = Partitions(config.node_id, env, self.membership, self.replicas.leaders, self.memory.replies)
         self.meters = self.partitions.meters
         self.admin = Admin(config, env, self.membership)
+        self._disk_offload = offload = LimitedOffload(env.offload, _DISK_THREADS)
+        self.disk = DiskMonitor(config.node_id, disk, offload, env.now, self.health, self.membership, self.replicas)
+        self._claim = DirectoryClaim(config, disk, offload, self.membership)
         self._image_watchers: list[Callable[[], None]] = []
         self._store: LogStore | None = None
-        self._cluster_id = ""
-        self._unclaimed_topics: list[str] = []
         self._clean_epoch = 0
         self._running = False
         self.groups = Groups(self)
@@ -97,32 +102,26 @@ class Node:
 
     async def start(self) -> None:
         """Recover the logs and begin to join the cluster."""
-        env = self.env
-        try:
-            found = identity.read_identity(env.disk)
-            is_new = found is None
-        except DamagedFile:
-            log.warning("the identity file is damaged; it will be written again from the metadata")
-            found, is_new = None, False
-        if found is not None:
-            found.check(self.config)
-            self._cluster_id, self.membership.peers.stored_level = found.cluster_id, found.feature_level
-        seed = self.membership.seed = identity.read_seed(env.disk)
-        clean_epoch = identity.take_clean_epoch(env.disk)
-        store = self._store = await LogStore.open(env.disk, env.offload, env.wall_ms())
+        env, claim, offload = self.env, self._claim, self._disk_offload
+        await claim.read()
+        clean_epoch = await offload(partial(identity.take_clean_epoch, env.disk))
+        store = self._store = await LogStore.open(env.disk, offload, env.wall_ms())
         self._clean_epoch = clean_epoch if store.intact else 0
-        if found is None:
-            self._unclaimed_topics = [topic_id for topic_id, _ in store.logs]
+        claim.found_logs([topic_id for topic_id, _ in store.logs])
         self.replicas.open(store)
+        self.disk.open(store)
         self._running = True
-        may_found = seed is not None or (is_new and not store.logs)
-        self.membership.start(self._cluster_id, self._clean_epoch, may_found=may_found)
+        may_found = self.membership.seed is not None or (claim.is_new and not store.logs)
+        self.membership.start(claim.cluster_id, self._clean_epoch, may_found=may_found)
         self.tasks.spawn(self.membership.run())
         self.tasks.spawn(self.replicas.run())
         self.tasks.spawn(self.groups.run())
         self.tasks.spawn(self._flush(store))
         self.tasks.spawn(self._maintain(store))
         self.tasks.spawn(self._check_up())
+        self.tasks.spawn(claim.run())
+        self.tasks.spawn(self.disk.watch())
+        self.tasks.spawn(self.disk.probe())
 
     async def leave(self) -> None:
         """Hand over all that can be handed over, then stop serving. Waiting calls get their answers."""
@@ -134,14 +133,16 @@ class Node:
         """Flush and let go of the data directory."""
         self._halt()
         await self.tasks.cancel()
-        if self.membership.voter is not None:
+        if self.membership.voter is not None and not self.disk.is_hung:
             await self.env.offload(self.membership.voter.raft.close)
-        if self._store is None or not await self._store.close():
+        if self._store is None or self.disk.is_hung or not await self._store.close() or self.disk.may_have_lost_data:
             return
         failure = self.failure.result() if self.failure.done() else None
         if failure is None or isinstance(failure, NodeError):
             try:
-                identity.mark_clean_stop(self.env.disk, self.membership.epoch or self._clean_epoch)
+                await self._claim.store()
+                epoch = self.membership.epoch or self._clean_epoch
+                await self._disk_offload(partial(identity.mark_clean_stop, self.env.disk, epoch))
             except OSError as error:
                 log.warning("cannot mark the stop as clean, so it will count as a crash", reason=str(error))
 
@@ -163,19 +164,16 @@ class Node:
                 self._fail(error)
 
     def joined(self, cluster_id: str) -> None:
-        if self._cluster_id and cluster_id != self._cluster_id:
-            raise NodeError(
-                f"the data directory belongs to cluster {self._cluster_id}, but the metadata is that of cluster "
-                f"{cluster_id}: use this node's own directory, or an empty one"
-            )
+        self._claim.check_cluster(cluster_id)
+
+    def may_register(self) -> bool:
+        return not self._claim.delays_registration
+
+    def review_disk(self) -> None:
+        self.disk.review()
 
     def apply(self, image: Image) -> None:
-        if not self._cluster_id:
-            self._claim_directory(image)
-        self._store_level()
-        if self.membership.seed is not None:
-            identity.remove_seed(self.env.disk)
-            self.membership.seed = None
+        self._claim.check_logs(image)
         self.replicas.apply(image)
         for watcher in self._image_watchers:
             watcher()
@@ -192,26 +190,6 @@ class Node:
             bytes_out=total.bytes_out,
         )
 
-    def _claim_directory(self, image: Image) -> None:
-        # Logs that the metadata does not name are deleted, so first be sure that it is their metadata.
-        if self._unclaimed_topics and not any(topic_id in image.topics_by_id for topic_id in self._unclaimed_topics):
-            raise NodeError(
-                "the data directory has no identity file, and holds logs that this cluster does not know: "
-                "use this node's own directory, or an empty one"
-            )
-        self._write_identity(image)
-
-    def _store_level(self) -> None:
-        """Close the directory to earlier releases. A full disk, which takes no records either, only puts that off."""
-        if self.membership.epoch and self.image.feature_level > self.membership.peers.stored_level:
-            with suppress(OSError):
-                self._write_identity(self.image)
-
-    def _write_identity(self, image: Image) -> None:
-        voters, level = tuple(sorted(self.config.voters)), image.feature_level
-        identity.write_identity(self.env.disk, identity.Identity(image.cluster_id, self.node_id, voters, level))
-        self._cluster_id, self.membership.peers.stored_level = image.cluster_id, level
-
     async def _flush(self, store: LogStore) -> None:
         while True:
             await asyncio.sleep(FLUSH_INTERVAL_MS / 1000)
@@ -221,7 +199,8 @@ class Node:
         pause = _MAINTENANCE_SECONDS
         while True:
             await asyncio.sleep(pause)
-            self._store_level()
+            if not self.disk.allows_maintenance:
+                continue
             expiry_ms = self.clock.expiry_ms()
             if self.clock.started_behind():
                 store.redate_replayed(self.env.wall_ms())

@@ -55,15 +55,15 @@ async def paced_map(function: Callable[[_Item], _Result], items: Iterable[_Item]
 
 
 class LimitedOffload:
-    """An `Offload` for work that keeps a processor busy, which runs only two at a time.
+    """An `Offload` that runs only a few jobs at a time: by default two, for work that keeps a processor busy.
 
     Each such thread competes with the event loop for the interpreter's lock, may hold a decompressed batch, and is a
     thread less for syncing the logs.
     """
 
-    def __init__(self, offload: Offload) -> None:
+    def __init__(self, offload: Offload, threads: int = 2) -> None:
         self._offload = offload
-        self._threads = asyncio.Semaphore(2)
+        self._threads = asyncio.Semaphore(threads)
 
     async def __call__(self, work: Callable[[], _Result]) -> _Result:
         await self._threads.acquire()

@@ -153,7 +153,7 @@ class Partitions:
         self.meters.requests["fetch"].observe(self._env.now() - began, fault)
         return fetch.results
 
-    def offsets(self, topic: str, partition: int, timestamp_ms: int | None = None) -> Offsets:
+    def offsets(self, topic: str, partition: int) -> Offsets:
         offsets = Offsets()
         try:
             leader = self.leader(topic, partition)
@@ -162,15 +162,29 @@ class Partitions:
             offsets.follower_ends = leader.leadership.follower_ends()
             if self.may_be_replaced(leader):
                 raise end_unknown(leader, Code.OFFSET_NOT_AVAILABLE)
-            if timestamp_ms is not None:
-                offsets.found = log.offset_for_time(timestamp_ms, log.high_watermark)
-            if offsets.found is None and not leader.watermark_is_current:
+            if not leader.watermark_is_current:
                 raise Fault(
                     Code.OFFSET_NOT_AVAILABLE,
                     f"the new leader of {leader.name} has yet to hear from enough replicas to know where it ends",
                 )
         except Fault as fault:
             offsets.fault = fault
+        return offsets
+
+    async def offsets_at(self, topic: str, partition: int, timestamp_ms: int | None = None) -> Offsets:
+        """As `offsets`, and with the first record at or after the time, if one is given."""
+        offsets = self.offsets(topic, partition)
+        if timestamp_ms is None:
+            return offsets
+        try:
+            leader = self.leader(topic, partition)
+            if not self.may_be_replaced(leader):
+                offsets.found = await leader.log.offset_for_time(timestamp_ms, offsets.high_watermark)
+                leader.raise_if_resigned()
+        except Fault as fault:
+            offsets.found, offsets.fault = None, fault
+        if offsets.found is not None:  # That answer does not depend on where the log ends.
+            offsets.fault = None
         return offsets
 
     def _latest_ms(self) -> int:

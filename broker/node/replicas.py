@@ -9,25 +9,19 @@ import asyncio
 import itertools
 from collections import defaultdict
 
-import structlog
-
-from skidway.broker.config import NodeError
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.fetcher import Fetcher, Followed
 from skidway.broker.node.follower_sessions import FollowerSessions
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.membership import Membership
 from skidway.broker.node.waiting import Tasks
-from skidway.broker.replication.following import cut
+from skidway.broker.replication.disk_standing import Condition
 from skidway.broker.storage.log import Log
 from skidway.broker.storage.store import LogStore
 from skidway.coordinator.metadata.image import Image, Partition, PartitionKey, Topic
 from skidway.internal.v1 import peer_pb2 as pb
-from skidway.wire.errors import Fault
 
 _TICK_SECONDS = 0.5
-
-logger = structlog.get_logger()
 
 
 class Replicas:
@@ -36,7 +30,7 @@ class Replicas:
     def __init__(self, node_id: int, env: Environment, membership: Membership, tasks: Tasks) -> None:
         self.leaders: dict[PartitionKey, LeaderReplica] = {}
         self.has_caught_up = False
-        """Once true it stays so, or a lagging follower would take its broker out of a load balancer."""
+        """Only stepping aside ends it, or a lagging follower would take its broker out of a load balancer."""
         self.follower_sessions = FollowerSessions(env, self.leaders, lambda: membership.image)
         self._node_id = node_id
         self._env = env
@@ -45,6 +39,10 @@ class Replicas:
         self._held: dict[PartitionKey, Partition] = {}
         self._leaderless: list[PartitionKey] = []
         self._fetchers: dict[int, Fetcher] = {}
+        self._followed: dict[int, dict[PartitionKey, Followed]] = {}
+        self._repairs: set[PartitionKey] = set()
+        """Damaged logs that their fetchers are to cut back before they first speak to this epoch's leader."""
+        self._is_copying = True
         self._session_ids = itertools.count(1)
         self._deleted_below: dict[PartitionKey, tuple[int, int]] = {}
         """How far records and tombstones were deleted when the followers were last told."""
@@ -73,19 +71,33 @@ class Replicas:
                     self.follower_sessions.began_leading(key)
             if partition.leader is not None and partition.leader != self._node_id:
                 followed[partition.leader][key] = Followed(log, partition.leader_epoch)
-        self._follow(followed)
+        self._followed = followed
+        self._follow()
         self._leaderless = [key for key, partition in self._held.items() if partition.leader is None]
-        if not self.has_caught_up and self._node_id in image.live_epochs:
+        if not self.has_caught_up and self._node_id in image.live_epochs and not self._membership.steps_aside:
             own = (p for p in self._held.values() if p.leader is not None and self._node_id in (p.origin or p.replicas))
             self.has_caught_up = all(self._node_id in partition.isr for partition in own)
         for key in [key for key in self._store.logs if key not in self._held]:
             self._resign(key)
+            self._repairs.discard(key)
             self._store.delete(key)
 
     def stop(self) -> None:
-        self._follow({})
+        self._followed = {}
+        self._follow()
         for key in list(self.leaders):
             self._resign(key)
+
+    def on_disk_change(self, condition: Condition, steps_aside: bool) -> None:
+        """Called again and again while the disk is not well, and once when it is."""
+        self.has_caught_up &= not steps_aside
+        for leader in self.leaders.values():
+            leader.is_handing_over, leader.cannot_read = steps_aside, condition is Condition.FAILING
+        # Copying writes on the event loop, so it would only hold up the rest of the node.
+        is_copying = not steps_aside or condition is Condition.ON_TRIAL
+        if is_copying != self._is_copying:
+            self._is_copying = is_copying
+            self._follow()
 
     def report(self, status: pb.Status) -> None:
         """Add what the controller should know to a heartbeat."""
@@ -108,7 +120,8 @@ class Replicas:
                 end_offset=log.end_offset,
             )
         for log in self._store.damaged():
-            if (partition := self._held.get((log.topic_id, log.partition))) is not None:
+            key = (log.topic_id, log.partition)
+            if (partition := self._held.get(key)) is not None and key not in self._repairs:
                 status.damage.add(topic_id=log.topic_id, partition=log.partition, leader_epoch=partition.leader_epoch)
 
     async def run(self) -> None:
@@ -117,11 +130,6 @@ class Replicas:
             has_lease, sessions = self._membership.has_lease, self._membership.peers.sessions
             silent = [node for node in sessions.nodes() if sessions.is_silent(node, self._env.now())]
             for key, leader in self.leaders.items():
-                if leader.log.failed and len(leader.leadership.partition.isr) > 1:
-                    raise NodeError(
-                        f"the disk failed to sync {leader.name}, so this broker stops and lets another lead: "
-                        "check the disk, then start it again"
-                    )
                 if silent or not has_lease or leader.is_stranded:
                     leader.check_contact(has_lease, silent)
                 leader.tick()
@@ -142,37 +150,34 @@ class Replicas:
     def _begin_epoch(self, image: Image, topic: Topic, partition: Partition, log: Log) -> None:
         key = (topic.id, partition.index)
         self._resign(key)
+        self._repairs.discard(key)
         log.keep_tombstones_from = 0  # Until a leader says how far it has dropped them.
         if partition.leader == self._node_id:
             self.leaders[key] = LeaderReplica(image, topic, partition, log, self._env, self._tasks, self)
             self.follower_sessions.began_leading(key)
-        elif partition.leader is not None and self._node_id not in partition.isr + partition.eligible:
+        elif log.damage and partition.leader is not None and self._node_id not in partition.isr + partition.eligible:
             # Only now is it safe to drop records: nobody counts on them, and this epoch's leader has not heard of them.
-            _drop_damage(topic, log)
+            self._repairs.add(key)
 
     def _resign(self, key: PartitionKey) -> None:
         if (leader := self.leaders.pop(key, None)) is not None:
             self._deleted_below.pop(key, None)
             leader.resign()
 
-    def _follow(self, followed: dict[int, dict[PartitionKey, Followed]]) -> None:
+    def _follow(self) -> None:
+        followed = self._followed if self._is_copying else {}
         for leader, fetcher in list(self._fetchers.items()):
             if followed.get(leader) != fetcher.partitions:
                 self._fetchers.pop(leader).stop()
         for leader, partitions in followed.items():
             if leader not in self._fetchers:
                 self._fetchers[leader] = Fetcher(
-                    self._node_id, leader, partitions, self._env, self._membership, self._tasks, self._session_ids
+                    self._node_id,
+                    leader,
+                    partitions,
+                    self._env,
+                    self._membership,
+                    self._tasks,
+                    self._session_ids,
+                    self._repairs,
                 )
-
-
-def _drop_damage(topic: Topic, log: Log) -> None:
-    if log.damage is None:
-        return
-    # Replicas compact apart, so the start of one compacted log cannot be joined to the rest of another.
-    offset = log.start_offset if topic.config.compacts else log.damage.start_offset
-    logger.warning("repairing from the leader", topic=topic.name, partition=log.partition, from_offset=offset)
-    try:
-        cut(log, offset)
-    except Fault as fault:
-        logger.error("cannot repair", topic=topic.name, partition=log.partition, reason=fault.message)

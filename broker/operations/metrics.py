@@ -79,7 +79,7 @@ def _traffic(node: Node) -> Iterator[Metric]:
     for log in node.logs():
         stored[log.topic,] += log.size_bytes
     yield _gauge("log_bytes", "Size of the replicas held here.", stored, "topic")
-    space = node.env.disk.space()
+    space = node.disk.space
     yield _gauge("disk_free_bytes", "Free space where the data directory is.", space.free_bytes)
     yield _gauge("disk_total_bytes", "Size of that file system.", space.total_bytes)
 

@@ -145,7 +145,9 @@ class RecordOperations:
         if timestamp_ms == EARLIEST:
             return leader.log.start_offset, -1, epoch_at(leader, leader.log.start_offset)
         await self._node.partitions.confirm_leadership(asked_at)
-        offsets = self._node.partitions.offsets(topic, partition, None if timestamp_ms == LATEST else timestamp_ms)
+        offsets = await self._node.partitions.offsets_at(
+            topic, partition, None if timestamp_ms == LATEST else timestamp_ms
+        )
         if offsets.fault is not None:
             raise offsets.fault
         if timestamp_ms == LATEST:

@@ -159,6 +159,12 @@ class Leadership:
         self.proposal = Proposal(self.partition.partition_epoch, members, joiners)
         return True
 
+    def excuse_followers(self, now: float) -> None:
+        """While the leader cannot read its log, it is not the followers' fault if they get nothing."""
+        for node in self.partition.isr:
+            if node in self._followers:
+                self._followers[node].caught_up_at = now
+
     def all_hold(self, leader_end: int) -> bool:
         """Whether every follower is in the in-sync set and has the whole log, so that none can lag or join."""
         isr = self.partition.isr

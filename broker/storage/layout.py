@@ -14,6 +14,7 @@ from skidway.broker.storage.files import list_if_present
 
 LOGS = "logs"
 CHECKPOINT = "checkpoint"
+PROBE = "probe.tmp"
 STATE = "state"
 DELETED = ".deleted"
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from skidway.broker.storage.cold_reads import ColdReads
+from skidway.broker.storage.cold_reads import CachedOnly, ColdReads
 from skidway.broker.storage.disk import Disk, NotCached
 from skidway.broker.storage.durability import Durability
 from skidway.broker.storage.reader import Reader
@@ -70,7 +70,7 @@ class Log:
         self.keep_tombstones_from: int | None = None
         self.state = state
         self.durability = durability
-        self.reader = Reader(shared.disk, state, lambda: shared.on_damage(self))
+        self.reader = Reader(CachedOnly(shared.disk), state, lambda: shared.on_damage(self))
         self._shared = shared
         self._disk = shared.disk
         self._unchecked_from = _NOWHERE
@@ -287,14 +287,7 @@ class Log:
         """As `read`, but from one segment only."""
         return await self._on_worker(offset, lambda reader: reader.read(offset, max_bytes, limit_offset, at_least_one))
 
-    def offset_for_time(self, timestamp_ms: int, limit_offset: int) -> tuple[int, int] | None:
-        self._raise_if_retired()
-        try:
-            return self.reader.offset_for_time(timestamp_ms, limit_offset)
-        except OSError as error:
-            raise self._storage_failed("read", error) from error
-
-    async def search_by_time(self, timestamp_ms: int, limit_offset: int) -> tuple[int, int] | None:
+    async def offset_for_time(self, timestamp_ms: int, limit_offset: int) -> tuple[int, int] | None:
         """The offset and timestamp of the first record below `limit_offset` that is not older than `timestamp_ms`."""
         state, offset = self.state, 0
 
@@ -425,7 +418,7 @@ class Log:
         if (failure := self.durability.sync_failure) is not None:
             raise OSError(failure.errno, f"a sync failed ({failure.strerror})")
         if self.durability.blocks_writes:
-            raise Fault(Code.UNAVAILABLE, f"{self.state.name} is being cut back, so nothing was written: try again")
+            raise Fault(Code.UNAVAILABLE, f"{self.state.name} is being cut back, so this try was refused: try again")
 
     def _storage_failed(self, action: str, error: OSError) -> Fault:
         if self.failed:

@@ -42,9 +42,20 @@ def unfence(image: Image, broker: Broker) -> Image:
 
 
 def relieve(image: Image, broker: Broker) -> Image:
-    image = image.with_broker(replace(broker, state=BrokerState.STOPPING))
+    return _hand_over(image.with_broker(replace(broker, state=BrokerState.STOPPING)), broker.node_id)
+
+
+def hand_over_the_rest(image: Image) -> Image:
+    """A broker that has stepped aside keeps what nobody else can lead, but only until another replica is in sync."""
+    for node, broker in image.brokers.items():
+        if broker.state is BrokerState.STOPPING:
+            image = _hand_over(image, node)
+    return image
+
+
+def _hand_over(image: Image, node: int) -> Image:
     live = image.live_epochs
-    return image.map_partitions(lambda topic, p: elections.hand_over(p, broker.node_id, live, topic.min_isr(p)))
+    return image.map_partitions(lambda topic, p: elections.hand_over(p, node, live, topic.min_isr(p)))
 
 
 def remove_drained(image: Image, gone: Collection[int]) -> Image:

@@ -60,6 +60,8 @@ class Controller:
         reports = Reports(new, self._sessions)
         if reports or new is not image:
             new = new.map_partitions(reports.settle)
+        if new is not image and (relieved := brokers.hand_over_the_rest(new)) is not new:
+            new = relieved.map_partitions(reports.settle)
         if now >= self._prefer_at:
             self._prefer_at = now + PREFERRED_LEADER_INTERVAL
             new = plans.grow_commits_topic(new.map_partitions(reports.prefer))
@@ -116,6 +118,8 @@ class Controller:
             return brokers.fence(image, broker)
         if session is not None and session.status.stopping and broker.state is BrokerState.LIVE:
             return brokers.relieve(image, broker)
+        if session is not None and not session.status.stopping and broker.state is BrokerState.STOPPING:
+            return brokers.unfence(image, broker)  # It had stepped aside, and its disk works again.
         return image
 
     def _answer(self, image: Image, request: pb.Request, reports: Reports, now: float) -> Image:

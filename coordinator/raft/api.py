@@ -4,7 +4,7 @@ This module imports nothing of PySyncObj, so it is cheap to depend on.
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 MAX_PAYLOAD_BYTES = 4 * 1024 * 1024
 MAX_SNAPSHOT_BYTES = 64 * 1024 * 1024
@@ -40,6 +40,13 @@ class RaftStatus:
     waiting_for: tuple[int, ...]
 
 
+class StoreHealth(NamedTuple):
+    #: The number of the commit that is under way, if one is. The same number for long means that the disk hangs.
+    commit: int | None
+    #: Why the last commit failed, unless that was for lack of space.
+    failure: str | None
+
+
 class RaftListener(Protocol):
     """Raft's way out. Every method is called on the Raft thread and must not block."""
 
@@ -69,6 +76,9 @@ class Raft(Protocol):
 
     def step_down(self) -> None:
         """For a controlled shutdown: hands leadership to the most current peer and never stands again. Still votes."""
+
+    def store_health(self) -> StoreHealth:
+        """Answers even while the Raft thread is stuck in the store."""
 
     def close(self) -> None:
         """Stops the voter and closes its store."""

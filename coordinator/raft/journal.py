@@ -4,6 +4,7 @@ The library's own journal is never synced and loses entries around compaction. W
 before anything leaves the voter gets group commit, and a truncation is atomic with the entries that replace it.
 """
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -39,6 +40,9 @@ class Journal:
         self._synced_state = self.state if stored else None
         self._synced_snapshot = self.snapshot
         self._unsynced_from: int | None = None
+        self._commits = itertools.count(1)
+        #: The number of the commit that is under way, for other threads to see.
+        self.committing: int | None = None
 
     @property
     def first_index(self) -> int:
@@ -93,7 +97,12 @@ class Journal:
         self.save_commit_index()
         first = self.last_index + 1 if self._unsynced_from is None else self._unsynced_from
         entries = [Entry(term, payload_of(command)) for command, _, term in self._records[first - self.first_index :]]
-        self._store.commit(Changes(self.state, None if snapshot is self._synced_snapshot else snapshot, first, entries))
+        changes = Changes(self.state, None if snapshot is self._synced_snapshot else snapshot, first, entries)
+        self.committing = next(self._commits)
+        try:
+            self._store.commit(changes)
+        finally:
+            self.committing = None
         self._synced_state, self._synced_snapshot, self._unsynced_from = self.state, snapshot, None
 
     def _changed_from(self, index: int) -> None:

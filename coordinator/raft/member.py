@@ -20,6 +20,7 @@ from skidway.coordinator.raft.api import (
     RaftStatus,
     RaftStoreError,
     StateMachine,
+    StoreHealth,
 )
 from skidway.coordinator.raft.election import Election
 from skidway.coordinator.raft.engine import Engine
@@ -34,6 +35,7 @@ from skidway.coordinator.raft.store import (
     Snapshot,
     Standing,
     StoreDamagedError,
+    StoreFailedError,
     StoreFullError,
     VoterState,
 )
@@ -94,6 +96,7 @@ class RaftMember:
         self._retired_at: float | None = None
         #: When to try the store again; None while it takes writes.
         self._store_retry_at: float | None = None
+        self._store_failure: str | None = None
         self._compact_at = 0.0
         self._bytes_since_snapshot = 0
         self._stopped = False
@@ -128,6 +131,9 @@ class RaftMember:
     def step_down(self) -> None:
         # A sole voter has nobody to hand over to.
         self._step_down_requested = bool(self._links.peers)
+
+    def store_health(self) -> StoreHealth:
+        return StoreHealth(self._journal.committing, self._store_failure)
 
     def close(self) -> None:
         if not self._stopped:
@@ -262,14 +268,15 @@ class RaftMember:
             return False
         try:
             self._journal.sync()
-        except StoreFullError as error:
+        except (StoreFullError, StoreFailedError) as error:
+            self._store_failure = str(error) if isinstance(error, StoreFailedError) else None
             if self._store_retry_at is None:
                 _log.error("Raft cannot write, and waits until it can", node=self._links.node_id, reason=str(error))
             self._store_retry_at = self._now + self._timing.store_retry
             return False
         if self._store_retry_at is not None:
             _log.info("Raft can write again", node=self._links.node_id)
-            self._store_retry_at = None
+            self._store_retry_at = self._store_failure = None
         return True
 
     def _apply(self, payload: bytes) -> None:
@@ -306,7 +313,7 @@ class RaftMember:
                 self._journal.compact(Snapshot(index, term, data))
                 self._bytes_since_snapshot = 0
                 return
-            except StoreFullError as error:
+            except (StoreFullError, StoreFailedError) as error:
                 reason = str(error)
         # The log does the same job, and small commits may still fit where a snapshot does not.
         _log.error("cannot store a Raft snapshot: keeping the log", node=self._links.node_id, reason=reason)

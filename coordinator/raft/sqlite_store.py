@@ -27,6 +27,7 @@ from skidway.coordinator.raft.store import (
     Snapshot,
     Standing,
     StoreDamagedError,
+    StoreFailedError,
     StoreFullError,
     VoterState,
 )
@@ -106,8 +107,11 @@ class SqliteStore:
                 break
             except (sqlite3.Error, OSError) as error:
                 self._roll_back()
-                if not self._lacks_space(error):
+                if _result_code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                     raise self._unusable(error) from error
+                if not self._lacks_space(error):
+                    # The next attempt writes the same pages of the log again, so a failed sync is never relied on.
+                    raise StoreFailedError(str(self._unusable(error))) from error
                 # Reusing the log may be enough, so the first retry is free. A snapshot gets none of the reserve: it
                 # can wait, and would use up what many entries need.
                 if attempt > 0 and (changes.snapshot is not None or not self._reserve.release(attempt)):
@@ -287,7 +291,22 @@ class SqliteStore:
         # a file that it cannot open.
         if _result_code(error) == sqlite3.SQLITE_CANTOPEN:
             return os.access(self._directory, os.W_OK) and os.statvfs(self._directory).f_favail == 0
-        return _result_code(error) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+        if _result_code(error) == sqlite3.SQLITE_IOERR:
+            return self._takes_overwrites()
+        return _result_code(error) == sqlite3.SQLITE_FULL
+
+    def _takes_overwrites(self) -> bool:
+        """Writing the mark again needs no space, so this tells a full disk from a failing one."""
+        try:
+            descriptor = os.open(self._mark_path, os.O_RDWR)
+            try:
+                os.pwrite(descriptor, os.pread(descriptor, _MARK.size, 0), 0)
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        return True
 
     def _close_files(self) -> None:
         if self._database is not None:

@@ -19,6 +19,10 @@ class StoreFullError(RaftStoreError):
     """The disk takes no writes for now. The same commit may be tried again."""
 
 
+class StoreFailedError(RaftStoreError):
+    """The disk has returned an error. The same commit may be tried again, and counts only if that succeeds."""
+
+
 class Standing(StrEnum):
     #: Has taken part in nothing since this store was created.
     BLANK = "blank"
@@ -78,7 +82,7 @@ class RaftStore(Protocol):
         """Returns what was committed, or None if nothing was. Changes nothing. Raises StoreDamagedError."""
 
     def commit(self, changes: Changes) -> None:
-        """Raises StoreFullError if it may work later, and RaftStoreError if not."""
+        """Raises StoreFullError or StoreFailedError if it may work later, and RaftStoreError if not."""
 
     def set_aside(self) -> None:
         """Moves damaged contents out of the way, which leaves the store empty."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
-from skidway.coordinator.raft.api import Raft, RaftListener, StateMachine
+from skidway.coordinator.raft.api import Raft, RaftListener, StateMachine, StoreHealth
 from skidway.coordinator.raft.member import RaftMember
 from skidway.coordinator.raft.sqlite_store import SqliteStore
 
@@ -75,6 +75,9 @@ class _RaftThread:
     def step_down(self) -> None:
         self._member.step_down()
         self._wake.set()
+
+    def store_health(self) -> StoreHealth:
+        return self._member.store_health()
 
     def close(self) -> None:
         self._closing = True

@@ -105,7 +105,7 @@ class Checker:
         offset, stored = log.start_offset, []
         while offset < log.high_watermark:
             try:
-                batches = log.read(offset, 1 << 20, log.high_watermark)
+                batches = machine.read_log(ledger.key, offset, log.high_watermark)
             except Fault as fault:
                 if fault.code is not Code.LOG_DAMAGED:
                     raise

@@ -115,6 +115,7 @@ class Cluster:
             machine.resume()
             machine.free_disk()
             machine.slow_disk()
+            machine.heal_disk()
 
     async def recover(self, unfinished: Callable[[], str | None] = lambda: None) -> None:
         """Ends the faults. The cluster must then come to rest by itself, take writes, and hold all that it promised."""

@@ -134,6 +134,17 @@ class SimulatedDisk:
         """As Linux does: the sync fails once, and its bytes stay readable but never reach the disk."""
         self._failing_syncs += 1
 
+    def drop_dirty_pages(self, path: str) -> None:
+        """What a failed sync does to a file's bytes. Its length is kept elsewhere."""
+        file = self._file(path)
+        file.unsynced = [(position, data) for position, data in file.unsynced if data is None]
+
+    def evict_pages(self, path: str) -> None:
+        """The kernel needs the memory, and reads go back to what is on the disk."""
+        file = self._file(path)
+        if not file.unsynced:
+            file.content = file.durable.ljust(len(file.content), b"\0")
+
     def files(self, path: str = "") -> dict[str, bytes]:
         """Every file under `path` with its content, in order of name."""
         found: dict[str, bytes] = {}

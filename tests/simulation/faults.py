@@ -18,6 +18,7 @@ from tests.simulation.cluster import Cluster
 from tests.simulation.ledger import Ledger
 from tests.simulation.machine import Machine
 from tests.simulation.network import Weather
+from tests.simulation.sick_disk import FAULTS
 from tests.simulation.workload import CLIENT_HOSTS, Workload
 
 _WEIGHTS = {
@@ -30,6 +31,8 @@ _WEIGHTS = {
     "flip_bit": 2,
     "full_disk": 2,
     "slow_disk": 1,
+    "sick_disk": 4,
+    "cold_cache": 1,
     "partition": 4,
     "one_way_partition": 3,
     "stall_replication": 2,
@@ -207,6 +210,17 @@ class Faults:
         machine = self._victim()
         machine.slow_disk(self._rng.choice((0.05, 0.5)))
         self._later(machine.slow_disk)
+
+    def sick_disk(self):
+        machine = self._victim()
+        if machine.node is None or not machine.node.is_recovered:
+            return False
+        machine.sicken_disk(self._rng.choice(list(FAULTS)))
+        self._later(machine.heal_disk, 10.0)
+
+    def cold_cache(self):
+        """For the rest of the run, every read has to go to a worker thread."""
+        self._victim().disk.cold = True
 
     # The network.
 

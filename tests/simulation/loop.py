@@ -10,7 +10,7 @@ import asyncio
 import heapq
 import math
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 
 _MAX_STEPS_PER_INSTANT = 200_000
 
@@ -42,6 +42,7 @@ class Scheduler:
         self.timers_set = 0
         self.loops: list[ProcessLoop] = []
         self.finished = False
+        self.at_end: list[Callable[[], None]] = []
         self._failure: BaseException | None = None
         self.world = ProcessLoop(self, "world")
         """The loop of the network, the clients and the faults. It never stops."""
@@ -77,7 +78,7 @@ class Scheduler:
             if callback.function is None:
                 continue
             loop = callback.loop
-            if loop.frozen:
+            if loop.frozen or loop.blocks:
                 loop.held.append(callback)
                 continue
             if (steps := steps + 1) > _MAX_STEPS_PER_INSTANT:
@@ -102,7 +103,10 @@ class Scheduler:
     def _dismantle(self) -> None:
         """Unwinds every task, now that nothing it does can matter, so that none is left to the garbage collector."""
         self.finished, self._failure = True, None
+        for unwind in self.at_end:
+            unwind()
         for loop in self.loops:
+            loop.blocks = 0
             loop.thaw()
         while pending := [task for loop in self.loops for task in loop.tasks if not task.done()]:
             for task in pending:
@@ -120,6 +124,9 @@ class ProcessLoop(asyncio.AbstractEventLoop):
     def __init__(self, scheduler: Scheduler, name: str) -> None:
         self.name = name
         self.frozen = False
+        self.blocks = 0
+        """Disk calls made on the loop that have not returned. Their effect is at once, and the wait follows."""
+        self._blocked_until = 0.0
         self.held: list[Callback] = []
         self.tasks: list[asyncio.Task] = []
         self._scheduler = scheduler
@@ -130,8 +137,28 @@ class ProcessLoop(asyncio.AbstractEventLoop):
         self._scheduler.ready.extend(self.held)
         self.held = []
 
+    def block_for(self, seconds: float) -> None:
+        self._blocked_until = self.time() + seconds
+        self.blocks += 1
+        self._scheduler.world.call_at(self._blocked_until, self._unblock, lambda: False)
+
+    def block_while(self, condition: Callable[[], bool]) -> None:
+        self.blocks += 1
+        self._scheduler.world.call_soon(self._unblock, condition)
+
+    def _unblock(self, condition: Callable[[], bool]) -> None:
+        if self._scheduler.finished:
+            return
+        if condition():
+            self._scheduler.world.call_later(0.05, self._unblock, condition)
+            return
+        self.blocks -= 1
+        if not self.frozen:
+            self.thaw()
+
     def time(self) -> float:
-        return self._scheduler.now
+        now = self._scheduler.now
+        return now if now >= self._blocked_until else self._blocked_until
 
     def call_soon(self, callback, *args, context=None) -> Callback:
         handle = Callback(self, callback, args)

@@ -13,12 +13,14 @@ from skidway.broker.config import NodeConfig
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.node import Node
 from skidway.broker.storage.log import Log
+from skidway.broker.storage.reader import Reader
 from skidway.coordinator.metadata.levels import LATEST_LEVEL
 from skidway.coordinator.raft.member import RaftMember
 from tests.simulation.disk import SimulatedDisk
 from tests.simulation.gateway.peer import ForwardingPort
-from tests.simulation.loop import Callback, Crashed, ProcessLoop, Violation
+from tests.simulation.loop import Callback, ProcessLoop, Violation
 from tests.simulation.network import Call, address_of
+from tests.simulation.sick_disk import FAULTS, DiskFault, OpenDisk
 from tests.unit.raft.memory_store import MemoryStore
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ class Machine:
         self.process: Process | None = None
         self.powered = True
         self.disk_seconds = _DISK_SECONDS
+        self.disk_fault: DiskFault | None = None
         self.skew_ms = cluster.rng.randint(-MAX_CLOCK_SKEW_MS, MAX_CLOCK_SKEW_MS)
         self.forgot_its_votes = False
         """Its Raft store was lost, and it has not yet been allowed to vote again."""
@@ -153,13 +156,31 @@ class Machine:
             self.disk_seconds = seconds
             self._changed(f"has a disk that takes up to {seconds:.3f} s")
 
+    def sicken_disk(self, fault: str) -> None:
+        """One of `FAULTS`. It lasts until `heal_disk` or the end of the process, as no broker starts on such a disk."""
+        if self.node is not None and self.node.is_recovered:
+            self.disk_fault = FAULTS[fault]
+            self._changed(f"has a sick disk: {fault}")
+
+    def heal_disk(self) -> None:
+        if self.disk_fault is not None:
+            self.disk_fault = None
+            self._changed("has a working disk again")
+
+    def read_log(self, key: tuple[str, int], offset: int, limit_offset: int) -> bytes:
+        """Past any fault of the disk but damage, which the node then knows of too."""
+        log = self.logs[key]
+        return Reader(self.disk, log.state, lambda: log._shared.on_damage(log)).read(
+            offset, 1 << 20, limit_offset, True
+        )
+
     def at_disk_write(self, count: int, fault: Callable[[], None]) -> None:
         """Calls `fault` just before the process changes its disk for the `count`th time from now."""
         if self.process is not None:
             self.process.disk.fuse = (count, fault)
 
     def exit(self, why: str) -> None:
-        process, self.process = self.process, None
+        process, self.process, self.disk_fault = self.process, None, None
         if process is not None:
             process.alive = False
             process.loop.frozen = True
@@ -169,7 +190,8 @@ class Machine:
 
     def _changed(self, what: str) -> None:
         self.cluster.note(f"node {self.node_id} {what}")
-        if self.process is None or self.is_paused or self.is_full or self.disk_seconds != _DISK_SECONDS:
+        sick = self.is_full or self.disk_fault is not None or self.disk_seconds != _DISK_SECONDS
+        if self.process is None or self.is_paused or sick:
             self._hindered_since, self._unhindered_since = self.flushing_until, None
         elif self._unhindered_since is None:
             self._unhindered_since = self.cluster.now
@@ -186,7 +208,8 @@ class Process:
         self.stop_requested = asyncio.Event()
         self.loop = ProcessLoop(cluster.scheduler, f"node {machine.node_id}")
         self.port = ForwardingPort(cluster.network, self)
-        self.disk = _OpenDisk(self)
+        self.disk = OpenDisk(self)
+        machine.raft_store.before_commit = self.disk.before_raft_commit
         self.rng = cluster.fork_rng()
         self._known_level = machine.known_level
         self.loop.create_task(self._live())
@@ -255,34 +278,8 @@ class Process:
                 outcome = (future.set_exception, error)
             self.loop.call_later(self.rng.random() * self.machine.disk_seconds, report, *outcome)
 
-        self.loop.call_later(self.rng.random() * self.machine.disk_seconds, run)
+        self.loop.call_later(self.rng.random() * self.machine.disk_seconds, self.disk.off_the_loop, run)
         return future
-
-
-class _OpenDisk:
-    """The disk as one process sees it. A dead process reaches nothing, and a live one can die at any write."""
-
-    _READS = frozenset({"read", "size", "list_dir", "space", "close"})
-
-    def __init__(self, process: Process) -> None:
-        self.fuse: tuple[int, Callable[[], None]] | None = None
-        self._process = process
-
-    def __getattr__(self, name: str):
-        operation, writes = getattr(self._process.machine.disk, name), name not in self._READS
-
-        def guarded(*arguments):
-            if writes and self.fuse is not None and self._process.alive:
-                count, fault = self.fuse
-                self.fuse = (count - 1, fault) if count > 1 else None
-                if self.fuse is None:
-                    fault()
-            if not self._process.alive or self._process.machine.cluster.scheduler.finished:
-                raise Crashed
-            return operation(*arguments)
-
-        setattr(self, name, guarded)
-        return guarded
 
 
 class _RaftThread:
@@ -303,7 +300,7 @@ class _RaftThread:
             timing=self._timing,
         )
         self._timer: Callback | None = None
-        self._woken = False
+        self._woken = self._ticking = False
         self._wake()
 
     def receive(self, sender: int, message: bytes) -> None:
@@ -322,9 +319,14 @@ class _RaftThread:
         self._member.step_down()
         self._wake()
 
+    def store_health(self):
+        return self._member.store_health()
+
     def close(self) -> None:
-        self._member.tick()
-        self._member.close()
+        if not self._ticking:  # Or it is stuck in a commit, and goes with its process.
+            self._ticking = True
+            self._member.tick()
+            self._member.close()
 
     def _wake(self) -> None:
         if not self._woken:
@@ -335,10 +337,13 @@ class _RaftThread:
 
     def _tick(self) -> None:
         self._woken = False
-        member = self._member
-        if member.stopped or not self._process.alive:
-            return
+        if not self._member.stopped and self._process.alive and not self._ticking:
+            self._process.disk.off_the_loop(self._tick_on_its_thread)
+
+    def _tick_on_its_thread(self) -> None:
+        member, self._ticking = self._member, True
         member.tick()
+        self._ticking = False
         status = member.status
         if status is not None and status.voting:
             self._process.machine.forgot_its_votes = False

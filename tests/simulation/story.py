@@ -102,7 +102,7 @@ class Actor:
         log, values = self.log(machine), []
         offset = log.start_offset
         while offset < log.end_offset:
-            batches = log.read(offset, 1 << 20, log.end_offset)
+            batches = machine.read_log(self.ledger.key, offset, log.end_offset)
             values += [record.value for record in decode_records(batches, from_offset=offset)]
             offset = max(header.next_offset for _, header in iter_batches(batches))
         return values

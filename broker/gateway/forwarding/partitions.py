@@ -114,7 +114,7 @@ class PartitionRouter:
             wanted = [queries[index] for index in indexes]
             if leader == self._node.node_id:
                 await self._node.partitions.confirm_leadership()
-                found = [self._node.partitions.offsets(*query) async for query in paced(wanted)]
+                found = [await self._node.partitions.offsets_at(*query) async for query in paced(wanted)]
             else:
                 found = await self._forward_list_offsets(leader, wanted)
             for index, offsets in zip(indexes, found, strict=True):

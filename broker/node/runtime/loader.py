@@ -80,7 +80,7 @@ class ShardLoader(Generic[Machine]):
     async def _replay(self, shard: Machine, offset: int) -> int:
         latest: dict[bytes, StateRecord] = {}  # Most uncompacted records are overwritten, and need no decoding.
         while True:
-            records, next_offset = self.log.read(offset)
+            records, next_offset = await self.log.read(offset)
             if next_offset <= offset:
                 break
             latest.update((record.key, record) for record in records)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.writes import Write
+from skidway.broker.storage.log import NotCached
 from skidway.coordinator.state_machine import StateRecord
 from skidway.wire.batch import iter_batches, seal_batch
 from skidway.wire.errors import Code, Fault
@@ -51,10 +52,13 @@ class StateLog:
         self.replica()
         return self._node.partitions.append(self.topic, self.partition, batch, internal=True)
 
-    def read(self, offset: int) -> tuple[list[StateRecord], int]:
+    async def read(self, offset: int) -> tuple[list[StateRecord], int]:
         """Some replicated records from `offset` on, and the offset to read next: the same one if there are none."""
         replica = self.replica()
         start = max(offset, replica.log.start_offset)
-        data = replica.read(start, _READ_BYTES) if start < replica.log.high_watermark else b""
+        try:
+            data = replica.read(start, _READ_BYTES) if start < replica.log.high_watermark else b""
+        except NotCached:
+            data = await replica.read_from_disk(start, _READ_BYTES)
         records = [StateRecord(r.key or b"", r.value) for r in decode_records(data, from_offset=start)]
         return records, max((header.next_offset for _, header in iter_batches(data)), default=offset)

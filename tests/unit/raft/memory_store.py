@@ -20,6 +20,8 @@ class MemoryStore:
         self.full = False
         #: If set, the next commit raises PowerCut, either "before" or "after" it becomes durable.
         self.power_cut: str | None = None
+        #: May wait, or raise.
+        self.before_commit = lambda: None
         self.wipe()
 
     def wipe(self) -> None:
@@ -43,6 +45,7 @@ class MemoryStore:
         return Contents(self._state, self._snapshot, [self._entries[first + n] for n in range(len(self._entries))])
 
     def commit(self, changes: Changes) -> None:
+        self.before_commit()
         if self.full:
             raise StoreFullError("the disk is full")
         self._uncommitted = changes

@@ -121,7 +121,7 @@ class Rig:
             return data
 
     def offset_for_time(self, timestamp_ms, limit):
-        return self.run(self.log.search_by_time(timestamp_ms, limit))
+        return self.run(self.log.offset_for_time(timestamp_ms, limit))
 
     def truncate(self, offset):
         self.run(cut_durably(self.log, offset))

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from skidway.internal.v1 import users_pb2 as _users_pb2
 import builtins as _builtins
 import sys
@@ -18,6 +19,25 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _DiskTrouble:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _DiskTroubleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DiskTrouble.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    DISK_TROUBLE_UNSPECIFIED: _DiskTrouble.ValueType  # 0
+    DISK_TROUBLE_DEGRADED: _DiskTrouble.ValueType  # 1
+    """Slow, or on trial after a fault."""
+    DISK_TROUBLE_FAILING: _DiskTrouble.ValueType  # 2
+
+class DiskTrouble(_DiskTrouble, metaclass=_DiskTroubleEnumTypeWrapper): ...
+
+DISK_TROUBLE_UNSPECIFIED: DiskTrouble.ValueType  # 0
+DISK_TROUBLE_DEGRADED: DiskTrouble.ValueType  # 1
+"""Slow, or on trial after a fault."""
+DISK_TROUBLE_FAILING: DiskTrouble.ValueType  # 2
+Global___DiskTrouble: _TypeAlias = DiskTrouble  # noqa: Y015
 
 @_typing.final
 class LinkRequest(_message.Message):
@@ -197,6 +217,7 @@ class Status(_message.Message):
     WALL_MS_FIELD_NUMBER: _builtins.int
     KNOWN_LEVEL_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
+    DISK_TROUBLE_FIELD_NUMBER: _builtins.int
     PROPOSALS_FIELD_NUMBER: _builtins.int
     LOG_ENDS_FIELD_NUMBER: _builtins.int
     DAMAGE_FIELD_NUMBER: _builtins.int
@@ -226,6 +247,8 @@ class Status(_message.Message):
     """As in LinkRequest."""
     release: _builtins.str
     """Such as "0.2.0". Empty from the first release."""
+    disk_trouble: Global___DiskTrouble.ValueType
+    """A broker that steps aside because of it also sets `stopping`, which every release of the controller acts on."""
     @_builtins.property
     def hears(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The nodes whose heartbeats reach the sender."""
@@ -262,13 +285,14 @@ class Status(_message.Message):
         wall_ms: _builtins.int = ...,
         known_level: _builtins.int = ...,
         release: _builtins.str = ...,
+        disk_trouble: Global___DiskTrouble.ValueType = ...,
         proposals: _abc.Iterable[Global___IsrProposal] | None = ...,
         log_ends: _abc.Iterable[Global___LogEnd] | None = ...,
         damage: _abc.Iterable[Global___DamageReport] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "controller_term", b"controller_term", "seed", b"seed", "traffic", b"traffic"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "address", b"address", "clean_epoch", b"clean_epoch", "controller_term", b"controller_term", "damage", b"damage", "echoes", b"echoes", "hears", b"hears", "kafka_address", b"kafka_address", "known_epoch", b"known_epoch", "known_level", b"known_level", "log_ends", b"log_ends", "proposals", b"proposals", "rack", b"rack", "release", b"release", "seed", b"seed", "sent_at", b"sent_at", "sequence", b"sequence", "stopping", b"stopping", "traffic", b"traffic", "version", b"version", "wall_ms", b"wall_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "address", b"address", "clean_epoch", b"clean_epoch", "controller_term", b"controller_term", "damage", b"damage", "disk_trouble", b"disk_trouble", "echoes", b"echoes", "hears", b"hears", "kafka_address", b"kafka_address", "known_epoch", b"known_epoch", "known_level", b"known_level", "log_ends", b"log_ends", "proposals", b"proposals", "rack", b"rack", "release", b"release", "seed", b"seed", "sent_at", b"sent_at", "sequence", b"sequence", "stopping", b"stopping", "traffic", b"traffic", "version", b"version", "wall_ms", b"wall_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__controller_term: _TypeAlias = _typing.Literal["controller_term"]  # noqa: Y015
     _WhichOneofArgType__controller_term: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term"]  # noqa: Y015
