@@ -6,13 +6,13 @@ OUT ?= protos
 PARALLEL ?= --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 .PHONY: run test test-compiled test-lowest bench bench-report simulate chaos test-interop interop-tools system-packages
-.PHONY: lint generate check-generated record-api clean
+.PHONY: lint generate generate-kafka check-generated record-api clean
 
 # .venv follows the checkout and is never compiled. INSTALLED holds a wheel of it, compiled wherever that is possible.
 INSTALLED := build/env
 PACKAGED := $(shell find broker client coordinator protos -type f -not -name '*.pyc') hatch_build.py pyproject.toml
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
-TEST_PACKAGES := hypothesis lz4 pytest pytest-timeout pytest-xdist python-snappy
+TEST_PACKAGES := hypothesis kafka-python lz4 pytest pytest-timeout pytest-xdist python-snappy
 
 run: $(INSTALLED)/install.stamp
 	@exec $(INSTALLED)/bin/skidway dev --brokers 3 $(ARGS)
@@ -61,7 +61,7 @@ test-compiled: $(INSTALLED)/compiled.stamp
 # Every dependency at the oldest release that pyproject.toml allows. Those have wheels for Python 3.11.
 LOWEST := build/lowest
 FLOORS := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-	print("\n".join(project["dependencies"] + project["optional-dependencies"]["kafka"]).replace(">=", "=="))
+	print("\n".join(project["dependencies"]).replace(">=", "=="))
 
 test-lowest:
 	test -d $(LOWEST) || $(PYTHON) -m venv $(LOWEST)
@@ -83,12 +83,12 @@ bench-report:
 $(INSTALLED)/install.stamp: $(PACKAGED)
 	@echo "Installing Skidway in $(INSTALLED). Compiling it takes about a minute."
 	@test -x $(INSTALLED)/bin/pip || $(PYTHON) -m venv $(INSTALLED)
-	@$(INSTALLED)/bin/python $(PIP_INSTALL) '.[kafka]'
+	@$(INSTALLED)/bin/python $(PIP_INSTALL) .
 	@touch $@
 
 $(INSTALLED)/compiled.stamp: $(PACKAGED)
 	test -x $(INSTALLED)/bin/pip || $(PYTHON) -m venv $(INSTALLED)
-	SKIDWAY_COMPILE=1 $(INSTALLED)/bin/python $(PIP_INSTALL) '.[kafka,bench]' $(TEST_PACKAGES)
+	SKIDWAY_COMPILE=1 $(INSTALLED)/bin/python $(PIP_INSTALL) '.[bench]' $(TEST_PACKAGES)
 	@touch $@ $(INSTALLED)/install.stamp
 
 lint: .venv/dev.stamp check-generated
@@ -114,6 +114,11 @@ generate: .venv/dev.stamp $(PROTOC_HOME)/install.stamp
 	$(PROTOC) --python_out=$(OUT) --mypy_out=quiet:$(OUT) $(PROTOS)
 	$(PROTOC) --grpc_python_out=$(OUT) --mypy_grpc_out=quiet:$(OUT) $(shell grep -l '^service ' $(PROTOS))
 
+# After a change to protos/kafka_schemas. The first run needs Java and Maven, to fetch Kafka's jars.
+generate-kafka: .venv/dev.stamp
+	$(BIN)/python protos/kafka_schemas/generate.py \
+		"$$($(BIN)/python -c 'from tests.interop.kafka.apache import jars; print(jars())')" protos/skidway/wire/kafka/messages
+
 $(PROTOC_HOME)/install.stamp: | .venv/dev.stamp
 	$(PROTOC_PYTHON) $(PIP_INSTALL) --upgrade --no-deps --target $(PROTOC_HOME) grpcio-tools==$(PROTOC_VERSION)
 	@touch $@
@@ -132,5 +137,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/dev.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/python $(PIP_INSTALL) --editable '.[dev,kafka]'
+	$(BIN)/python $(PIP_INSTALL) --editable '.[dev]'
 	@touch $@

@@ -2,7 +2,7 @@
 FROM python:3.12 AS build
 COPY . /source
 # Without SKIDWAY_COMPILE=1, a failure to compile would give an image that works, at a fraction of the speed.
-RUN python -m venv /opt/skidway && SKIDWAY_COMPILE=1 /opt/skidway/bin/pip install --no-cache-dir '/source[kafka]'
+RUN python -m venv /opt/skidway && SKIDWAY_COMPILE=1 /opt/skidway/bin/pip install --no-cache-dir /source
 
 FROM python:3.12-slim
 COPY --from=build /opt/skidway /opt/skidway

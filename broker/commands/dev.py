@@ -14,7 +14,6 @@ from pathlib import Path
 
 from skidway.broker.commands.ports import check_port
 from skidway.broker.config import Address, NodeError
-from skidway.broker.kafka_api.extra import missing_extra
 from skidway.broker.testing import Broker, Cluster
 from skidway.broker.version import IS_COMPILED, VERSION
 from skidway.client.cli.errors import CommandFailed, UsageError
@@ -80,7 +79,7 @@ def dev(
     port
         The first broker's port; the others take the next ones.
     kafka_port
-        The same for Kafka clients, who are served if the `kafka` extra is installed. Default: 9092
+        The same for Kafka clients. Default: 9092
     """
     if not 1 <= brokers <= _MAX_BROKERS:
         raise UsageError(f"--brokers is {brokers}: use 1 to {_MAX_BROKERS}")
@@ -88,9 +87,7 @@ def dev(
         raise UsageError(f"--port is {port}: use 1 to {65536 - brokers}")
     if kafka_port is not None and not 1 <= kafka_port <= 65536 - brokers:
         raise UsageError(f"--kafka-port is {kafka_port}: use 1 to {65536 - brokers}")
-    if kafka_port is not None and (problem := missing_extra()):
-        raise UsageError(f"--kafka-port is set, but {problem}")
-    if not missing_extra() and abs((kafka_port or _DEFAULT_KAFKA_PORT) - port) < brokers:
+    if abs((kafka_port or _DEFAULT_KAFKA_PORT) - port) < brokers:
         raise UsageError(f"the ports from --port {port} overlap those for Kafka clients: choose another --kafka-port")
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
@@ -127,12 +124,11 @@ def _welcome(cluster: Cluster, data_dir: Path | None, port: int) -> str:
     if activate.exists() and shutil.which("skidway") != str(activate.with_name("skidway")):
         inside = activate.is_relative_to(Path.cwd())
         steps.insert(0, f". {shlex.quote(os.path.relpath(activate) if inside else str(activate))}")
-    kafka = {node: "" if missing_extra() else f"   Kafka {b.kafka_address}" for node, b in cluster.nodes.items()}
     return "\n".join(
         [
             f"Skidway is running: version {VERSION}, {'compiled build' if IS_COMPILED else _NOT_COMPILED}.\n",
             *(
-                f"  broker {node}   gRPC {b.address}{kafka[node]}   console {b.console_url}   pid {b.pid}"
+                f"  broker {node}   gRPC {b.address}   Kafka {b.kafka_address}   console {b.console_url}   pid {b.pid}"
                 for node, b in cluster.nodes.items()
             ),
             f"\nData is kept in {data_dir}." if data_dir else "\nData is deleted on exit; --data-dir keeps it.",

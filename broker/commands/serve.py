@@ -64,7 +64,7 @@ def serve(
     http_listen
         HOST:PORT for the console, /metrics, /healthz and /readyz, such as 127.0.0.1:8400. Default: no HTTP port.
     kafka_listen
-        HOST:PORT for Kafka clients, such as 127.0.0.1:9092. Needs the `kafka` extra. Default: no Kafka port.
+        HOST:PORT for Kafka clients, such as 127.0.0.1:9092. Default: no Kafka port.
     kafka_advertise
         HOST:PORT to which Kafka clients are sent. Default: --kafka-listen, with the host of --advertise for 0.0.0.0.
     tls_cert

@@ -22,7 +22,6 @@ from skidway.broker.config import (
     parse_address,
     parse_voters,
 )
-from skidway.broker.kafka_api.extra import missing_extra
 from skidway.broker.security.config import NAMES as SECURITY_NAMES
 from skidway.broker.security.config import SecurityConfig, resolve_security
 from skidway.client.cli.errors import UsageError
@@ -157,8 +156,6 @@ def _kafka_addresses(values: Mapping[str, str], listen: Address, advertise: Addr
     kafka = parse_address(values["kafka-listen"], "--kafka-listen")
     if kafka.port == listen.port and (kafka.host == listen.host or kafka.is_wildcard or listen.is_wildcard):
         raise NodeError(f"--kafka-listen and --listen both use port {kafka.port}: give each its own")
-    if problem := missing_extra():
-        raise NodeError(f"--kafka-listen is set, but {problem}")
     if "kafka-advertise" not in values:
         return kafka, str(Address(advertise.host, kafka.port) if kafka.is_wildcard else kafka)
     advertised = parse_address(values["kafka-advertise"], "--kafka-advertise")

@@ -10,21 +10,23 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import structlog
 
-from skidway.broker.kafka_api.apis import APIS, BEFORE_LOGIN, PRODUCE, is_too_new, max_request_bytes
-from skidway.broker.kafka_api.codec import Codec, Request, Struct, is_quick_to_encode
+from skidway.broker.kafka_api.apis import BEFORE_LOGIN, PRODUCE, Handler, load, max_request_bytes
+from skidway.broker.kafka_api.coding import decode, encode
 from skidway.broker.kafka_api.framing import Hangup, Inbox
 from skidway.broker.kafka_api.login import admit
 from skidway.broker.kafka_api.outbox import Outbox
 from skidway.broker.kafka_api.session import DelayedReply, Session
-from skidway.broker.kafka_api.shapes import MAX_ITEMS
 from skidway.broker.operations import SMALL_BYTES, MemoryBudget, Offload, settle
 from skidway.broker.security.tls import common_name
+from skidway.wire.kafka.frames import Request, read_header
+from skidway.wire.kafka.reading import MAX_ITEMS
+from skidway.wire.kafka.schema import Struct
 
 MAX_WAITING_REPLIES = 64
 READ_AHEAD_BYTES = 512 * 1024
@@ -44,9 +46,10 @@ class Port(Protocol):
 
     memory: MemoryBudget
     compute: Offload
+    handlers: dict[int, Handler]
+    """By API key, those that have been needed so far."""
 
     def now(self) -> float: ...
-    def codec(self) -> Awaitable[Codec]: ...
     def opened(self, connection: Connection, host: str) -> Session: ...
     def hung_up(self, host: str, reason: str) -> None: ...
 
@@ -55,7 +58,6 @@ class Connection(asyncio.Protocol):
     _transport: asyncio.Transport
     _outbox: Outbox
     _is_tls: bool
-    _codec: Codec
     session: Session
 
     def __init__(self, port: Port) -> None:
@@ -63,7 +65,7 @@ class Connection(asyncio.Protocol):
         self.partial_since: float | None = None
         """When the request that is still arriving was first waited for."""
         self._port = port
-        self._waiting: deque[tuple[Request, DelayedReply]] = deque()
+        self._waiting: deque[tuple[Request[Any], DelayedReply]] = deque()
         self._waiting_items = 0
         self._progress = asyncio.Event()
         self._replies_due = asyncio.Event()
@@ -164,6 +166,7 @@ class Connection(asyncio.Protocol):
         finally:
             self.abort()
             self._outbox.close()
+            self.session.fetch_session.close()
             self._held.release()
             self._held.pool.cancel_call(self._read_on)
 
@@ -205,11 +208,9 @@ class Connection(asyncio.Protocol):
     async def _serve(self) -> None:
         served = 0
         while (frame := await self._next_frame()) is not None:
-            if not served:
-                self._codec = await self._port.codec()
-            request = self._codec.decode_if_quick(frame, header_only=is_too_new(frame))
-            if request is None:
-                request = await self._port.compute(partial(self._codec.decode, frame))
+            key = read_header(frame)[0]
+            handler = self._port.handlers.get(key) or await self._load(key)
+            request = await decode(handler.request_type, frame, self._port.compute)
             self._in_progress_bytes += request.items * _ITEM_BYTES
             self._count()
             del frame
@@ -217,7 +218,7 @@ class Connection(asyncio.Protocol):
                 await self._wait()
             if self.session.operations.logins.required and request.key not in BEFORE_LOGIN:
                 await admit(self.session)
-            reply = await APIS[request.key].handle(self.session, request)
+            reply = await handler.handle(self.session, request)
             if isinstance(reply, DelayedReply):
                 await self._send_in_turn(request, reply)
             elif reply is not None:
@@ -230,6 +231,10 @@ class Connection(asyncio.Protocol):
             served += 1
             if not served % _REQUESTS_PER_TURN and not self.inbox.is_starved:
                 await asyncio.sleep(0)
+
+    async def _load(self, key: int) -> Handler:
+        handler = self._port.handlers[key] = await self._port.compute(partial(load, key))
+        return handler
 
     async def _next_frame(self) -> memoryview | None:
         self._idle_since = self._port.now()
@@ -258,7 +263,7 @@ class Connection(asyncio.Protocol):
         self._progress.clear()
         await self._progress.wait()
 
-    async def _send_in_turn(self, request: Request, delayed: DelayedReply) -> None:
+    async def _send_in_turn(self, request: Request[Any], delayed: DelayedReply) -> None:
         if not self._waiting and all(write.done for write in delayed.writes):
             await self._send(request, delayed.reply)
         else:
@@ -279,8 +284,5 @@ class Connection(asyncio.Protocol):
                 self._progress.set()
             self._replies_due.clear()
 
-    async def _send(self, request: Request, reply: Struct | Callable[[], Struct]) -> None:
-        def encode() -> list[bytes]:
-            return self._codec.encode(request, reply() if callable(reply) else reply)
-
-        self._outbox.send(encode() if is_quick_to_encode(request, reply) else await self._port.compute(encode))
+    async def _send(self, request: Request[Any], reply: Struct | Callable[[], Struct]) -> None:
+        self._outbox.send(await encode(request, reply, self._port.compute))

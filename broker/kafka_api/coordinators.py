@@ -1,19 +1,30 @@
-"""FindCoordinator, and what all requests to a coordinator share."""
+"""What all requests to a group's coordinator share."""
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import structlog
 
-from skidway.broker.kafka_api.codec import Request, Struct
-from skidway.broker.kafka_api.errors import Error, Refusal, error_of, message_of
-from skidway.broker.kafka_api.metadata import kafka_address
-from skidway.broker.kafka_api.produce import NO_TRANSACTIONS, transactions_error
+from skidway.broker.kafka_api.errors import Error, error_of
 from skidway.broker.kafka_api.session import Session
-from skidway.broker.operations import ClassicGroupOperations, Rejected, RejectionReason
+from skidway.broker.operations import ClassicGroupOperations, MemberIdentity, Rejected, RejectionReason
 from skidway.wire.errors import Code, Fault
 
-_GROUP, _TRANSACTION = 0, 1
+if TYPE_CHECKING:
+    from skidway.wire.kafka.messages.heartbeat import HeartbeatRequest
+    from skidway.wire.kafka.messages.sync_group import SyncGroupRequest
 
+_ROUTINE = frozenset(
+    {
+        Error.UNKNOWN_MEMBER_ID,
+        Error.ILLEGAL_GENERATION,
+        Error.REBALANCE_IN_PROGRESS,
+        Error.NOT_COORDINATOR,
+        Error.COORDINATOR_NOT_AVAILABLE,
+        Error.COORDINATOR_LOAD_IN_PROGRESS,
+    }
+)
 _REJECTIONS = {
     RejectionReason.UNKNOWN_MEMBER: Error.UNKNOWN_MEMBER_ID,
     RejectionReason.OTHER_GENERATION: Error.ILLEGAL_GENERATION,
@@ -47,23 +58,13 @@ def coordinator(session: Session) -> ClassicGroupOperations:
     return session.operations.classic_groups
 
 
-async def find_coordinator(session: Session, request: Request) -> Struct:
-    body = request.body
-    try:
-        if body.key_type == _TRANSACTION:
-            log.warning("refused a Kafka client", client=session.host, reason=NO_TRANSACTIONS)
-            raise Refusal(transactions_error(session), NO_TRANSACTIONS)
-        if body.key_type != _GROUP:
-            raise Refusal(
-                Error.INVALID_REQUEST, f"Skidway coordinates consumer groups, not keys of type {body.key_type}"
-            )
-        found = await session.operations.classic_groups.find_coordinator(session.caller, body.key, session.deadline())
-        address = kafka_address(found)
-        if address is None:
-            raise Fault(Code.UNAVAILABLE, f"broker {found.node_id} coordinates the group: start it with --kafka-listen")
-    except Fault as fault:
-        error = Error.COORDINATOR_NOT_AVAILABLE if fault.code.retriable else error_of(fault)
-        return Struct(error_code=error, error_message=message_of(fault), node_id=-1, host="", port=-1)
-    if found.node_id == session.operations.this_broker.config.node_id:
-        session.advertised.expect(session.host, session.now())
-    return Struct(error_message=None, node_id=found.node_id, host=address.host, port=address.port)
+def member_of(body: HeartbeatRequest | SyncGroupRequest) -> MemberIdentity:
+    return MemberIdentity(body.group_id, body.member_id, body.generation_id, body.group_instance_id or "")
+
+
+def member_error(session: Session, group: str, fault: Fault) -> Error:
+    """For a reply with no room for a message: what a client cannot get over by itself is logged."""
+    error = group_error(fault)
+    if error not in _ROUTINE:
+        log.warning("refused a Kafka group member", group=group[:300], client=session.host, reason=fault.message)
+    return error

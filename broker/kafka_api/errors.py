@@ -53,6 +53,7 @@ class Error(IntEnum):
     NON_EMPTY_GROUP = 68
     GROUP_ID_NOT_FOUND = 69
     FETCH_SESSION_ID_NOT_FOUND = 70
+    INVALID_FETCH_SESSION_EPOCH = 71
     LISTENER_NOT_FOUND = 72
     FENCED_LEADER_EPOCH = 74
     UNKNOWN_LEADER_EPOCH = 75
@@ -63,6 +64,9 @@ class Error(IntEnum):
     FENCED_INSTANCE_ID = 82
     GROUP_SUBSCRIBED_TO_TOPIC = 86
     INVALID_RECORD = 87
+    UNKNOWN_TOPIC_ID = 100
+    FETCH_SESSION_TOPIC_ID_ERROR = 106
+    REBOOTSTRAP_REQUIRED = 129
 
 
 class Refusal(Fault):
@@ -71,6 +75,10 @@ class Refusal(Fault):
     def __init__(self, error: Error, message: str) -> None:
         super().__init__(Code.INVALID_ARGUMENT, message)
         self.error = error
+
+
+def unknown_topic_id(topic_id: bytes) -> Refusal:
+    return Refusal(Error.UNKNOWN_TOPIC_ID, f"no topic has the id {topic_id.hex()}: it may have been deleted")
 
 
 _ERRORS = {

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from skidway.broker.operations import Reservation
+from skidway.wire.kafka.writing import Piece
 
 _OWN_WRITE_BYTES = 32 * 1024  # From here on, a system call costs less than copying.
 _SLICE_BYTES = 1024 * 1024
@@ -21,7 +22,7 @@ class Outbox:
         self._transport = transport
         self._held = held
         self._on_stall = on_stall
-        self._pieces: deque[bytes] = deque()
+        self._pieces: deque[Piece] = deque()
         self._size = 0
         self._sent = 0  # Of the first piece.
         self._paused = False
@@ -31,8 +32,8 @@ class Outbox:
         """Whether all is with the transport, and that has room for more."""
         return not self._paused and not self._pieces
 
-    def send(self, pieces: Iterable[bytes]) -> None:
-        small: list[bytes] = []
+    def send(self, pieces: Iterable[Piece]) -> None:
+        small: list[Piece] = []
         for piece in pieces:
             self._size += len(piece)
             if len(piece) < _OWN_WRITE_BYTES:

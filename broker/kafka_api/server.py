@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import resource
-from collections.abc import Awaitable
 
 import structlog
 
 from skidway.broker.config import Address, NodeError
 from skidway.broker.kafka_api.advertised import Advertised
-from skidway.broker.kafka_api.codec import Codec
+from skidway.broker.kafka_api.apis import Handler
 from skidway.broker.kafka_api.connection import Connection
+from skidway.broker.kafka_api.fetch_sessions import FetchSession, FetchSessions
 from skidway.broker.kafka_api.session import Session
 from skidway.broker.kafka_api.tls import Handshakes
 from skidway.broker.operations import Caller, LogLimiter, Offload, Operations, Origin
@@ -33,13 +33,14 @@ class KafkaServer:
         self.now = broker.now
         self.memory = broker.memory
         self.compute: Offload = broker.compute
+        self.handlers: dict[int, Handler] = {}
         self._handshakes = broker.tls and Handshakes(
             broker.tls, lambda: Connection(self), self.hung_up, client_certificates=operations.logins.required
         )
         self._connections: dict[Connection, asyncio.Task[None]] = {}
         self._listener: asyncio.Server | None = None
         self._reviewer: asyncio.Task[None] | None = None
-        self._codec: asyncio.Future[Codec] | None = None
+        self._fetch_sessions = FetchSessions(self.memory)
         self._hangups = LogLimiter(self.now, "closed more Kafka connections")
         # Half of the process's files, so that clients cannot take those that the logs need.
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -75,12 +76,6 @@ class KafkaServer:
 
     # The rest is what a `Connection` asks of its port.
 
-    def codec(self) -> Awaitable[Codec]:
-        """Loaded for the first client, so that a broker starts as fast with this port as without."""
-        if self._codec is None:
-            self._codec = asyncio.ensure_future(self._broker.offload(Codec))
-        return asyncio.shield(self._codec)
-
     def opened(self, connection: Connection, host: str) -> Session:
         if len(self._connections) >= self._max_connections:
             reason = f"{self._max_connections} connections are open: use fewer clients, or raise `ulimit -n`"
@@ -88,7 +83,9 @@ class KafkaServer:
         else:
             self._connections[connection] = task = asyncio.create_task(connection.run())
             task.add_done_callback(lambda _: self._connections.pop(connection))
-        return Session(self._operations, self._advertised, Caller(origin=Origin("kafka", host)))
+        return Session(
+            self._operations, self._advertised, FetchSession(self._fetch_sessions), Caller(origin=Origin("kafka", host))
+        )
 
     def hung_up(self, host: str, reason: str) -> None:
         if self._hangups.allows((host, reason)):

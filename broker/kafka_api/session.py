@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from skidway.broker.kafka_api.advertised import Advertised
-from skidway.broker.kafka_api.codec import Struct
+from skidway.broker.kafka_api.fetch_sessions import FetchSession
 from skidway.broker.operations import Caller, Operations, Patience, SaslLogin, Write
+from skidway.wire.kafka.schema import Struct
 
 DEFAULT_TIMEOUT = 10.0
 """For a request that names none. Less than any client waits, so that it hears why."""
@@ -21,6 +22,7 @@ class Session:
 
     operations: Operations
     advertised: Advertised
+    fetch_session: FetchSession
     caller: Caller
     """Anonymous until the client has logged in."""
     certificate_name: str | None = None
@@ -28,8 +30,6 @@ class Session:
     sasl: SaslLogin | None = None
     close_reason: str = ""
     """Why the connection ends once the reply in hand is sent."""
-    software: str = ""
-    """The client library's name, if it gave one."""
     gone: bool = False
     """It will send no more, so no fetch should wait for it."""
     fetch_deadline: Patience | None = None
@@ -38,11 +38,6 @@ class Session:
     @property
     def host(self) -> str:
         return self.caller.origin.host
-
-    @property
-    def is_librdkafka(self) -> bool:
-        """It retries in silence what other clients report, so it is refused in other ways."""
-        return self.software.startswith(("librdkafka", "confluent-kafka"))
 
     @property
     def is_unauthenticated(self) -> bool:
@@ -54,6 +49,9 @@ class Session:
 
     def deadline(self, seconds: float = DEFAULT_TIMEOUT) -> float:
         return self.now() + min(seconds, MAX_TIMEOUT)
+
+    def topic_name(self, topic_id: bytes) -> str | None:
+        return self.operations.lookups.topic_name(self.caller, topic_id.hex())
 
     def leave(self) -> None:
         self.gone = True

@@ -29,7 +29,7 @@ from skidway.broker.security.guard import Denied
 from skidway.broker.storage.disk import Offload
 from skidway.coordinator.groups import Offset
 from skidway.coordinator.groups.classic_model import ClassicView, Join, MemberIdentity, Rejected, RejectionReason
-from skidway.coordinator.metadata.access import Resource
+from skidway.coordinator.metadata.access import Action, Resource
 from skidway.coordinator.metadata.image import Broker, BrokerState, Partition, Topic
 from skidway.coordinator.metadata.topic_config import SETTINGS, check_setting_name, is_internal
 
@@ -43,6 +43,7 @@ __all__ = [
     "SETTINGS",
     "SMALL_BYTES",
     "Acks",
+    "Action",
     "Batch",
     "Broker",
     "BrokerState",

@@ -10,6 +10,7 @@ from skidway.broker.operations.classic_groups import ClassicGroupOperations
 from skidway.broker.operations.cluster import ClusterOperations
 from skidway.broker.operations.groups import GroupOperations
 from skidway.broker.operations.logins import Logins
+from skidway.broker.operations.lookups import Lookups
 from skidway.broker.operations.monitoring import MonitoringOperations
 from skidway.broker.operations.nodes import NodeOperations
 from skidway.broker.operations.records import RecordOperations
@@ -25,6 +26,7 @@ class Operations:
         authorizer = Authorizer(guard, audit)
         self.this_broker = ThisBroker(node, guard.tls)
         self.logins = Logins(guard, audit, authorizer)
+        self.lookups = Lookups(node, authorizer)
         self.topics = TopicOperations(node, gateway, authorizer, audit)
         self.records = RecordOperations(node, gateway, authorizer, audit, self.topics)
         self.groups = GroupOperations(gateway, authorizer, audit, self.topics)

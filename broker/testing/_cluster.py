@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from skidway.broker.kafka_api.extra import missing_extra
 from skidway.broker.testing._ports import reserve_port
 from skidway.broker.testing._process import Broker
 from skidway.broker.testing._secure import secure_settings
@@ -42,12 +41,10 @@ class Cluster:
             "auto-create-topics": str(auto_create_topics),
             **(secure_settings(self.credentials_dir) if self.credentials_dir else {}),
         }
-        kafka = {node: {} if missing_extra() else {"kafka-listen": self._kafka_address(node)} for node in addresses}
         self.nodes: Mapping[int, Broker] = {
             node: self._broker(
                 {**shared, "node-id": str(node), "listen": address, "data-dir": str(self._directory / f"node-{node}")}
-                | {"http-listen": self._http_address(node)}
-                | kafka[node]
+                | {"http-listen": self._http_address(node), "kafka-listen": self._kafka_address(node)}
             )
             for node, address in addresses.items()
         }
@@ -60,7 +57,7 @@ class Cluster:
 
     @property
     def kafka_address(self) -> str:
-        """The same for Kafka clients: their `bootstrap.servers`. Raises if the `kafka` extra is not installed."""
+        """The same for Kafka clients: their `bootstrap.servers`."""
         return ",".join(broker.kafka_address for broker in self.nodes.values())
 
     def start(self) -> None:

@@ -12,8 +12,6 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
-from skidway.broker.kafka_api.extra import missing_extra
-
 _START_SECONDS = 60.0
 _STOP_SECONDS = 30.0
 
@@ -35,9 +33,7 @@ class Broker:
 
     @property
     def kafka_address(self) -> str:
-        """For Kafka clients. Raises if the `kafka` extra is not installed."""
-        if "kafka-listen" not in self._settings:
-            raise RuntimeError(f"broker {self.node_id} has no Kafka address: {missing_extra()}")
+        """For Kafka clients."""
         return self._settings["kafka-listen"]
 
     @property

@@ -7,12 +7,15 @@ LOADING = (14, 15, 16)
 
 
 def fetch_commits(wire, group, topic=None, partitions=(0,), version=5):
-    topics = None if topic is None else [{"name": topic, "partition_indexes": list(partitions)}]
-    reply = wire.call("OffsetFetch", version, group_id=group, topics=topics)
+    topics = topic and [wire.naming(topic, "name", version >= 10) | {"partition_indexes": list(partitions)}]
+    if version >= 8:
+        (reply,) = wire.call("OffsetFetch", version, groups=[{"group_id": group, "topics": topics}]).groups
+    else:
+        reply = wire.call("OffsetFetch", version, group_id=group, topics=topics)
     commits = [
-        (topic.name, p.partition_index, p.committed_offset, p.committed_leader_epoch, p.metadata, p.error_code)
-        for topic in reply.topics
-        for p in topic.partitions
+        (found.name or topic, p.partition_index, p.committed_offset, p.committed_leader_epoch, p.metadata, p.error_code)
+        for found in reply.topics
+        for p in found.partitions
     ]
     return reply.error_code, sorted(commits)
 
@@ -66,7 +69,7 @@ class Member:
             "OffsetCommit",
             version,
             generation_id_or_member_epoch=self.generation if generation is None else generation,
-            topics=[{"name": topic or self.topic, "partitions": [given]}],
+            topics=[self.wire.naming(topic or self.topic, "name", version >= 10) | {"partitions": [given]}],
             **(self._who() | fields),
         )
         return reply.topics[0].partitions[0].error_code

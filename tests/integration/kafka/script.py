@@ -12,7 +12,7 @@ from skidway.wire.batch import assemble, read_header
 from skidway.wire.compression import Codec
 from skidway.wire.records import decode_records
 from tests.integration.kafka import script_admin, script_groups
-from tests.integration.kafka.wire import Wire, batch, frame
+from tests.integration.kafka.wire import Wire, as_dict, batch, frame
 from tests.waiting import wait_for
 
 ANSWERS = Path(__file__).with_name("answers.json")
@@ -21,7 +21,6 @@ DIFFERENCES = {
     "Metadata that creates a topic": 0,
     "Produce in version 2": "answered",
     "a first batch not from 0 in a new partition": [45, -1],
-    "Fetch that asks for a session": False,
     "CreateTopics of a name that differs only in . and _": 0,
     "CreateTopics with LogAppendTime": 40,
     "CreateTopics with a codec of its own": 40,
@@ -79,7 +78,7 @@ def _handshake(wire, address):
     yield "Metadata that creates a topic", wire.topic("made", create=True).error_code
     script_admin.create(wire, "listed", 2)
     partitions = sorted(wire.topic("listed").partitions, key=lambda partition: partition.partition_index)
-    yield "Metadata of a topic", [partition.to_dict() for partition in partitions]
+    yield "Metadata of a topic", [as_dict(partition) for partition in partitions]
     for name, version, topics in (("null", 9, None), ("empty in version 0", 0, [])):
         listed = wire.call("Metadata", version, topics=topics).topics
         yield f"Metadata of all topics, {name}", "listed" in [topic.name for topic in listed]
@@ -97,7 +96,7 @@ def _produce(wire, address):
     script_admin.create(wire, "p", settings={"max.message.bytes": "2000"})
     script_admin.create(wire, "compacted", settings={"cleanup.policy": "compact"})
     good = batch(b"a", b"b")
-    yield "Produce", wire.produce("p", good).to_dict()
+    yield "Produce", as_dict(wire.produce("p", good))
     yield "Produce with acks=1", _written(wire.produce("p", good, acks=1))
     wire.send_produce("p", good, acks=0)
     yield "Produce after acks=0", _written(wire.produce("p", good))
@@ -169,7 +168,7 @@ def _read(wire, address):
     def end_of(epoch, topic="r", current=-1):
         asked = {"partition": 0, "leader_epoch": epoch, "current_leader_epoch": current}
         reply = wire.call("OffsetForLeaderEpoch", 3, topics=[{"topic": topic, "partitions": [asked]}])
-        return reply.topics[0].partitions[0].to_dict()
+        return as_dict(reply.topics[0].partitions[0])
 
     def delete(offset, topic="r"):
         asked = [{"name": topic, "partitions": [{"partition_index": 0, "offset": offset}]}]

@@ -121,9 +121,9 @@ def test_dev_opens_and_prints_the_kafka_port(tmp_path, ports):
             assert wire.topic("new", create=True).error_code == 0
 
 
-def test_a_broker_imports_the_codecs_library_only_for_a_kafka_client():
-    check = (
-        "import sys, skidway.broker.commands.process, skidway.broker.kafka_api.server; print('kafka' in sys.modules)"
-    )
+def test_a_broker_starts_without_loading_any_request():
+    check = "import sys, skidway.broker.commands.process, skidway.broker.kafka_api.server; print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", check], capture_output=True, timeout=PATIENCE, env=clean_environment())
-    assert done.stdout == b"False\n", done.stderr
+    loaded = done.stdout.decode().split()
+    assert "skidway.wire.kafka.messages" in loaded, done.stderr
+    assert [name for name in loaded if ".kafka.messages." in name or ".kafka_api.handlers." in name] == []

@@ -3,7 +3,7 @@
 from skidway.wire.records import decode_records
 from tests.integration.kafka.clients import NOW_MS
 from tests.integration.kafka.member import Member, await_coordinator, fetch_commits
-from tests.integration.kafka.wire import MESSAGES, Wire, batch
+from tests.integration.kafka.wire import BY_NAME, Wire, batch
 
 
 class Recorder(Wire):
@@ -12,7 +12,7 @@ class Recorder(Wire):
         self.used = set()
 
     def send(self, api, version, **fields):
-        self.used.add((MESSAGES[api + "Request"].API_KEY, version))
+        self.used.add((BY_NAME[api].key, version))
         return super().send(api, version, **fields)
 
 
@@ -22,7 +22,7 @@ def test_every_advertised_version_is_served(broker, name):
         for step in range(max(newest for _, newest in ranges.values()) + 1):
 
             def version(api, step=step):
-                oldest, newest = ranges[MESSAGES[api + "Request"].API_KEY]
+                oldest, newest = ranges[BY_NAME[api].key]
                 return min(max(step, oldest), newest)
 
             assert len(wire.call("ApiVersions", version("ApiVersions")).api_keys) == len(ranges)
@@ -31,6 +31,8 @@ def test_every_advertised_version_is_served(broker, name):
             use_records(wire, topic, version)
             use_group(wire, topic, version)
             use_admin(wire, topic, version)
+            refused = wire.call("ConsumerGroupHeartbeat", version("ConsumerGroupHeartbeat"))
+            assert (refused.error_code, "group.protocol=classic" in refused.error_message) == (35, True)
     assert wire.used == {(key, v) for key, (oldest, newest) in ranges.items() for v in range(oldest, newest + 1)}
 
 
@@ -43,7 +45,8 @@ def use_records(wire, topic, version):
     wire.produce(topic, records)
     fetched = wire.fetch(topic, 0, version=version("Fetch"))
     assert (fetched.high_watermark, [record.value for record in decode_records(fetched.records)]) == (2, [b"a", b"b"])
-    assert wire.list_offset(topic, NOW_MS + 1, version=version("ListOffsets")).offset == 1
+    found = wire.list_offset(topic, NOW_MS + 1, version=version("ListOffsets"))
+    assert [found.offset] == [1] if version("ListOffsets") else found.old_style_offsets == [1]
     asked = [{"topic": topic, "partitions": [{"leader_epoch": 0}]}]
     reply = wire.call("OffsetForLeaderEpoch", version("OffsetForLeaderEpoch"), topics=asked)
     assert reply.topics[0].partitions[0].end_offset == 2
@@ -55,20 +58,22 @@ def use_records(wire, topic, version):
 
 def use_group(wire, name, version):
     await_coordinator(wire, name)
-    assert wire.call("FindCoordinator", version("FindCoordinator"), key=name).node_id == 1
+    found = wire.call("FindCoordinator", version("FindCoordinator"), key=name, coordinator_keys=[name])
+    assert (found.coordinators or [found])[0].node_id == 1
     member = Member(wire, name, name)
     if version("JoinGroup") >= 4:
         assert member.join(version("JoinGroup")).error_code == 79
     assert [other.member_id for other in member.join(version("JoinGroup")).members] == [member.id]
     assert member.sync({member.id: b"mine"}, version("SyncGroup")) == (0, b"mine")
     assert member.heartbeat(version("Heartbeat")) == 0
-    assert member.commit(2, metadata="m", version=version("OffsetCommit")) == 0
+    assert member.commit(2, metadata="m", version=max(version("OffsetCommit"), 1)) == 0
     epoch = 0 if version("OffsetCommit") >= 6 else -1
     assert fetch_commits(wire, name, name, version=version("OffsetFetch")) == (0, [(name, 0, 2, epoch, "m", 0)])
     assert name in [group.group_id for group in wire.call("ListGroups", version("ListGroups")).groups]
     described = wire.call("DescribeGroups", version("DescribeGroups"), groups=[name]).groups[0]
     assert (described.group_state, described.members[0].member_assignment) == ("Stable", b"mine")
     assert member.leave(version("LeaveGroup"))[0] == 0
+    assert Member(wire, name, name).commit(1, version=version("OffsetCommit")) == 0  # Version 0 names no member.
     asked = [{"name": name, "partitions": [{"partition_index": 1}]}]
     assert wire.call("OffsetDelete", 0, group_id=name, topics=asked).topics[0].partitions[0].error_code == 3
     assert wire.call("DeleteGroups", version("DeleteGroups"), groups_names=[name]).results[0].error_code == 0
@@ -82,6 +87,8 @@ def use_admin(wire, topic, version):
         wire.call(api, version(api), resources=[resource | {"configs": [{"name": setting, "value": "123456789"}]}])
     reply = wire.call("DescribeConfigs", version("DescribeConfigs"), resources=[resource], include_synonyms=True)
     changed = [setting for setting in reply.results[0].configs if setting.value == "123456789"]
-    assert [setting.synonyms[0].name for setting in changed] == ["retention.bytes", "retention.ms"]
-    assert wire.call("DeleteTopics", version("DeleteTopics"), topic_names=[topic]).responses[0].error_code == 0
+    named = [(setting.synonyms[0] if version("DescribeConfigs") else setting).name for setting in changed]
+    assert (named, any(setting.is_default for setting in changed)) == (["retention.bytes", "retention.ms"], False)
+    reply = wire.call("DeleteTopics", version("DeleteTopics"), topic_names=[topic], topics=[{"name": topic}])
+    assert reply.responses[0].error_code == 0
     assert wire.topic(topic).error_code == 3

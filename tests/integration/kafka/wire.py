@@ -1,19 +1,19 @@
 """A Kafka client that sends exactly what it is told to: any request, in any version, right or wrong."""
 
+import dataclasses
 import itertools
 import socket
 import struct
 import time
 
-from kafka.protocol import admin, consumer, metadata, producer, sasl
-
 from skidway.wire.batch import seal_batch
+from skidway.wire.kafka.frames import Request, read_response, write_request
+from skidway.wire.kafka.messages import APIS
+from skidway.wire.kafka.schema import layouts
 from skidway.wire.records import encode_record
 
 PATIENCE = 30
-MESSAGES = {
-    name: getattr(module, name) for module in (admin, consumer, metadata, producer, sasl) for name in dir(module)
-}
+BY_NAME = {api.name: api for api in APIS.values()}
 
 
 def batch(*values, key=None, timestamp=None, **header):
@@ -25,16 +25,22 @@ def batch(*values, key=None, timestamp=None, **header):
 
 def frame(api, version, correlation_id=1, **fields):
     """Nested structures are dicts; what is left out takes the schema's default."""
-    request = _build(MESSAGES[api + "Request"], fields)
-    request.API_VERSION = version
-    request.with_header(correlation_id, "wire")
-    return request.encode(header=True, framed=True)
+    body = _build(BY_NAME[api].request_type(), fields)
+    return b"".join(write_request(Request(BY_NAME[api].key, version, correlation_id, "wire", body)))
+
+
+def as_dict(value):
+    """A reply or a part of one, as JSON could hold it but for its bytes."""
+    if dataclasses.is_dataclass(value):
+        return {name: as_dict(getattr(value, name)) for name in layouts(type(value))}
+    return [as_dict(item) for item in value] if isinstance(value, list) else value
 
 
 def _build(kind, fields):
     def convert(name, value):
-        nested = isinstance(value, list) and value and isinstance(value[0], dict)
-        return [_build(kind.fields[name].data_class, item) for item in value] if nested else value
+        if isinstance(value, list):
+            return [convert(name, item) for item in value]
+        return _build(layouts(kind)[name].kind, value) if isinstance(value, dict) else value
 
     return kind(**{name: convert(name, value) for name, value in fields.items()})
 
@@ -61,9 +67,12 @@ class Wire:
         self.socket.sendall(frame(api, version, correlation_id, **fields))
 
         def receive():
-            data = self.read_frame()
-            reply = MESSAGES[api + "Response"].decode(data, version=version, header=True)
-            assert reply.header.correlation_id == correlation_id
+            key, kind = BY_NAME[api].key, BY_NAME[api].response_type()
+            answered, reply = read_response(key, version, kind, memoryview(self.read_frame()), max_items=10**7)
+            assert answered == correlation_id
+            for topic in reply.responses if api == "Fetch" else ():
+                for partition in topic.partitions:
+                    partition.records = partition.records if partition.records is None else bytes(partition.records)
             return reply
 
         return receive
@@ -82,21 +91,25 @@ class Wire:
         return self.send_produce(topic, records, partition, version, **fields)()
 
     def send_produce(self, topic, records, partition=0, version=8, acks=-1, timeout_ms=30_000):
-        data = [{"name": topic, "partition_data": [{"index": partition, "records": records}]}]
+        data = [
+            self.naming(topic, "name", version >= 13) | {"partition_data": [{"index": partition, "records": records}]}
+        ]
         receive = self.send("Produce", version, acks=acks, timeout_ms=timeout_ms, topic_data=data)
         return lambda: receive().responses[0].partition_responses[0]
 
     def fetch(self, topic, offset, partition=0, version=11, **fields):
         return self.send_fetch(topic, offset, partition, version, **fields)()
 
-    def send_fetch(self, topic, offset, partition=0, version=11, room=2**20, epoch=-1, **fields):
+    def send_fetch(self, topic, offset, partition=0, version=11, room=2**20, epoch=-1, last_epoch=-1, **fields):
         asked = {
+            "last_fetched_epoch": last_epoch,
             "partition": partition,
             "fetch_offset": offset,
             "partition_max_bytes": room,
             "current_leader_epoch": epoch,
         }
-        receive = self.send("Fetch", version, topics=[{"topic": topic, "partitions": [asked]}], **fields)
+        topics = [self.naming(topic, "topic", version >= 13) | {"partitions": [asked]}]
+        receive = self.send("Fetch", version, topics=topics, **fields)
         return lambda: receive().responses[0].partitions[0]
 
     def list_offset(self, topic, timestamp, partition=0, version=5, epoch=-1):
@@ -111,6 +124,12 @@ class Wire:
 
     def topic(self, name, version=9, create=False):
         return self.call("Metadata", version, topics=[{"name": name}], allow_auto_topic_creation=create).topics[0]
+
+    def naming(self, topic, field, by_id):
+        """The field that names a topic, which is given as its name or as its id."""
+        if isinstance(topic, bytes):
+            return {"topic_id": topic}
+        return {"topic_id": self.topic(topic, 12).topic_id} if by_id else {field: topic}
 
     def _read(self, size):
         data = bytearray()

@@ -13,10 +13,10 @@ import confluent_kafka
 import kafka
 import pytest
 
-from skidway.broker.kafka_api.apis import APIS
+from skidway.broker.kafka_api.apis import SERVED
 from skidway.broker.security.trial import make_credentials
 from skidway.v1 import access_pb2, group_pb2
-from tests.integration.kafka.wire import Wire, batch
+from tests.integration.kafka.wire import Wire, as_dict, batch
 from tests.integration.security.support import PATIENCE, SECRET, produce
 from tests.waiting import wait_for
 
@@ -150,7 +150,9 @@ ONLY_DESCRIBE = "ListOffsets Metadata OffsetFetch FindCoordinator DescribeGroups
 LISTINGS = ["ListGroups"]
 BEFORE_LOGIN = ["ApiVersions", "SaslHandshake", "SaslAuthenticate"]
 ALWAYS_REFUSED = ["ConsumerGroupHeartbeat"]
-NEWEST = {api.name: api.newest for api in APIS.values()}
+NEWEST = {api.name: api.newest for api in SERVED.values()}
+NEWEST |= {"Produce": 12, "Fetch": 12, "OffsetCommit": 9, "OffsetFetch": 7, "FindCoordinator": 3, "DeleteTopics": 5}
+"""Of the versions that name one group, and topics by name."""
 
 
 @pytest.fixture(scope="module")
@@ -174,16 +176,13 @@ def test_every_request_that_is_served_has_a_row():
 
 
 @pytest.mark.parametrize(
-    "key", [k for k, api in APIS.items() if api.name not in BEFORE_LOGIN], ids=lambda k: APIS[k].name
+    "key", [k for k, api in SERVED.items() if api.name not in BEFORE_LOGIN], ids=lambda k: SERVED[k].name
 )
 def test_no_request_is_answered_before_a_login(cluster, key):
-    api, refusals = APIS[key], cluster.nodes[1]
+    api, refusals = SERVED[key], cluster.nodes[1]
     with connect(cluster) as connection:
         assert connection.call("ApiVersions", 0).error_code == 0
-        if api.name in ALWAYS_REFUSED:
-            connection.socket.sendall(struct.pack(">ihhih", 10, key, 0, 1, 0))
-        else:
-            connection.send(api.name, api.newest, **NEEDS.get(api.name, [{}])[0])
+        connection.send(api.name, api.newest, **NEEDS.get(api.name, [{}])[0])
         assert is_dropped(connection)
     assert "it has not logged in" in refusals.log()
 
@@ -193,7 +192,7 @@ def test_a_request_takes_each_of_its_permissions_and_no_other(ask, api):
     fields, needs = NEEDS[api]
 
     def denials(permissions):
-        return error_codes(ask(permissions, api, **fields).to_dict()) & {TOPIC, GROUP, CLUSTER}
+        return error_codes(as_dict(ask(permissions, api, **fields))) & {TOPIC, GROUP, CLUSTER}
 
     for missing in needs:
         expected = CLUSTER if api == "InitProducerId" else TOPIC if " topic " in missing else GROUP

@@ -66,7 +66,7 @@ def by_kafka(api, cluster, stubs, user):
         records = batch(b"v", timestamp=time.time_ns() // 1_000_000)
         fields = fields | {"topic_data": [{"name": kafka.T, "partition_data": [{"records": records}]}]}
     with kafka.connect(cluster, user=user) as connection:
-        return str(connection.call(api, kafka.NEWEST[api], **fields).to_dict())
+        return str(connection.call(api, kafka.NEWEST[api], **fields))
 
 
 def by_http(path, cluster, stubs, user):

@@ -32,7 +32,7 @@ def test_each_broker_of_the_compose_file_has_settings_that_hold_together():
 def test_the_image_is_not_built_unless_the_code_compiles(tmp_path):
     step = re.search(r"^RUN (.*pip install.*)$", (DEPLOY / "Dockerfile").read_text(), re.MULTILINE)[1]
     step = step.replace("/opt/skidway", shlex.quote(str(tmp_path)))
-    step = step.replace("'/source[kafka]'", f"--no-deps {shlex.quote(str(DEPLOY.parent))}")
+    step = step.replace(" /source", f" --no-deps {shlex.quote(str(DEPLOY.parent))}")
     path = f"{Path(sys.executable).parent}:{clean_environment()['PATH']}"
     environment = clean_environment(CC="false", PATH=path)
     done = subprocess.run(["sh", "-c", step], capture_output=True, text=True, timeout=170, env=environment)

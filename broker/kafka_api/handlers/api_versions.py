@@ -1,0 +1,28 @@
+"""ApiVersions: what is served. From version 5 a client can also ask whether it has reached the broker that it meant."""
+
+from __future__ import annotations
+
+from skidway.broker.kafka_api.apis import SASL, SERVED, oldest_advertised
+from skidway.broker.kafka_api.errors import Error
+from skidway.broker.kafka_api.session import Session
+from skidway.wire.kafka.frames import Request
+from skidway.wire.kafka.messages.api_versions import ApiVersion, ApiVersionsRequest, ApiVersionsResponse
+
+
+async def handle(session: Session, request: Request[ApiVersionsRequest]) -> ApiVersionsResponse:
+    body, broker = request.body, session.operations.this_broker
+    if request.version > SERVED[request.key].newest:
+        request.version = 0  # The one reply that every client can read tells it what to ask.
+        return ApiVersionsResponse(Error.UNSUPPORTED_VERSION, [_range(request.key)])
+    if (body.cluster_id is None) != (body.node_id == -1):
+        return ApiVersionsResponse(Error.INVALID_REQUEST)
+    if body.cluster_id is not None:
+        cluster_id = session.operations.lookups.cluster_id(session.caller)
+        if body.node_id != broker.config.node_id or cluster_id not in ("", body.cluster_id):
+            return ApiVersionsResponse(Error.REBOOTSTRAP_REQUIRED)
+    keys = [key for key in SERVED if key not in SASL or session.operations.logins.required]
+    return ApiVersionsResponse(Error.NONE, [_range(key) for key in keys])
+
+
+def _range(key: int) -> ApiVersion:
+    return ApiVersion(key, oldest_advertised(key), SERVED[key].newest)

@@ -1,0 +1,54 @@
+"""IncrementalAlterConfigs, which changes only the settings that it names."""
+
+from __future__ import annotations
+
+from skidway.broker.kafka_api.configs import alter_each
+from skidway.broker.kafka_api.errors import Error, Refusal
+from skidway.broker.kafka_api.session import Session
+from skidway.broker.kafka_api.settings import FIXED, adjustable
+from skidway.broker.operations import check_setting_name
+from skidway.wire.errors import Code, Fault
+from skidway.wire.kafka.frames import Request
+from skidway.wire.kafka.messages.incremental_alter_configs import (
+    AlterConfigsResource,
+    AlterConfigsResourceResponse,
+    IncrementalAlterConfigsRequest,
+    IncrementalAlterConfigsResponse,
+)
+
+_SET, _DELETE, _APPEND, _SUBTRACT = range(4)
+
+
+async def handle(session: Session, request: Request[IncrementalAlterConfigsRequest]) -> IncrementalAlterConfigsResponse:
+    topics, deadline = session.operations.topics, session.deadline()
+
+    async def alter(resource: AlterConfigsResource) -> None:
+        topic = await topics.find(session.caller, resource.resource_name, deadline)
+        settings: dict[str, str | None] = {}
+        reset = []
+        for setting in resource.configs:
+            name, operation = setting.name, setting.config_operation
+            if operation not in (_SET, _DELETE, _APPEND, _SUBTRACT):
+                raise Refusal(Error.INVALID_REQUEST, f"there is no operation {operation} on settings")
+            if operation == _DELETE:
+                reset += [] if name in FIXED else [name]
+            elif setting.value is None:
+                raise Refusal(Error.INVALID_REQUEST, f"the setting {name[:100]!r} is null: give it a value")
+            elif operation == _SET:
+                settings[name] = setting.value
+            else:
+                settings[name] = _edit_policy(topic.config.cleanup_policy, name, operation, setting.value)
+        await topics.alter(
+            session.caller, topic.name, adjustable(settings), reset, deadline, dry_run=request.body.validate_only
+        )
+
+    results = await alter_each(request.body.resources, alter)
+    return IncrementalAlterConfigsResponse(responses=[AlterConfigsResourceResponse(*result) for result in results])
+
+
+def _edit_policy(policy: str, name: str, operation: int, value: str) -> str:
+    if name != "cleanup.policy":
+        check_setting_name(name)
+        raise Fault(Code.INVALID_CONFIG, f"{name} is not a list: set it, instead of adding to it")
+    present, given = set(policy.split(",")), {part.strip() for part in value.split(",")}
+    return ",".join(sorted(present | given if operation == _APPEND else present - given))
