@@ -7,11 +7,11 @@ import base64
 import contextlib
 import os
 import ssl
-import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from skidway.client import _checks as check
+from skidway.client._connection.native import monotonic, true_wall_time
 from skidway.client._errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class Credentials:
         paths = [getattr(security, name) for name in _FILES]
         self._paths = [None if path is None else os.path.abspath(os.path.expanduser(path)) for path in paths]
         self._loaded = self._load(self._read())
-        self._read_at = time.monotonic()
+        self._read_at = monotonic()
 
     @property
     def ca(self) -> bytes | None:
@@ -91,7 +91,7 @@ class Credentials:
         loaded = self._current()
         if loaded.signer is None:
             return () if loaded.basic is None else (("authorization", loaded.basic),)
-        host, now = _host(address), time.time()
+        host, now = _host(address), true_wall_time()
         signed_at, header = loaded.proofs.get(host, (0.0, ""))
         if not 0 <= now - signed_at < _RESIGN_SECONDS:
             header = f"Bearer {loaded.signer.sign(host, now)}"
@@ -99,8 +99,8 @@ class Credentials:
         return (("authorization", header),)
 
     def _current(self) -> _Loaded:
-        if time.monotonic() - self._read_at >= _REREAD_SECONDS:
-            self._read_at = time.monotonic()
+        if monotonic() - self._read_at >= _REREAD_SECONDS:
+            self._read_at = monotonic()
             with contextlib.suppress(InvalidArgumentError):
                 if (contents := self._read()) != self._loaded.contents:
                     self._loaded = self._load(contents)

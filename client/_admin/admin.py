@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from skidway.client import _checks as check
 from skidway.client._admin import descriptions as describe
 from skidway.client._admin.access import AccessCore
-from skidway.client._connection import io_thread
+from skidway.client._connection import forking, io_thread
 from skidway.client._connection.cluster import Cluster
 from skidway.client._connection.facade import RunOnIoThread, awaitable, blocking, by_awaiting, by_blocking
 from skidway.client._connection.link import Reply
@@ -58,11 +58,11 @@ class AdminCore(AccessCore):
         self._cluster = Cluster(self._bootstrap, self._credentials)
         self._used = False
         self._closed = False
-        io_thread.register(self)
+        forking.register(self)
         io_thread.when_dropped(self, self._cluster.close)
 
     def _after_fork(self) -> None:
-        io_thread.keep_inherited(self._cluster)
+        forking.keep_inherited(self._cluster)
         self._cluster = Cluster(self._bootstrap, self._credentials)
         self._used = False
         io_thread.when_dropped(self, self._cluster.close)
@@ -76,7 +76,7 @@ class AdminCore(AccessCore):
     async def close(self) -> None:
         """Closes the connections."""
         self._closed = True
-        if self._used and io_thread.started():
+        if self._used and io_thread.started() and not io_thread.is_current():  # Otherwise dropping it does this.
             await self._run(self._cluster.close())
 
     async def create_topic(

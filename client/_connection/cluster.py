@@ -6,7 +6,6 @@ Metadata never goes back in time, and work is sent only on a link where a broker
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from google.protobuf.message import Message
 
 from skidway.client._connection.backoff import HEDGE_DELAY, RETRY_PAUSE, Backoff
 from skidway.client._connection.link import Link, Lost, Reply, Untrusted
+from skidway.client._connection.native import monotonic
 from skidway.client._connection.tasks import Signal, spawn
 from skidway.client._credentials import Credentials, speaks_tls
 from skidway.client._errors import AuthenticationError, ClosedError, SkidwayError, UnavailableError, from_fault
@@ -87,7 +87,7 @@ class Cluster:
 
     async def describe(self, names: Sequence[str], timeout: float) -> list[pb.TopicMetadata]:
         """Asks for topics, creating them if the broker does that, and keeps them up to date from now on."""
-        started = time.monotonic()
+        started = monotonic()
         while True:
             _, reply = await self._consult(pb.MetadataRequest(topics=names, auto_create=True), started, timeout)
             faults = [Fault.from_proto(topic.error) for topic in reply.topics if topic.HasField("error")]
@@ -95,7 +95,7 @@ class Cluster:
                 self.keep_fresh()
                 return list(reply.topics)
             fault = min(faults, key=lambda fault: fault.code.retriable)
-            if not fault.code.retriable or time.monotonic() - started >= timeout:
+            if not fault.code.retriable or monotonic() - started >= timeout:
                 raise from_fault(fault)
             await asyncio.sleep(RETRY_PAUSE)
 
@@ -121,7 +121,7 @@ class Cluster:
                 await self._went_stale.wait(_REFRESH_INTERVAL)
             self._stale = False
             request = pb.MetadataRequest(topics=list(self.topics))
-            answer = await self._ask_around(request, time.monotonic() + _ASK_TIMEOUT)
+            answer = await self._ask_around(request, monotonic() + _ASK_TIMEOUT)
             await asyncio.sleep(self._backoff.pause if answer else self._backoff.hedge_delay)
 
     def _absorb(self, reply: pb.MetadataResponse) -> None:
@@ -142,7 +142,7 @@ class Cluster:
 
     def route(self, node_id: int) -> Route | None:
         """The way to a broker, or None for the moment; `on_change` is called when that may be different."""
-        now = time.monotonic()
+        now = monotonic()
         address = self._addresses.get(node_id, "")
         if (endpoint := self._endpoints.get(address)) is not None:
             link = endpoint.link
@@ -166,7 +166,7 @@ class Cluster:
     def check(self, link: Link) -> None:
         """Asks who is at the other end of a link that is slow or gave a surprising answer."""
         endpoint = self._endpoints.get(link.address)
-        if endpoint is not None and endpoint.link is link and endpoint.due(time.monotonic(), self._backoff.pause):
+        if endpoint is not None and endpoint.link is link and endpoint.due(monotonic(), self._backoff.pause):
             self._start_asking(link.address, pb.MetadataRequest())
 
     def report(self, link: Link, fault: Fault) -> None:
@@ -181,7 +181,7 @@ class Cluster:
 
     def trouble(self) -> str:
         """What went wrong at each address that is not working; empty if all are."""
-        now = time.monotonic()
+        now = monotonic()
         return "; ".join(
             f"{address}: no answer" if endpoint.fault is None else endpoint.fault.message
             for address, endpoint in self._endpoints.items()
@@ -213,7 +213,7 @@ class Cluster:
 
     def _start_asking(self, address: str, request: pb.MetadataRequest) -> asyncio.Task[_Answer | None]:
         endpoint = self._endpoints[address]
-        endpoint.asked_at = time.monotonic()
+        endpoint.asked_at = monotonic()
         endpoint.asking.append(endpoint.asked_at)
         return spawn(self._ask(address, endpoint, endpoint.asked_at, request))
 
@@ -236,7 +236,7 @@ class Cluster:
                 self.report(link, Fault(fault.code, f"{address}: {fault}") if answered else fault)
                 return None
             self._ever_answered = True
-            link.node_id, link.answered_at = reply.node_id, time.monotonic()
+            link.node_id, link.answered_at = reply.node_id, monotonic()
             endpoint.failures, endpoint.fault = 0, None
             self._backoff.answered_in(link.answered_at - at)
             if reply.version < self._version:
@@ -261,7 +261,7 @@ class Cluster:
 
     async def _ask_around(self, request: pb.MetadataRequest, deadline: float) -> _Answer | None:
         """Asks one broker after another, without waiting long for any, and returns the first good answer."""
-        now = time.monotonic()
+        now = monotonic()
 
         def preference(address: str) -> tuple[bool, bool, float]:
             # Taking turns keeps a broker that is cut off from its cluster from hiding news for ever.
@@ -271,7 +271,7 @@ class Cluster:
 
         untried = sorted(self._endpoints, key=preference)
         pending: set[asyncio.Task[_Answer | None]] = set()
-        while (untried or pending) and (left := deadline - time.monotonic()) > 0:
+        while (untried or pending) and (left := deadline - monotonic()) > 0:
             if untried and (address := untried.pop(0)) in self._endpoints:
                 pending.add(self._start_asking(address, request))
             if pending:
@@ -281,7 +281,7 @@ class Cluster:
                 for task in done:
                     if (answer := task.result()) is not None:
                         return answer
-                if not done and not untried and time.monotonic() - now >= 1 and self._someone_is_free():
+                if not done and not untried and monotonic() - now >= 1 and self._someone_is_free():
                     break  # Those that refused at first may be back before a frozen one wakes.
         return None
 
@@ -292,7 +292,7 @@ class Cluster:
         while (answer := await self._ask_around(request, started + timeout)) is None:
             self._require_open()
             await self._require_trust()
-            waited = time.monotonic() - started
+            waited = monotonic() - started
             hopeless = not self._ever_answered and not any(
                 endpoint.asking or endpoint.fault is None or endpoint.fault.code is Code.TIMED_OUT
                 for endpoint in self._endpoints.values()
@@ -319,7 +319,7 @@ class Cluster:
 
         `wait` is how long the broker is expected to hold the call.
         """
-        started = time.monotonic()
+        started = monotonic()
         unknown = False
         link = self._recent_link()
         while True:
@@ -329,7 +329,7 @@ class Cluster:
                 error.outcome_unknown = unknown
                 raise
             try:
-                return await self._call_watching(link, request, reply, started + timeout - time.monotonic(), wait)
+                return await self._call_watching(link, request, reply, started + timeout - monotonic(), wait)
             except Fault as caught:
                 fault = caught
             self._require_open()
@@ -338,7 +338,7 @@ class Cluster:
                 self.report(link, fault)
             if not fault.code.retriable:
                 raise from_fault(fault, outcome_unknown=unknown)
-            waited = time.monotonic() - started
+            waited = monotonic() - started
             pause = min(HEDGE_DELAY, RETRY_PAUSE + waited / 10)
             if waited + 2 * pause >= timeout:
                 cause = fault.message if isinstance(fault, Lost) else f"{link.address}: {fault}"
@@ -350,7 +350,7 @@ class Cluster:
             link = None
 
     def _recent_link(self) -> Link | None:
-        now = time.monotonic()
+        now = monotonic()
         for endpoint in self._endpoints.values():
             link = endpoint.link
             if (
@@ -379,16 +379,16 @@ class Cluster:
                 if (
                     endpoint is None
                     or endpoint.link is not link
-                    or endpoint.slow(time.monotonic(), _SILENCE * self._backoff.hedge_delay)
+                    or endpoint.slow(monotonic(), _SILENCE * self._backoff.hedge_delay)
                 ):
                     other = self._recent_link()
                     if other is not None and other is not link:
                         raise Lost(link.address, "no answer", silent=True)
                     if self._someone_is_free():
-                        spawn(self._ask_around(pb.MetadataRequest(), time.monotonic() + 2 * self._backoff.hedge_delay))
+                        spawn(self._ask_around(pb.MetadataRequest(), monotonic() + 2 * self._backoff.hedge_delay))
                 self.check(link)
             answer = call.result()
-            link.answered_at = time.monotonic()
+            link.answered_at = monotonic()
             return answer
         finally:
             if not call.cancel() and not call.cancelled():

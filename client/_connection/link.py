@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import ipaddress
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
@@ -17,7 +17,10 @@ from typing import Any, Generic, TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 from google.rpc import error_details_pb2, status_pb2
+from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
+from skidway.client._connection import native
+from skidway.client._connection.native import monotonic
 from skidway.client._connection.tasks import spawn
 from skidway.client._credentials import Credentials
 from skidway.v1 import access_pb2, admin_pb2, broker_pb2, group_pb2
@@ -138,7 +141,8 @@ class Link:
         self._channel: grpc.aio.Channel | None = None
         self._users = 0
         if not _holding_back:
-            self._channel = open_channel(address, credentials)
+            with native.real_threads_in(cygrpc):  # The first channel starts gRPC's polling thread.
+                self._channel = open_channel(address, credentials)
             _newest_channel[:] = [self._channel]
             _open_links.add(self)
 
@@ -156,16 +160,17 @@ class Link:
         self._users += 1
         try:
             invoke = self._require_channel().unary_unary(_PATHS[request.DESCRIPTOR.name], serialize, reply.FromString)
-            answer: Reply | None = await invoke(request, timeout=timeout, metadata=self._metadata())
+            answer: Reply | None = await invoke(
+                request, timeout=native.grpc_timeout(timeout), metadata=self._metadata()
+            )
             if answer is not None:
                 return answer
-            fault: Fault = Lost(self.address, "its reply is not Skidway's")
+            fault: BaseException = Lost(self.address, "its reply is not Skidway's")
         except grpc.aio.AioRpcError as error:
             fault = _translate(self.address, error)
         except asyncio.CancelledError:
-            if _cancelling():
-                raise
-            fault = Lost(self.address, "connection closed")
+            # A new exception, because a cancelled task keeps this one, whose traceback holds the call.
+            fault = asyncio.CancelledError() if _cancelling() else Lost(self.address, "connection closed")
         finally:
             # A traceback that kept the channel alive would keep gRPC's threads alive, and they do not survive a fork.
             invoke = None  # type: ignore[assignment]
@@ -236,7 +241,7 @@ class Stream(Generic[Reply]):
             writer = spawn(self._write(call))
             try:
                 while isinstance(answer := await call.read(), reply):
-                    self.link.answered_at = time.monotonic()
+                    self.link.answered_at = monotonic()
                     on_reply(answer)
             except grpc.aio.AioRpcError as error:
                 fault = _translate(address, error)
@@ -269,11 +274,23 @@ def _cancelling() -> bool:
     return task is not None and task.cancelling() > 0
 
 
-async def close_all() -> None:
+def grpc_is_running() -> bool:
+    """Whether the thread that grpc.aio keeps for as long as it has any channel, call or server is there."""
+    return any("_poll_wrapper" in name for name in native.thread_names())
+
+
+async def release_grpc(timeout: float) -> None:
     """Lets go of every gRPC object in this process's clients. Those still open connect again when they need to."""
-    _newest_channel.clear()
-    for link in list(_open_links):
-        await link.close()
+    deadline = monotonic() + timeout
+    for attempt in range(5):
+        _newest_channel.clear()
+        for link in list(_open_links):
+            await link.close()
+        await asyncio.sleep(0.002 * 3**attempt)  # Cancelled calls have to be reported back before they can be freed.
+        if grpc_is_running():
+            gc.collect()
+        if not grpc_is_running() or monotonic() > deadline:
+            return
 
 
 @contextlib.contextmanager

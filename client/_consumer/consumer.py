@@ -13,6 +13,7 @@ from skidway.client._consumer.core import Callback, ConsumerCore
 from skidway.client._consumer.settings import Settings
 from skidway.client._credentials import Security, credentials_for
 from skidway.client._errors import InvalidArgumentError
+from skidway.client._producer.producer import AsyncProducer, Producer
 from skidway.wire.records import Record
 
 _LARGEST_REPLY = 32 * 1024 * 1024
@@ -29,6 +30,7 @@ class _Consumer:
         group: str | None = None,
         start: check.Place = "earliest",
         auto_commit: bool = True,
+        commit_after: Producer | AsyncProducer | None = None,
         min_bytes: int = 1,
         max_wait: float = 0.5,
         session_timeout: float = 10.0,
@@ -48,6 +50,7 @@ class _Consumer:
             group=None if group is None else check.text("group", group),
             start=check.place("start", start),
             auto_commit=bool(auto_commit),
+            commit_after=commit_after,
             min_bytes=max(1, check.integer("min_bytes", min_bytes, 0, _LARGEST_REPLY)),
             max_wait=max(0.005, check.seconds("max_wait", max_wait, 0, 60)),  # With no wait at all, fetching spins.
             session_timeout=check.seconds("session_timeout", session_timeout, 0.5, 1800),
@@ -63,6 +66,12 @@ class _Consumer:
             raise InvalidArgumentError("topics is empty. Name at least one.")
         if instance_id is not None and group is None:
             raise InvalidArgumentError("instance_id names a member of a group, so it needs group= as well.")
+        if not isinstance(commit_after, Producer | AsyncProducer | None):
+            raise InvalidArgumentError(
+                f"commit_after must be a Producer or an AsyncProducer, not {commit_after!r:.60}."
+            )
+        if commit_after is not None and group is None:
+            raise InvalidArgumentError("commit_after holds a group's commits back, so it needs group= as well.")
         for name, callback in (("on_assign", on_assign), ("on_revoke", on_revoke)):
             if callback is not None and not callable(callback):
                 raise InvalidArgumentError(f"{name} must be a function of a list of partitions, not {callback!r}.")
@@ -76,16 +85,22 @@ class _Consumer:
 
     @property
     def at_end(self) -> bool:
-        """With `to_end`: whether every record up to the end has been returned."""
+        """Whether no more records will come: with `to_end` all have been returned, or `stop` has been called."""
         return self._core.at_end()
 
+    @property
+    def stopped(self) -> bool:
+        """Whether `stop` has been called."""
+        return self._core.stopped
+
+    stop = immediate(ConsumerCore.stop)
     assignment = immediate(ConsumerCore.assignment)
     pause = immediate(ConsumerCore.pause)
     resume = immediate(ConsumerCore.resume)
 
 
 class Consumer(_Consumer):
-    """Reads topics, alone or as a member of a group. It is for one thread at a time.
+    """Reads topics, alone or as a member of a group. It is for one thread at a time, but for `stop`.
 
     Delivery is at least once: auto-commit covers only the records that the application has come back for more after.
 
@@ -96,6 +111,7 @@ class Consumer(_Consumer):
             every partition and commits nothing.
         start: Where to begin in a partition without a commit: "earliest", "latest", a datetime or an offset.
         auto_commit: Commit finished records every second, before handing a partition over, and on closing.
+        commit_after: A producer. No commit passes a record for which a send of it is pending or has failed.
         min_bytes: A broker holds a fetch until it has this much, or for `max_wait` seconds.
         max_wait: See `min_bytes`.
         session_timeout: The seconds after a crash until the group gives this member's partitions to others.

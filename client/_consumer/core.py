@@ -1,6 +1,5 @@
-"""A consumer's half in the application's thread: it hands out records, runs callbacks and tracks what is finished.
+"""A consumer's half in the application's thread: it hands out records, runs callbacks, seeks, commits and closes.
 
-A record counts as finished when the application comes back for more, or commits, or closes without an exception.
 Records are taken from their partitions after the last wait of a call, so a call that is cancelled loses none.
 """
 
@@ -12,17 +11,19 @@ import functools
 import inspect
 import math
 import sys
-import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from skidway.client import _checks as check
-from skidway.client._connection import io_thread
+from skidway.client._connection import exiting, forking, io_thread
 from skidway.client._connection.facade import RunOnIoThread, by_awaiting
+from skidway.client._connection.native import monotonic
+from skidway.client._consumer.decoding import decode_next
 from skidway.client._consumer.membership import Membership
+from skidway.client._consumer.progress import Polled, Progress
 from skidway.client._consumer.session import Session
 from skidway.client._consumer.settings import Settings
-from skidway.client._consumer.subscription import Chunk, FetchBuffer, PartitionState, Subscription
+from skidway.client._consumer.subscription import PartitionState, Subscription
 from skidway.client._errors import (
     ClosedError,
     FencedError,
@@ -31,19 +32,16 @@ from skidway.client._errors import (
     SkidwayError,
     UnavailableError,
     fresh,
-    from_fault,
 )
 from skidway.client._types import TopicPartition
-from skidway.wire.errors import Fault
-from skidway.wire.records import Decoder, Record
+from skidway.wire.records import Record
 
 Callback = Callable[[list[TopicPartition]], object] | None
 Partitions = Iterable[tuple[str, int]] | None
 
 _POLL_BYTES = 4 * 1024 * 1024
-# Fewer than the 700 new objects that set the garbage collector off, so a loop that drops its records never does.
-_DECODED_RECORDS = 500
 _OPEN_WAIT = 3.0  # Longer than it takes to find that no broker is there, so that the first poll can say so.
+_OPEN_STEP = 0.2  # How soon `stop` is noticed meanwhile.
 _LONGEST_SLEEP = 5.0
 _HURRIED_TIMEOUT = 3.0
 
@@ -55,20 +53,20 @@ class ConsumerCore:
         self._on_revoke = on_revoke
         self._run = run
         self._refusal: SkidwayError | None = None
+        self.stopped = False
         self._reset()
-        io_thread.register(self)
+        forking.register(self)
 
     def _reset(self) -> None:
         self._subscription = Subscription(self._settings)
         self._session = Session(self._settings, self._subscription)
         self._subscription.wake_io = functools.partial(io_thread.call_soon, self._session.fetcher.poke)
-        self._unfinished: set[PartitionState] = set()
-        self._streaming: PartitionState | None = None
-        self._used = self._reading = self._in_callback = False
+        self._progress = Progress(self._subscription)
+        self._used = self._reading = self._in_callback = self._closing = False
         io_thread.when_dropped(self, self._session.at_exit)
 
     def _after_fork(self) -> None:
-        io_thread.keep_inherited(self._session)
+        forking.keep_inherited(self._session)
         if self._used:
             self._refusal = self._refusal or ForkError(
                 "This consumer was in use before the process forked, and its position belongs to the parent. "
@@ -84,12 +82,13 @@ class ConsumerCore:
         self._require_usable()
         if not self._subscription.opened:
             self._used = True
+            exiting.watch()
             await self._run(self._session.open(wait))
         return self._subscription.opened
 
     async def _start_reading(self, wait: float | None) -> bool:
         if await self.open(wait) and not self._reading:
-            self._reading, self._subscription.came_back_at = True, time.monotonic()
+            self._reading, self._subscription.came_back_at = True, monotonic()
             io_thread.call_soon(self._session.start_reading)
         return self._reading
 
@@ -104,20 +103,17 @@ class ConsumerCore:
         limit = sys.maxsize if max_records is None else check.integer("max_records", max_records, 1, sys.maxsize)
         state = await self._wait_for_records(wait)
         try:
-            return self._take(state, limit)
+            records = self._progress.polled = self._take(state, limit)
+            return records
         except BaseException:  # Ctrl-C: records that were taken but never returned must not count as finished.
-            self._put_back_unfinished()
+            self._progress.put_back()
             raise
 
-    def _put_back_unfinished(self) -> None:
-        for state in list(self._unfinished):
-            self._subscription.move(state, state.finished)
-
-    def _take(self, state: PartitionState | None, limit: int) -> list[Record]:
-        records: list[Record] = []
+    def _take(self, state: PartitionState | None, limit: int) -> Polled:
+        records = Polled()
         size = 0
         while state is not None:
-            self._unfinished.add(state)
+            self._progress.unfinished.add(state)
             decoded, wanted = state.decoded, limit - len(records)
             if len(decoded) <= wanted:
                 records += decoded
@@ -133,35 +129,46 @@ class ConsumerCore:
 
     def next_if_ready(self) -> Record | None:
         """The iterator's fast path: the next record of the partition that gave the last."""
-        state, subscription = self._streaming, self._subscription
+        state, subscription = self._progress.streaming, self._subscription
         if (
             state is None
-            or not state.decoded
+            or not (decoded := state.decoded)
             or subscription.attention
-            or (now := time.monotonic()) >= subscription.lease
+            or (now := monotonic()) >= subscription.lease
         ):
             return None
         subscription.came_back_at = now
-        record = state.decoded.popleft()
+        record = decoded.popleft()
         state.finished = record.offset
-        state.position = record.offset + 1 if state.decoded else state.decoded_until
+        state.position = record.offset + 1 if decoded else state.decoded_until
         return record
 
     async def next_record(self) -> Record | None:
         """Waits for one record. None means that the end was reached."""
-        if self._streaming is not None and not self._streaming.decoded:
-            self._subscription.end_turn(self._streaming)
+        if (last := self._progress.streaming) is not None and not last.decoded:
+            self._subscription.end_turn(last)
         if (state := await self._wait_for_records(math.inf)) is None:
             return None
-        record = state.decoded.popleft()
-        state.position = record.offset + 1 if state.decoded else state.decoded_until
-        self._unfinished.add(state)
-        self._streaming = state
+        self._progress.unfinished.add(state)
+        if not (decoded := state.decoded):  # A signal handler has paused or closed the consumer.
+            return await self.next_record()
+        record = decoded.popleft()
+        state.position = record.offset + 1 if decoded else state.decoded_until
+        self._progress.streaming = state
         return record
+
+    def stop(self) -> None:
+        """Ends iteration, and makes `poll` return no more records. Any thread or signal handler may call it.
+
+        The record or list in hand is finished as usual. The consumer keeps its partitions until it is closed.
+        """
+        self.stopped = self._subscription.attention = True
+        if self._reading and io_thread.started():
+            io_thread.call_soon(self._subscription.tell)
 
     def at_end(self) -> bool:
         subscription = self._subscription
-        return (
+        return self.stopped or (
             self._settings.to_end
             and subscription.settled
             and all(state.live and state.at_end for state in subscription.all())
@@ -169,37 +176,37 @@ class ConsumerCore:
         )
 
     async def _wait_for_records(self, timeout: float) -> PartitionState | None:
+        if self.stopped and self._closing:
+            return None
         self._require_usable()
         if self._in_callback:
             raise InvalidArgumentError("A callback must not ask the consumer for records.")
-        subscription, deadline = self._subscription, time.monotonic() + timeout
+        subscription, deadline = self._subscription, monotonic() + timeout
         subscription.polling = True
         try:
-            self._finish_all()
+            self._progress.come_back()
             if self._run is by_awaiting:
                 await asyncio.sleep(0)  # Other tasks get their turn even while records are always ready.
-            if not self._reading and not await self._start_reading(min(max(timeout, _OPEN_WAIT), 1e9)):
-                return None
+            while not self._reading and (self.stopped or not await self._start_reading(_OPEN_STEP)):
+                if self.stopped or monotonic() >= deadline + max(0.0, _OPEN_WAIT - timeout):
+                    return None
             while True:
                 seen = subscription.news
                 if subscription.attention:
                     await self._attend()
-                if time.monotonic() < subscription.lease and (state := self._next_decoded(may_raise=True)) is not None:
+                if self.stopped:
+                    return None
+                if monotonic() < subscription.lease and (state := self._next_decoded(may_raise=True)) is not None:
                     return state
-                if (left := deadline - time.monotonic()) <= 0 or (self.at_end() and not subscription.attention):
+                if (left := deadline - monotonic()) <= 0 or (self.at_end() and not subscription.attention):
                     return None
                 if not subscription.attention:
                     await self._run(subscription.wait_for_news(seen, min(left, _LONGEST_SLEEP)))
+                if self.stopped and self._closing:
+                    return None
                 self._require_usable()
         finally:
-            subscription.came_back_at, subscription.polling = time.monotonic(), False
-
-    def _finish_all(self) -> None:
-        self._streaming = None
-        while self._unfinished:
-            state = self._unfinished.pop()
-            if state.position is not None:
-                state.finished = state.position
+            subscription.came_back_at, subscription.polling = monotonic(), False
 
     def _next_decoded(self, *, may_raise: bool) -> PartitionState | None:
         subscription = self._subscription
@@ -209,45 +216,15 @@ class ConsumerCore:
             buffer = state.buffer
             error = buffer.error  # Read first: it is set after the chunks that come before it.
             if buffer.chunks:
-                self._decode(state, buffer)
+                decode_next(subscription, state, buffer)
+                if not state.decoded:
+                    self._progress.passed_nothing(state)
             elif error is not None:
                 if not may_raise:
                     return None
                 subscription.end_turn(state)
                 raise fresh(error)
         return None
-
-    def _decode(self, state: PartitionState, buffer: FetchBuffer) -> None:
-        position = state.position or 0
-        try:
-            self._decode_some(state, buffer, position)
-        except Fault as fault:
-            where = f"topic {state.name.topic!r} partition {state.name.partition} at offset {position}"
-            unreadable = FetchBuffer(position)
-            unreadable.error = from_fault(fault, f"Cannot read {where}: {fault}. Seek to try again or to move on.")
-            state.buffer = unreadable
-        except BaseException:  # Ctrl-C: the chunk may have been taken, so it must be fetched again.
-            self._subscription.move(state, position)
-            self._subscription.wake_io()
-            raise
-
-    def _decode_some(self, state: PartitionState, buffer: FetchBuffer, position: int) -> None:
-        chunk = self._subscription.take_chunk(buffer)
-        decoder, next_offset = chunk.begun or Decoder(chunk.batches, *state.name, position), chunk.next_offset
-        consumed = decoder.consumed
-        records = decoder.take(_DECODED_RECORDS)
-        if len(records) == _DECODED_RECORDS and records[-1].offset + 1 < min(next_offset, state.end):
-            buffer.chunks.appendleft(Chunk(b"", next_offset, decoder))
-            next_offset = records[-1].offset + 1
-        if next_offset > state.end:
-            records = [record for record in records if record.offset < state.end]
-            next_offset = max(position, int(state.end))
-        state.decoded_until, state.decoded_bytes = next_offset, decoder.consumed - consumed
-        state.decoded += records
-        if not records:
-            state.position = next_offset
-            if state not in self._unfinished:
-                state.finished = next_offset
 
     # Changes of assignment
 
@@ -260,6 +237,8 @@ class ConsumerCore:
             await self._call(self._on_assign, subscription.announce())
             if subscription.errors:
                 raise subscription.errors.popleft()
+            if (member := self._session.member) and member.barrier and (failure := member.barrier.failure()):
+                raise failure
         except BaseException:
             subscription.attention = True
             raise
@@ -284,7 +263,7 @@ class ConsumerCore:
             return
         # Time in a callback counts against the processing limit.
         shared, polling = self._subscription, self._subscription.polling
-        shared.came_back_at, shared.polling, self._in_callback = time.monotonic(), False, True
+        shared.came_back_at, shared.polling, self._in_callback = monotonic(), False, True
         try:
             result = callback(sorted(state.name for state in states))
             if inspect.isawaitable(result):
@@ -322,7 +301,7 @@ class ConsumerCore:
     async def _state(self, name: TopicPartition, *, placed: bool = False) -> PartitionState:
         """Waits for the first assignment, so that a consumer can seek before it polls."""
         await self._start_reading(None)
-        subscription, deadline = self._subscription, time.monotonic() + self._settings.timeout
+        subscription, deadline = self._subscription, monotonic() + self._settings.timeout
         while True:
             seen, settled, state = subscription.news, subscription.settled, subscription.find(name)
             if state is not None and (state.position is not None or not placed):
@@ -334,7 +313,7 @@ class ConsumerCore:
                 raise InvalidArgumentError(
                     f"This consumer does not hold partition {name.partition} of topic {name.topic!r}; it holds {held}."
                 )
-            if (left := deadline - time.monotonic()) <= 0:
+            if (left := deadline - monotonic()) <= 0:
                 raise UnavailableError(f"Did not get {name} and its position within {self._settings.timeout:g} s.")
             await self._run(subscription.wait_for_news(seen, min(left, 0.1)))
 
@@ -353,7 +332,8 @@ class ConsumerCore:
         if state.position is None:
             await self._run(self._session.begin_at(state, offset))
         self._subscription.move(state, offset)
-        self._unfinished.add(state)
+        self._progress.unfinished.add(state)
+        self._progress.polled = None  # The application has said how far it got.
         self._subscription.wake_io()
         return offset
 
@@ -369,30 +349,43 @@ class ConsumerCore:
         if self._reading:
             self._subscription.wake_io()
 
-    async def commit(self, offsets: Mapping[tuple[str, int], int] | None = None) -> None:
-        """Commits past every record returned so far, or else the given next offsets by (topic, partition).
+    async def commit(self, offsets: Record | Mapping[tuple[str, int], int] | None = None) -> None:
+        """Commits past every record returned so far, or up to and including one record, or the given next offsets.
 
-        Raises FencedError if the consumer has lost the partitions.
+        Offsets are a mapping from (topic, partition). In a signal or atexit handler, or on the way out after Ctrl-C or
+        a cancellation, the first form leaves out the records returned last. Raises FencedError if the consumer has lost
+        the partitions.
         """
         member = self._member()
+        if isinstance(offsets, Record):
+            offsets = {(offsets.topic, offsets.partition): offsets.offset + 1}
         if offsets is None:
-            self._finish_all()
-            held = self._subscription.announced()
-            chosen = {s: s.position for s in held if s.position is not None and s.position != s.committed}
-        elif not isinstance(offsets, Mapping):
-            raise InvalidArgumentError(f'offsets must be a mapping such as {{("orders", 0): 42}}, not {offsets!r:.60}.')
+            chosen = self._progress.to_commit()
+        elif isinstance(offsets, Mapping):
+            chosen = await self._given_offsets(offsets)
         else:
-            chosen = {}
-            for pair, offset in offsets.items():
-                name, offset = self._name(pair), check.integer("An offset", offset, 0, check.INT64_MAX)
-                try:
-                    chosen[await self._state(name, placed=True)] = offset
-                except InvalidArgumentError as error:
-                    raise FencedError(f"Not committed. {error}", code="FENCED_MEMBER") from None
-            for state in chosen:
-                state.auto_committed = state.finished
+            raise InvalidArgumentError(
+                f'Commit a record, or a mapping such as {{("orders", 0): 42}}, not {offsets!r:.60}.'
+            )
+
+        def choose() -> dict[PartitionState, int]:
+            if offsets is not None:
+                for state in chosen:
+                    state.auto_committed = state.finished  # Or auto-commit would undo this.
+            return chosen
+
         if chosen:
-            await self._run(member.commit(lambda: chosen, self._settings.timeout, marks_finished=offsets is None))
+            await self._run(member.commit(choose, self._settings.timeout, marks_finished=offsets is None))
+
+    async def _given_offsets(self, offsets: Mapping[tuple[str, int], int]) -> dict[PartitionState, int]:
+        chosen = {}
+        for pair, offset in offsets.items():
+            name, offset = self._name(pair), check.integer("An offset", offset, 0, check.INT64_MAX)
+            try:
+                chosen[await self._state(name, placed=True)] = offset
+            except InvalidArgumentError as error:
+                raise FencedError(f"Not committed. {error}", code="FENCED_MEMBER") from None
+        return chosen
 
     def _member(self) -> Membership:
         self._require_usable()
@@ -405,19 +398,31 @@ class ConsumerCore:
     async def close(self) -> None:
         """Leaves the group, committing first if auto_commit is on.
 
-        The records returned last count as finished, unless this is called while an exception is being handled.
+        The records returned last count as finished only if the thread or task that took them calls this in the normal
+        course of things: not while it handles an exception, not from a signal or atexit handler, and not after
+        leaving a loop over a polled list early.
         """
         await self.leave(sys.exception())
+
+    def _refuse_further_calls(self) -> None:
+        self._refusal, self._progress.streaming = ClosedError("This consumer is closed. Make a new one."), None
 
     async def leave(self, raised: BaseException | None) -> None:
         if self._refusal is not None:
             return
+        if io_thread.is_current() or sys.is_finalizing():  # A `__del__`, which cannot wait.
+            self._refuse_further_calls()
+            if io_thread.started():
+                io_thread.Job(self._session.at_exit())
+            return
         held = self._subscription.announced()
         try:
-            if raised is None:
-                self._finish_all()
-            else:
-                self._put_back_unfinished()  # So that a callback's commit leaves them out too.
+            self._progress.end(raised)
+            if self._in_callback:  # It has not returned, and may be what makes the records safe.
+                for state in held:
+                    if state.revoking or self._closing:
+                        state.finished = state.auto_committed
+            self._closing = True
             try:
                 with contextlib.suppress(FencedError):
                     await self._call(None if self._in_callback else self._on_revoke, held)
@@ -426,7 +431,7 @@ class ConsumerCore:
                     state.finished = state.auto_committed
                 raise
         finally:
-            self._refusal, self._streaming = ClosedError("This consumer is closed. Make a new one."), None
+            self._refuse_further_calls()
             timeout = self._settings.timeout if raised is None else min(self._settings.timeout, _HURRIED_TIMEOUT)
             try:
                 if self._used:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import time
 from collections import deque
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from skidway.client._connection import io_thread
 from skidway.client._connection.backoff import RETRY_PAUSE
 from skidway.client._connection.cluster import Cluster, Route
 from skidway.client._connection.link import Lost, Stream
+from skidway.client._connection.native import monotonic
 from skidway.client._connection.tasks import Scheduler
 from skidway.client._consumer.settings import Settings
 from skidway.client._consumer.subscription import Chunk, FetchBuffer, PartitionState, Subscription
@@ -73,7 +73,7 @@ class Fetcher:
             self._streams.popitem()[1].stream.close()
 
     def _pump(self) -> None:
-        now = time.monotonic()
+        now = monotonic()
         wanted: dict[int, list[PartitionState]] = {}
         pause, full = _TICK, self._subscription.is_full()
         if (refusal := self._cluster.refusal()) is not None:
@@ -253,7 +253,7 @@ class Fetcher:
         return [Chunk(b"", start)]
 
     def _retry_later(self, state: PartitionState, fault: Fault) -> None:
-        now = time.monotonic()
+        now = monotonic()
         state.retry_at = now + min(_TICK, RETRY_PAUSE / 2 + (now - (state.failing_since or now)) / 10)
         self._note_trouble(state, fault.message.rstrip("."), now)
 

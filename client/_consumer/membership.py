@@ -11,18 +11,19 @@ import contextlib
 import math
 import os
 import socket
-import time
 import uuid
 from collections.abc import Callable, Iterable
 
 from skidway.client._connection import io_thread
 from skidway.client._connection.backoff import RETRY_PAUSE
 from skidway.client._connection.cluster import Cluster
+from skidway.client._connection.native import monotonic
 from skidway.client._connection.tasks import Signal, spawn
+from skidway.client._consumer.commit_barrier import CommitBarrier
 from skidway.client._consumer.fetcher import report_stall
 from skidway.client._consumer.settings import Settings
 from skidway.client._consumer.subscription import PartitionState, Subscription
-from skidway.client._errors import FencedError, SkidwayError, UnavailableError, from_fault
+from skidway.client._errors import DeliveryError, FencedError, SkidwayError, UnavailableError, from_fault
 from skidway.v1 import group_pb2 as pb
 from skidway.wire.errors import Code, Fault
 
@@ -56,8 +57,11 @@ class Membership:
         self._committing = asyncio.Lock()
         self._commit_due = Signal()
         self._tasks: list[asyncio.Task[None]] = []
+        self.barrier: CommitBarrier | None = None
 
     def start(self) -> None:
+        if self._settings.commit_after is not None:
+            self.barrier = CommitBarrier(self._settings.commit_after._core)
         self._tasks = [spawn(self._stay_in_group()), spawn(self._commit_in_background())]
 
     # Heartbeats
@@ -72,7 +76,7 @@ class Membership:
                 state.lost = state.revoking = True
             subscription.lease = math.inf
             subscription.tell(attention=True)
-            left_at = time.monotonic()
+            left_at = monotonic()
             await self._leave(for_good=gave_up, timeout=self._settings.timeout)
             # An application that is stuck must not be given partitions again.
             while subscription.held or not (subscription.polling or subscription.came_back_at > left_at):
@@ -81,29 +85,29 @@ class Membership:
     async def _be_member(self) -> bool:
         """Returns when the membership is over: True if the application is to blame."""
         settings, subscription = self._settings, self._subscription
-        answered_at = time.monotonic()
-        while (sent_at := time.monotonic()) < subscription.lease:
+        answered_at = monotonic()
+        while (sent_at := monotonic()) < subscription.lease:
             if not subscription.polling and sent_at - subscription.came_back_at > settings.processing_timeout:
                 self._report_slow_application()
                 return True
             try:
                 reply = await self._send_heartbeat(sent_at)
             except SkidwayError as error:
-                waited = time.monotonic() - answered_at
+                waited = monotonic() - answered_at
                 if isinstance(error, FencedError):
                     break
                 if isinstance(error, UnavailableError):
                     if waited >= settings.timeout:
                         report_stall(settings, subscription, self._cluster, f"reach group {self._group!r}", str(error))
-                        answered_at = time.monotonic()
+                        answered_at = monotonic()
                 # A predecessor that crashed keeps the instance id until its session is over.
                 elif error.code != Code.INSTANCE_IN_USE.name or waited > settings.session_timeout + _LONGEST_WAIT:
                     subscription.fail(error)
                     return False
                 await asyncio.sleep(2 * RETRY_PAUSE)
                 continue
-            if reply is not None and reply.member_epoch >= self._epoch and time.monotonic() < subscription.lease:
-                answered_at, self._epoch = time.monotonic(), reply.member_epoch
+            if reply is not None and reply.member_epoch >= self._epoch and monotonic() < subscription.lease:
+                answered_at, self._epoch = monotonic(), reply.member_epoch
                 subscription.lease = sent_at + settings.session_timeout
                 self._assign(reply.assignment)
                 if subscription.settled == reply.more_coming:
@@ -216,6 +220,9 @@ class Membership:
             try:
                 await self.commit(lambda: self._due(self._subscription.all()), self._settings.timeout)
                 failing = False
+            except DeliveryError:
+                failing = True
+                self._subscription.tell(attention=True)  # Polling raises it.
             except SkidwayError as error:
                 failing = True
                 # Heartbeats and metadata deal with those two.
@@ -224,7 +231,7 @@ class Membership:
 
     async def commit(self, choose: Callable[[], Offsets], timeout: float, *, marks_finished: bool = True) -> None:
         """Commits the offsets that `choose` gives once the commit before this one is over."""
-        deadline = time.monotonic() + timeout
+        deadline = monotonic() + timeout
         try:
             async with asyncio.timeout(timeout):
                 await self._committing.acquire()
@@ -232,14 +239,16 @@ class Membership:
             cause = self._cluster.trouble() or "an earlier commit is still unanswered"
             raise UnavailableError(f"Could not commit for group {self._group!r} in {timeout:g} s ({cause}).") from None
         try:
-            await self._commit(choose(), deadline, marks_finished)
+            if (offsets := choose()) and self.barrier is not None:
+                await self.barrier.wait(max(deadline - monotonic(), RETRY_PAUSE))
+            await self._commit(offsets, deadline, marks_finished)
         finally:
             self._committing.release()
 
     async def _commit(self, offsets: Offsets, deadline: float, marks_finished: bool) -> None:
         refusal: SkidwayError | None = None
         while offsets:
-            if time.monotonic() >= self._subscription.lease or any(state.lost for state in offsets):
+            if monotonic() >= self._subscription.lease or any(state.lost for state in offsets):
                 raise FencedError(
                     f"Not committed: this consumer has lost its place in group {self._group!r}, and the records since "
                     "the last commit will repeat. Polling joins the group again.",
@@ -248,7 +257,7 @@ class Membership:
             request = pb.CommitRequest(group=self._group, member_id=self._id, member_epoch=self._epoch)
             for state, offset in offsets.items():
                 request.offsets.add(topic=state.name.topic, topic_id=state.id[0], partition=state.id[1], offset=offset)
-            left = max(deadline - time.monotonic(), RETRY_PAUSE)
+            left = max(deadline - monotonic(), RETRY_PAUSE)
             reply = await self._cluster.call(request, pb.CommitResponse, left, writes=True)
             again: Offsets = {}
             for (state, offset), result in zip(offsets.items(), reply.results, strict=True):
@@ -257,7 +266,7 @@ class Membership:
                     if marks_finished and not (state.must_commit_origin and offset == state.origin):
                         state.auto_committed = offset
                     state.must_commit_origin = False
-                elif (fault := Fault.from_proto(result.error)).code.retriable and time.monotonic() < deadline:
+                elif (fault := Fault.from_proto(result.error)).code.retriable and monotonic() < deadline:
                     again[state] = offset
                 else:
                     refusal = refusal or from_fault(fault, outcome_unknown=fault.code.outcome_unknown)
@@ -272,4 +281,8 @@ class Membership:
         for state in self._subscription.all():
             state.finished = state.auto_committed
         await self.commit(dict, self._settings.timeout)
+        for state in self._subscription.all():
+            state.finished = state.auto_committed  # That commit has moved it.
+        if self.barrier is not None:
+            await self.barrier.forgive(self._settings.timeout)
         return {state: state.committed for state in self._subscription.all() if state.committed is not None}

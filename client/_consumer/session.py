@@ -7,7 +7,6 @@ committed.
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
@@ -15,12 +14,13 @@ from skidway.client import _checks as check
 from skidway.client._connection import io_thread
 from skidway.client._connection.backoff import RETRY_PAUSE
 from skidway.client._connection.cluster import Cluster
+from skidway.client._connection.native import monotonic
 from skidway.client._connection.tasks import spawn
 from skidway.client._consumer.fetcher import Fetcher, report_stall
 from skidway.client._consumer.membership import Membership
 from skidway.client._consumer.settings import Settings
 from skidway.client._consumer.subscription import PartitionId, PartitionState, Subscription
-from skidway.client._errors import SkidwayError, UnknownTopicError, from_fault
+from skidway.client._errors import ClosedError, SkidwayError, UnknownTopicError, from_fault
 from skidway.client._types import TopicPartition
 from skidway.v1 import broker_pb2 as pb
 from skidway.v1.group_pb2 import AssignedPartition
@@ -45,15 +45,20 @@ class Session:
         self._locating: asyncio.Task[None] | None = None
         self._reading = False
         self._closed = False
+        self._closing: asyncio.Task[None] | None = None
 
     # Opening and closing
 
     async def open(self, wait: float | None) -> None:
         """Checks the topics. If that takes longer than `wait`, it goes on and the next call sees how it ended."""
-        io_thread.residents().add(self)
+        if self._closed:
+            raise ClosedError("This consumer is closed. Make a new one.")
+        io_thread.state.residents.add(self)
         opening = self._opening = self._opening or spawn(self._open())
         if (await asyncio.wait([opening], timeout=wait))[0]:
             self._opening = None
+            if opening.cancelled():
+                raise ClosedError("The consumer was closed while it was connecting.")
             opening.result()
             self._subscription.opened = True
 
@@ -75,9 +80,13 @@ class Session:
         self._on_metadata()
 
     async def close(self, timeout: float) -> None:
-        if self._closed:
-            return
-        self._closed = True
+        """A second call, as from an exit that has interrupted the first, waits for the same work."""
+        if self._closing is None:
+            self._closed, self._closing = True, spawn(self._close(timeout))
+        if not self._closing.done():
+            await asyncio.shield(self._closing)
+
+    async def _close(self, timeout: float) -> None:
         self.fetcher.stop()
         for task in (self._opening, self._locating):
             if task is not None and not task.cancel() and not task.cancelled():
@@ -86,7 +95,7 @@ class Session:
             if self.member is not None and self._reading:
                 await self.member.close(timeout)
         finally:
-            io_thread.residents().discard(self)
+            io_thread.state.residents.discard(self)
             for state in self._subscription.all():
                 self._subscription.remove(state)
             self._subscription.tell(attention=True)
@@ -94,7 +103,10 @@ class Session:
 
     async def at_exit(self) -> None:
         try:
-            await self.close(_EXIT_TIMEOUT)
+            async with asyncio.timeout(2 * _EXIT_TIMEOUT):
+                await self.close(_EXIT_TIMEOUT)
+        except TimeoutError:
+            io_thread.report(f"Closed without the last commit for group {self._settings.group!r}.")
         except SkidwayError as error:
             io_thread.report(error)
 
@@ -182,7 +194,7 @@ class Session:
 
     async def _locate_starts(self) -> None:
         """A partition without a leader does not hold up the others."""
-        started = time.monotonic()
+        started = monotonic()
         while waiting := [state for state in self._subscription.all() if state.position is None and state.live]:
             trouble = ""
             try:
@@ -202,21 +214,21 @@ class Session:
             self._after_new_partitions()
             if trouble:
                 self._cluster.refresh_soon()
-                if time.monotonic() - started >= self._settings.timeout:
+                if monotonic() - started >= self._settings.timeout:
                     report_stall(self._settings, self._subscription, self._cluster, "find where to start", trouble)
-                    started = time.monotonic()
+                    started = monotonic()
                 await asyncio.sleep(2 * RETRY_PAUSE)
         self._locating = None
 
     async def locate(self, queries: Sequence[_Query]) -> list[int]:
         """The offsets of some places. Raises unless all are found in time."""
-        deadline = time.monotonic() + self._settings.timeout
+        deadline = monotonic() + self._settings.timeout
         while True:
-            results = await self._list_offsets(queries, max(deadline - time.monotonic(), RETRY_PAUSE))
+            results = await self._list_offsets(queries, max(deadline - monotonic(), RETRY_PAUSE))
             fault = next((result for result in results if isinstance(result, Fault)), None)
             if fault is None:
                 return [result for result in results if isinstance(result, int)]
-            if not fault.code.retriable or time.monotonic() + 4 * RETRY_PAUSE >= deadline:
+            if not fault.code.retriable or monotonic() + 4 * RETRY_PAUSE >= deadline:
                 raise from_fault(fault)
             await asyncio.sleep(2 * RETRY_PAUSE)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from skidway.client._checks import Place
 from skidway.client._credentials import Credentials
+from skidway.client._producer.producer import AsyncProducer, Producer
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +16,7 @@ class Settings:
     group: str | None
     start: Place
     auto_commit: bool
+    commit_after: Producer | AsyncProducer | None
     min_bytes: int
     max_wait: float
     session_timeout: float

@@ -12,12 +12,12 @@ that was under way fills one that nobody reads.
 from __future__ import annotations
 
 import math
-import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from skidway.client._checks import Place
+from skidway.client._connection.native import monotonic
 from skidway.client._connection.tasks import Signal
 from skidway.client._consumer.epochs import FetchedEpochs
 from skidway.client._consumer.settings import Settings
@@ -107,7 +107,7 @@ class Subscription:
         self.opened = False
         self.settled = False  # No more partitions are on their way.
         self.lease = math.inf  # Until when the partitions are certainly ours.
-        self.came_back_at = time.monotonic()
+        self.came_back_at = monotonic()
         self.polling = False
         self.news = 0
         self.wake_io: Callable[[], None] = lambda: None
@@ -235,7 +235,8 @@ class Subscription:
     def move(self, state: PartitionState, offset: int) -> None:
         """For a partition that has begun."""
         state.finished = min(state.finished, offset)
-        state.buffer, state.decoded, state.position = FetchBuffer(offset), deque(), offset
+        state.buffer, state.decoded = FetchBuffer(offset), deque()
+        state.decoded_until = state.position = offset
 
     def pause(self, names: Iterable[TopicPartition] | None, paused: bool) -> None:
         if names is None:
@@ -253,7 +254,7 @@ class Subscription:
                 # What it has fetched would take the others' share of the buffer.
                 empty = FetchBuffer(state.position, floating=state.buffer.floating)
                 empty.verified = state.buffer.verified
-                state.buffer, state.decoded = empty, deque()
+                state.buffer, state.decoded, state.decoded_until = empty, deque(), empty.next_offset
 
     def _is_paused(self, state: PartitionState) -> bool:
         return self._paused_by_default != (state.name in self._pause_exceptions)

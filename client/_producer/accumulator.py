@@ -1,7 +1,11 @@
 """The producer's buffer: application threads put records into batches here, and the sender takes the batches.
 
-One lock guards it, and nothing waits while holding it. The buffer holds at most `buffer_bytes`, or one record if that
-is larger. The sender is woken at most once for a batch, never for a record.
+The buffer holds at most `buffer_bytes`, or one record if that is larger. The sender is woken at most once for a batch,
+never for a record.
+
+Under the lock there is no call, no loop and no new container. Those are the only places where Python runs a signal
+handler or a `__del__`, so neither ever finds the lock taken or a batch half changed. Records are encoded before the
+lock is taken, and again if another has got into the batch meanwhile.
 
 A wheel holds this module compiled: see hatch_build.py.
 """
@@ -11,12 +15,14 @@ from __future__ import annotations
 import itertools
 import math
 import random
-import threading
-import time
+import sys
 from collections.abc import Callable
-from typing import Final, Generic, TypeVar
+from types import FunctionType
+from typing import Final, Generic, TypeVar, cast
 
 from skidway.client import _checks as check
+from skidway.client._connection.callback_thread import CallbackThread
+from skidway.client._connection.native import Mutex, monotonic, wall_time
 from skidway.client._errors import (
     ClosedError,
     DeliveryError,
@@ -26,7 +32,7 @@ from skidway.client._errors import (
     UnknownTopicError,
 )
 from skidway.client._producer.batch import Batch, Placement
-from skidway.client._producer.columns import Column
+from skidway.client._producer.columns import Column, total_bytes
 from skidway.client._producer.delivery import OneRecord
 from skidway.client._producer.settings import Settings
 from skidway.v1 import broker_pb2 as pb
@@ -41,7 +47,23 @@ Handle = TypeVar("Handle", bound=OneRecord)
 _SUSPECT_FUTURE_MS: Final = 30 * 60 * 1000
 _RECORD_OVERHEAD: Final = 10  # Typical.
 _PACK_RECORDS: Final = 256
-_time: Final = time.time
+_time: Final = wall_time
+COMPILED: Final = not isinstance(total_bytes, FunctionType)
+
+
+class _Lock:
+    """The lock of the compiled module. Native code keeps the GIL between calls, so with one it has nothing to do."""
+
+    def __init__(self) -> None:
+        self._mutex = None if getattr(sys, "_is_gil_enabled", lambda: True)() else Mutex()
+
+    def __enter__(self) -> None:
+        if self._mutex is not None:
+            self._mutex.__enter__()
+
+    def __exit__(self, kind: object, raised: object, traceback: object) -> None:
+        if self._mutex is not None:
+            self._mutex.__exit__(None, None, None)
 
 
 class NoRoom(Exception):
@@ -81,24 +103,25 @@ class Accumulator(Generic[Handle]):
         self.used = 0
         self.serial = 0
         self.new: list[Batch] = []
+        self.callbacks = CallbackThread("skidway-callbacks")
+        self.ever_not_written = self.ever_unknown = 0
+        self.last_error: SkidwayError | None = None
         self._settings = settings
         self._partitioner = settings.partitioner
         self._capacity = settings.buffer_bytes
         self._handle = handle
-        self._lock = threading.Lock()
-        self._acquire: Callable[[], object] = self._lock.acquire
-        self._release: Callable[[], object] = self._lock.release
-        self._visits = 0
+        self._lock = _Lock() if COMPILED else cast(_Lock, Mutex())
+        self._visits = itertools.count(1)
         self._sender_due = math.inf
         self._first_error: SkidwayError | None = None
-        self._not_written = self._unknown = 0
+        self._taken_not_written = self._taken_unknown = 0
 
     # For application threads
 
     def append_if_usual(self, topic: object, key: object, value: object) -> Handle | None:
         """A short cut to `append` for bytes, a known topic and the default partitioner. For all else it returns None.
 
-        Only for compiled code, in which Ctrl-C cannot come between taking the lock and the `try`.
+        It saves time only where it is compiled.
         """
         if type(topic) is not str or type(value) is not bytes or self._partitioner is not None:
             return None
@@ -110,15 +133,12 @@ class Accumulator(Generic[Handle]):
             partition = next(buffer.turn) % buffer.count
         else:
             return None
-        timestamp, handle = int(_time() * 1000), self._handle()
-        self._acquire()
-        try:
-            batch = buffer.open[partition]
-            if batch is not None and self._add(batch, timestamp, key, value, ()):
-                handle._batch, handle._index = batch, batch.count - 1
+        if (batch := buffer.open[partition]) is not None:
+            index = batch.count
+            if self._add(batch, index, 0, int(_time() * 1000), key, value, ()):
+                handle = self._handle()
+                handle._batch, handle._index = batch, index
                 return handle
-        finally:
-            self._release()
         return self.append(buffer, key, value, (), partition, None)
 
     def append(
@@ -143,12 +163,13 @@ class Accumulator(Generic[Handle]):
         alone = timestamp is not None and timestamp > now_ms + _SUSPECT_FUTURE_MS
         stamp = now_ms if timestamp is None else timestamp
         handle = self._handle()
-        if not alone:
-            with self._lock:
-                batch = buffer.open[partition]
-                if batch is not None and self._add(batch, stamp, key, value, headers):
-                    handle._batch, handle._index = batch, batch.count - 1
-                    return handle
+        while not alone and (batch := buffer.open[partition]) is not None:
+            index = batch.count
+            if self._add(batch, index, 0, stamp, key, value, headers):
+                handle._batch, handle._index = batch, index
+                return handle
+            if batch.count == index:  # So it was not for another record's getting in first.
+                break
         record = encode_record(0, 0, key, value, headers)
         handle._batch, handle._index = self._begin_batch(buffer, partition, record, stamp, alone), 0
         return handle
@@ -164,19 +185,23 @@ class Accumulator(Generic[Handle]):
     ) -> int:
         """Takes records from `start` on, at least one, and returns where it stopped. Raises as `append` does."""
         timestamp = int(_time() * 1000)
-        placement, at = Placement(), start
-        with self._lock:
-            self._visits = visit = self._visits + 1
-            while at < len(values):
-                batch, key = buffer.open[partitions[at]], None if keys is None else keys[at]
-                if batch is None or (key is None and buffer.compacted):
+        placement, at, visit = Placement(), start, next(self._visits)
+        while at < len(values):
+            batch, key = buffer.open[partitions[at]], None if keys is None else keys[at]
+            if batch is None or (key is None and buffer.compacted):
+                break
+            index = batch.count
+            first = batch.visit != visit
+            if first and batch in placement.firsts:  # Another call's record has come between this one's.
+                break
+            if not self._add(batch, index, visit, timestamp, key, values[at], ()):
+                if batch.count == index:
                     break
-                if not self._add(batch, timestamp, key, values[at], ()):
-                    break
-                if batch.visit != visit:
-                    batch.visit, placement.firsts[batch] = visit, batch.count - 1
-                placement.batches.append(batch)
-                at += 1
+                continue
+            if first:
+                placement.firsts[batch] = index
+            placement.batches.append(batch)
+            at += 1
         if at == start:
             key = None if keys is None else keys[at]
             if key is None and buffer.compacted:
@@ -186,22 +211,40 @@ class Accumulator(Generic[Handle]):
         into.append(placement)
         return at
 
-    def _add(self, batch: Batch, timestamp: int, key: bytes | None, value: bytes | None, headers: Headers) -> bool:
-        """Under the lock. Returns whether there was room."""
-        if not batch.count % _PACK_RECORDS and batch.parts:
-            batch.pack()
-        size, parts = record_parts(batch.count, timestamp - batch.base_timestamp, key, value, headers)
-        if size > batch.room or self.used + size > self._capacity:
-            return False
-        # No call between these lines, so Ctrl-C cannot leave a batch half changed.
-        batch.parts += parts
-        batch.count += 1
-        batch.size += size
-        batch.room -= size
-        self.used += size
-        if timestamp > batch.max_timestamp:
-            batch.max_timestamp = timestamp
-        return True
+    def _add(
+        self,
+        batch: Batch,
+        index: int,
+        visit: int,
+        timestamp: int,
+        key: bytes | None,
+        value: bytes | None,
+        headers: Headers,
+    ) -> bool:
+        """Makes this record the batch's `index`th. Returns False if there is no room, or if that place is taken."""
+        if not index % _PACK_RECORDS:
+            self._pack(batch, index)
+        size, parts = record_parts(index, timestamp - batch.base_timestamp, key, value, headers)
+        with self._lock:
+            if batch.count != index or size > batch.room or self.used + size > self._capacity or self.closed:
+                return False
+            batch.parts += parts
+            batch.count = index + 1
+            batch.size += size
+            batch.room -= size
+            batch.visit = visit
+            self.used += size
+            if timestamp > batch.max_timestamp:
+                batch.max_timestamp = timestamp
+            return True
+
+    def _pack(self, batch: Batch, count: int) -> None:
+        parts = batch.parts
+        joined, empty = [b"".join(parts)], list[bytes]()
+        with self._lock:
+            if batch.count == count and batch.parts is parts and not batch.closed:
+                batch.packed += joined
+                batch.parts = empty
 
     def choose(self, buffer: TopicBuffer, key: bytes | None, value: bytes | None) -> int:
         partitioner = self._partitioner
@@ -221,26 +264,33 @@ class Accumulator(Generic[Handle]):
         size = len(record)
         if size + HEADER_BYTES > buffer.limit:
             self._require_fit_when_compressed(buffer, record)
-        batch = Batch(buffer.topic, partition, timestamp, time.monotonic())
+        batch = Batch(buffer.topic, partition, timestamp, monotonic())
         batch.parts, batch.size, batch.count = [record], size, 1
         batch.limit = buffer.limit
         batch.room = 0 if alone else min(self._settings.batch_bytes, buffer.limit) - HEADER_BYTES - size
         batch.full = batch.room <= 0
+        batch.callbacks, only, wake = self.callbacks, [batch], False
         with self._lock:
-            self.require_open()
-            if not self.has_room(size):
-                raise NoRoom(partition, size)
-            previous = buffer.open[partition]
-            if previous is not None:
-                previous.full = True
-            self.new += (batch,)
-            buffer.open[partition] = batch
-            self.used += size
-            self.serial = batch.serial = self.serial + 1
-            due = 0.0 if batch.full or previous is not None else batch.created + self._settings.linger
-            if due < self._sender_due:
+            if not self.closed and (not self.used or self.used + size <= self._capacity):
+                previous = buffer.open[partition]
+                if previous is not None:
+                    previous.full = True
+                self.new += only
+                buffer.open[partition] = batch
+                self.used += size
+                self.serial = batch.serial = self.serial + 1
+                due = 0.0 if batch.full or previous is not None else batch.created + self._settings.linger
+                if due < self._sender_due:
+                    wake, self._sender_due = True, 0.0
+        try:
+            if wake:
                 self.wake()
-                self._sender_due = 0.0
+        except BaseException:  # Ctrl-C. Nobody else will wake the sender now.
+            self.wake()
+            raise
+        if not batch.serial:
+            self.require_open()
+            raise NoRoom(partition, size)
         return batch
 
     def _require_fit_when_compressed(self, buffer: TopicBuffer, record: bytes) -> None:
@@ -267,22 +317,24 @@ class Accumulator(Generic[Handle]):
     # For the sender
 
     def take_new(self) -> list[Batch]:
+        empty: list[Batch] = []
         with self._lock:
-            new, self.new = self.new, []
+            new, self.new = self.new, empty
             self._sender_due = math.inf
         return new
 
     def sleep_until(self, due: float) -> None:
         """The sender promises to look again by then, and so need not be woken for a batch that can wait as long."""
         with self._lock:
-            self._sender_due = min(self._sender_due, due)
+            if due < self._sender_due:
+                self._sender_due = due
 
     def close_batch(self, batch: Batch) -> None:
         if batch.closed:
             return
+        buffer = self.topics.get(batch.topic)
         with self._lock:
             batch.closed, batch.full, batch.room = True, True, 0
-            buffer = self.topics.get(batch.topic)
             if buffer is not None and buffer.open[batch.partition] is batch:
                 buffer.open[batch.partition] = None
                 if buffer.sticky % buffer.count == batch.partition and buffer.sticky_bytes:
@@ -298,23 +350,25 @@ class Accumulator(Generic[Handle]):
         """Refuses further records."""
         with self._lock:
             self.closed = True
-            for buffer in list(self.topics.values()):
-                buffer.open[:] = [None] * len(buffer.open)
 
     # Failures, kept until a flush reports them
 
     def note_failure(self, error: SkidwayError, records: int) -> None:
         with self._lock:
             self._first_error = self._first_error or error
+            self.last_error, replaced = error, self.last_error
             if error.outcome_unknown:
-                self._unknown += records
+                self.ever_unknown += records
             else:
-                self._not_written += records
+                self.ever_not_written += records
+        del replaced  # Its traceback may hold the last reference to something with a `__del__`.
 
     def take_failures(self) -> DeliveryError | None:
         with self._lock:
-            first, not_written, unknown = self._first_error, self._not_written, self._unknown
-            self._first_error, self._not_written, self._unknown = None, 0, 0
+            first, self._first_error = self._first_error, None
+            not_written = self.ever_not_written - self._taken_not_written
+            unknown = self.ever_unknown - self._taken_unknown
+            self._taken_not_written, self._taken_unknown = self.ever_not_written, self.ever_unknown
         if first is None:
             return None
         total = not_written + unknown

@@ -6,9 +6,8 @@ changes it, and `done` is set last, so whoever sees it also sees the outcome.
 
 from __future__ import annotations
 
-import asyncio
-from concurrent.futures import Future
-
+from skidway.client._connection.callback_thread import CallbackThread
+from skidway.client._connection.latch import Latch
 from skidway.client._errors import SkidwayError
 from skidway.wire.batch import HEADER_BYTES, producer_header
 from skidway.wire.compression import Codec, compress
@@ -31,8 +30,8 @@ class Batch:
         self.base_timestamp = self.max_timestamp = timestamp
         self.full = False
         self.closed = False
-        self.visit = 0  # The last `Placement` that put a record here.
-        self._packed: list[bytes] = []
+        self.visit = 0  # Which call of `append_many` put the last record here, or 0.
+        self.packed: list[bytes] = []  # Joined parts, which take far less memory than small records do.
 
         self.identity: Identity | None = None
         self.maybe_written = False
@@ -42,9 +41,8 @@ class Batch:
         self.done = False
         self.base_offset: int | None = None
         self.error: SkidwayError | None = None
-        self.future: Future[None] = Future()
-        self.future.set_running_or_notify_cancel()  # Many share it, so no waiter may cancel it.
-        self._mirror: asyncio.Future[None] | None = None
+        self.settled = Latch()
+        self.callbacks: CallbackThread | None = None  # Its producer's.
 
     @classmethod
     def refused(cls, error: SkidwayError) -> Batch:
@@ -53,20 +51,14 @@ class Batch:
         batch.resolve(None, error)
         return batch
 
-    def pack(self) -> None:
-        """Joins the parts, which take several times the memory of small records."""
-        piece = b"".join(self.parts)
-        self._packed += (piece,)
-        self.parts = []
-
     def seal(self, codec: Codec) -> tuple[bytes, bytes]:
         """The header and the payload to send, which are the same every time unless the identity has changed."""
         if self._sealed is None:
-            body = b"".join(self._packed + self.parts)
+            body = b"".join(self.packed + self.parts)
             payload = compress(codec, body)
             if len(payload) > self.limit - HEADER_BYTES >= len(body):  # Compression can make data larger.
                 codec, payload = Codec.NONE, body
-            self._sealed, self._packed, self.parts = (codec, payload), [], []
+            self._sealed, self.packed, self.parts = (codec, payload), [], []
         codec, payload = self._sealed
         identity = self.identity or NO_IDENTITY
         return producer_header(payload, self.count, self.base_timestamp, self.max_timestamp, codec, identity), payload
@@ -75,18 +67,11 @@ class Batch:
         if not self.done:
             self.base_offset, self.error = base_offset, error
             self.done = True
-            self.future.set_result(None)
+            self.settled.set()
 
     def drop_records(self) -> None:
         """Handles outlive their batch, and must not keep its bytes."""
-        self._sealed, self._packed, self.parts = None, [], []
-
-    async def wait(self) -> None:
-        """Waits on the caller's loop, with one hop between threads however many tasks wait."""
-        mirror = self._mirror
-        if mirror is None or mirror.get_loop() is not asyncio.get_running_loop():
-            mirror = self._mirror = asyncio.wrap_future(self.future)
-        await asyncio.shield(mirror)
+        self._sealed, self.packed, self.parts = None, [], []
 
 
 class Placement:

@@ -1,19 +1,20 @@
 """The ways into a producer's buffer that may have to wait: for a topic's metadata, or for room.
 
 A blocking producer waits in the caller's thread. An asyncio producer's `send` cannot wait, so it leaves the call in a
-bounded backlog that the I/O thread works through in order.
+bounded backlog that the I/O thread works through in order. If the application has its own partitioner, another thread
+does that work. Under the backlog's lock there is no call, for the reason given in `accumulator`.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import threading
 from collections.abc import Coroutine
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from skidway.client._connection import io_thread
-from skidway.client._connection.facade import RunOnIoThread
+from skidway.client._connection import exiting, io_thread, native
+from skidway.client._connection.facade import RunOnIoThread, by_blocking, finish
+from skidway.client._connection.latch import Latch
 from skidway.client._connection.tasks import spawn
 from skidway.client._errors import (
     BufferFullError,
@@ -38,6 +39,7 @@ T = TypeVar("T")
 _SLICE_RECORDS = 8192
 _REFRESH_TIMEOUT = 1.0
 _EXIT_TIMEOUT = 10.0
+_DROPPED_DELAY = 1.0
 _CALL_OVERHEAD = 200  # What a call in the backlog costs beyond its records.
 
 
@@ -57,6 +59,9 @@ class SendManyCall(NamedTuple):
     partition: int | None
 
 
+_Deferred = tuple[SendCall | SendManyCall, OneRecord | ManyRecords, int]
+
+
 async def _already_there(work: Coroutine[Any, Any, T]) -> T:
     return await work
 
@@ -70,24 +75,26 @@ class ProducerCore(Generic[Handle]):
         self.started = False
         self.backlog_bytes = 0
         self._settings = settings
-        self._lock = threading.Lock()
-        self._backlog: list[tuple[SendCall | SendManyCall, OneRecord | ManyRecords, int]] = []
-        self._gates: list[Batch] = []  # What the handles of calls in the backlog wait for. The last takes new ones.
+        self._lock = native.Mutex()
+        self._backlog: list[_Deferred] = []
+        self._gate = self._new_gate()  # What the handles of the calls in the backlog wait for.
+        self._taken_gate: Batch | None = None  # The same for the calls that are being worked through.
         self._working: asyncio.Task[None] | None = None
 
     # Taking records
 
+    def _start(self) -> None:
+        if not self.started:
+            exiting.watch()
+            io_thread.state.residents.add(self)
+            self.started = True
+
     async def _topic_buffer(self, topic: str, run: RunOnIoThread) -> TopicBuffer:
         self.accumulator.require_open()
         if (buffer := self.accumulator.topics.get(topic)) is None:
-            self.started = True
-            buffer = await run(self._learn(topic))
+            self._start()
+            buffer = await run(self.sender.learn(topic, self._settings.timeout))
         return buffer
-
-    async def _learn(self, topic: str) -> TopicBuffer:
-        self.accumulator.require_open()
-        io_thread.residents().add(self)
-        return await self.sender.learn(topic, self._settings.timeout)
 
     async def _refresh_limits(self, buffer: TopicBuffer, run: RunOnIoThread) -> None:
         """Before a record is refused for a limit, makes sure that the limit has not just been raised."""
@@ -182,74 +189,119 @@ class ProducerCore(Generic[Handle]):
 
     # The backlog
 
+    def _new_gate(self) -> Batch:
+        gate = Batch("", -1)
+        gate.callbacks = self.accumulator.callbacks
+        return gate
+
     def defer(self, call: SendCall | SendManyCall, handle: OneRecord | ManyRecords, size: int) -> None:
         size += _CALL_OVERHEAD
-        with self._lock:
-            self.accumulator.require_open()
-            if self.backlog_bytes and self.backlog_bytes + size > self._settings.buffer_bytes:
+        only, accumulator, capacity = [(call, handle, size)], self.accumulator, self._settings.buffer_bytes
+        accumulator.require_open()
+        self._start()
+        if io_thread.state.loop is None:
+            io_thread.state.start()  # If that fails, the call must not be in the backlog.
+        while True:
+            _point(handle, gate := self._gate, 1)
+            with self._lock:
+                first, full = not self._backlog, self.backlog_bytes and self.backlog_bytes + size > capacity
+                if gate is self._gate and not full and not accumulator.closed:
+                    self._backlog += only
+                    self.backlog_bytes += size
+                    break
+            accumulator.require_open()
+            if full:
                 raise BufferFullError(
-                    f"Not written: the producer's buffer of {self._settings.buffer_bytes} bytes is full. "
+                    f"Not written: the producer's buffer of {capacity} bytes is full. "
                     "Await `wait_for_room()` or a delivery between sends."
                 )
-            if not self._backlog:
-                io_thread.call_soon(self._start_working)
-                self._gates.append(Batch(call.topic, -1))
-            _point(handle, self._gates[-1], 1)
-            self._backlog.append((call, handle, size))
-            self.backlog_bytes += size
-            self.started = True
+        if first:
+            io_thread.call_soon(self._start_working)
 
     def _start_working(self) -> None:
-        io_thread.residents().add(self)
         if self._working is None:
             self._working = spawn(self._work_through_backlog())
 
     async def _work_through_backlog(self) -> None:
-        while calls := self._take_backlog():
-            hopeless: dict[str, Batch] = {}  # Saves each call from waiting out the same timeout in turn.
-            for number, (call, handle, _) in enumerate(calls, 1):
-                refusal = hopeless.get(call.topic) or await self._put_deferred(call, handle, hopeless)
-                if refusal is not None:
-                    records = len(call.values) if isinstance(call, SendManyCall) else 1
-                    self._note_refusal(refusal, records)
-                    _point(handle, refusal, records)
-                if number % 4096 == 0:
-                    await asyncio.sleep(0)
+        while self._backlog:
+            empty, next_gate = list[_Deferred](), self._new_gate()
             with self._lock:
-                self.backlog_bytes -= sum(size for _, _, size in calls)
-                gate = self._gates.pop(0)
-            gate.future.set_result(None)
+                self._taken_gate = gate = self._gate
+                calls, self._backlog, self._gate = self._backlog, empty, next_gate
+            if callable(self._settings.partitioner):
+                await self._put_all_elsewhere(calls)
+            else:
+                await self._put_all(calls, _already_there)
+            size = sum(size for _, _, size in calls)
+            with self._lock:
+                self.backlog_bytes -= size
+                self._taken_gate = None
+            gate.settled.set()
         self._working = None
 
-    def _take_backlog(self) -> list[tuple[SendCall | SendManyCall, OneRecord | ManyRecords, int]]:
-        with self._lock:  # `defer` wakes this thread before it has added its call.
-            calls, self._backlog = self._backlog, []
-        return calls
+    async def _put_all_elsewhere(self, calls: list[_Deferred]) -> None:
+        done = Latch()
+
+        def put_all() -> None:
+            try:
+                finish(self._put_all(calls, by_blocking))
+            finally:
+                done.set()
+
+        try:
+            native.start_thread(put_all, "skidway-partitioner")
+        except RuntimeError as error:
+            refusal = Batch.refused(SkidwayError(f"Not written: the partitioner needs a thread ({error})."))
+            for call, handle, _ in calls:
+                self._refuse_deferred(call, handle, refusal)
+        else:
+            await done.as_future()
+
+    async def _put_all(self, calls: list[_Deferred], run: RunOnIoThread) -> None:
+        hopeless: dict[str, Batch] = {}  # Saves each call from waiting out the same timeout in turn.
+        for number, (call, handle, _) in enumerate(calls, 1):
+            if refusal := hopeless.get(call.topic) or await self._put_deferred(call, handle, hopeless, run):
+                self._refuse_deferred(call, handle, refusal)
+            if number % 4096 == 0 and run is _already_there:
+                await asyncio.sleep(0)
+
+    def _refuse_deferred(self, call: SendCall | SendManyCall, handle: OneRecord | ManyRecords, refusal: Batch) -> None:
+        records = len(call.values) if isinstance(call, SendManyCall) else 1
+        self._note_refusal(refusal, records)
+        _point(handle, refusal, records)
 
     async def _put_deferred(
-        self, call: SendCall | SendManyCall, handle: OneRecord | ManyRecords, hopeless: dict[str, Batch]
+        self,
+        call: SendCall | SendManyCall,
+        handle: OneRecord | ManyRecords,
+        hopeless: dict[str, Batch],
+        run: RunOnIoThread,
     ) -> Batch | None:
         try:
             if isinstance(call, SendCall) and isinstance(handle, OneRecord):
-                placed = await self.put(call, _already_there)
+                placed = await self.put(call, run)
                 handle._index = placed._index
                 handle._batch = placed._batch
             elif isinstance(call, SendManyCall) and isinstance(handle, ManyRecords):
-                handle._fill(await self.put_many(call, _already_there))
+                handle._fill(await self.put_many(call, run))
         except SkidwayError as error:
             refusal = Batch.refused(error)
             if call.topic not in self.accumulator.topics or isinstance(error, BufferFullError):
                 hopeless[call.topic] = refusal
             return refusal
-        except Exception as error:  # The application's partitioner, whose caller has long since returned.
+        except (Exception, SystemExit) as error:  # The application's partitioner, whose caller has long since returned.
             failure = InvalidArgumentError(f"Not written: the partitioner raised {error!r}.")
             failure.__cause__ = error
             return Batch.refused(failure)
         return None
 
     async def clear_backlog(self) -> None:
-        for gate in list(self._gates):
-            await gate.wait()
+        with self._lock:
+            gate = self._gate if self._backlog else self._taken_gate
+        if gate is not None:
+            if io_thread.is_current():
+                self._start_working()  # Ctrl-C may have kept `defer` from asking for that.
+            await gate.settled.wait_async()
 
     # Finishing, on the I/O thread
 
@@ -258,22 +310,38 @@ class ProducerCore(Generic[Handle]):
             await self.clear_backlog()
             await self.sender.flush()
 
+    async def drain(self, timeout: float | None) -> None:
+        """Refuses further records, and gives those it has this long to get their outcome."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                with self.sender.hurry():
+                    await self.clear_backlog()
+                self.accumulator.close()
+                await self.sender.flush()
+
     async def close(self, timeout: float | None) -> None:
         try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    with self.sender.hurry():
-                        await self.clear_backlog()
-                    self.accumulator.close()
-                    await self.sender.flush()
+            await self.drain(timeout)
         finally:
             await self.sender.stop()
             await self.clear_backlog()
-            io_thread.residents().discard(self)
+            self.accumulator.callbacks.stop()
+            io_thread.state.residents.discard(self)
 
     async def close_and_print(self, timeout: float | None = None) -> None:
-        await self.close(timeout)
-        self.sender.print_failures()
+        """For when there is no caller to raise to."""
+        try:
+            await self.close(timeout)
+        finally:
+            if (error := self.accumulator.take_failures()) is not None:
+                io_thread.report(error)
+
+    async def close_dropped(self) -> None:
+        """If the producer was part of a cycle, its owner's `__del__` runs after this is called, and may still send."""
+        if not self.accumulator.closed:
+            with self.sender.hurry():
+                await asyncio.sleep(_DROPPED_DELAY)
+        await self.close_and_print()
 
     async def at_exit(self) -> None:
         await self.close_and_print(_EXIT_TIMEOUT)
@@ -293,8 +361,8 @@ class ProducerCore(Generic[Handle]):
             "This record was sent before a fork; only the parent learns its outcome.", outcome_unknown=True
         )
         queued = (batch for queue in self.sender.active.values() for batch in queue.batches)
-        for batch in (*queued, *self.accumulator.new, *self._gates):
-            if not batch.done:
+        for batch in (*queued, *self.accumulator.new, self._gate, self._taken_gate):
+            if batch is not None and not batch.done:
                 batch.error, batch.done = error, True
 
 

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
+import inspect
 import itertools
 import math
-import time
-from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from typing import Any, Self
 
 from skidway.client import _checks as check
 from skidway.client._connection import io_thread
-from skidway.client._errors import SkidwayError, UnavailableError, fresh
+from skidway.client._connection.logs import logger
+from skidway.client._connection.native import monotonic
+from skidway.client._connection.tasks import spawn
+from skidway.client._errors import InvalidArgumentError, SkidwayError, UnavailableError, fresh
 from skidway.client._producer.batch import Batch, Placement
 from skidway.client._types import Receipt
+
+# With this many callbacks due, adding another waits for them.
+_MOST_CALLBACKS = 100_000
+_CALLBACKS_TIMEOUT = 30.0
 
 
 def _still_on_its_way(timeout: float) -> UnavailableError:
@@ -24,11 +32,11 @@ def _still_on_its_way(timeout: float) -> UnavailableError:
 
 def _block(unfinished: Callable[[], Batch | None], timeout: float | None) -> None:
     limit = math.inf if timeout is None else check.seconds("timeout", timeout, 0, math.inf)
-    deadline = time.monotonic() + limit
+    deadline = monotonic() + limit
     while (batch := unfinished()) is not None:
-        if (left := deadline - time.monotonic()) <= 0:
+        if (left := deadline - monotonic()) <= 0:
             raise _still_on_its_way(limit)
-        io_thread.wait(batch.future, left)
+        io_thread.wait(batch.settled, left)
 
 
 async def _wait(unfinished: Callable[[], Batch | None], timeout: float | None) -> None:
@@ -36,12 +44,73 @@ async def _wait(unfinished: Callable[[], Batch | None], timeout: float | None) -
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(limit):
             while (batch := unfinished()) is not None:
-                await batch.wait()
+                await batch.settled.wait_async()
             return
     raise _still_on_its_way(limit or 0)
 
 
-class OneRecord:
+def _call(function: Callable[[Any], object], handle: _Handle) -> None:
+    try:
+        if inspect.iscoroutine(result := function(handle)):
+            spawn(_await(result))
+    except Exception:
+        logger.exception("a delivery's callback raised")
+
+
+async def _await(result: Awaitable[object]) -> None:
+    try:
+        await result
+    except Exception:
+        logger.exception("a delivery's callback raised")
+
+
+class _Handle:
+    __slots__ = ()
+
+    def _unfinished(self) -> Batch | None:
+        raise NotImplementedError
+
+    def add_done_callback(self, function: Callable[[Self], object]) -> None:
+        """Has `function(delivery)` called once the outcome is known, or now if it is. What it raises is logged.
+
+        A blocking producer's callbacks run one at a time on a thread of their own, and may use the producer. An asyncio
+        producer's run on the event loop that adds them, and may be coroutine functions. `flush` and `close` return
+        after the callbacks of their records have been called.
+        """
+        loop = asyncio._get_running_loop() if inspect.isawaitable(self) else None
+        if not callable(function) or (loop is None and inspect.iscoroutinefunction(function)):
+            raise InvalidArgumentError(
+                f"The callback must be a function of the delivery, not {function!r}. "
+                "A coroutine function needs an AsyncProducer and a running event loop."
+            )
+        call = functools.partial(_call, function, self)
+        batch = self._unfinished()
+        if batch is None or (thread := batch.callbacks) is None:
+            call()
+        elif loop is not None:
+            self._when_done(functools.partial(_call_on, loop, call))
+        else:
+            io_thread.state.callback_threads.add(thread)
+            if thread.backlog >= _MOST_CALLBACKS and not io_thread.is_current():
+                thread.caught_up().wait(_CALLBACKS_TIMEOUT)
+            self._when_done(functools.partial(thread.submit, call))
+            thread.start()
+
+    def _when_done(self, then: Callable[[], None]) -> None:
+        if (batch := self._unfinished()) is None:
+            then()
+        else:
+            batch.settled.listen(functools.partial(self._when_done, then))
+
+
+def _call_on(loop: asyncio.AbstractEventLoop, call: Callable[[], None]) -> None:
+    try:
+        loop.call_soon_threadsafe(call)
+    except RuntimeError:
+        io_thread.warn("a delivery's callback was not called, because its event loop was closed before the producer")
+
+
+class OneRecord(_Handle):
     __slots__ = ("_batch", "_index")
 
     # Set by whoever makes the handle: running an __init__ would cost as much as encoding the record.
@@ -51,6 +120,12 @@ class OneRecord:
     def done(self) -> bool:
         """Whether the outcome is known, so that `result` does not wait."""
         return self._batch.done
+
+    @property
+    def error(self) -> SkidwayError | None:
+        """Why the record failed. None if it was written, or has no outcome yet."""
+        error = self._batch.error
+        return None if error is None else fresh(error)
 
     def _unfinished(self) -> Batch | None:
         batch = self._batch
@@ -90,7 +165,7 @@ class AsyncDelivery(OneRecord):
         return self.result().__await__()
 
 
-class ManyRecords:
+class ManyRecords(_Handle):
     __slots__ = ("_pending", "_placements")
 
     def __init__(self, placements: list[Placement]) -> None:
@@ -106,6 +181,13 @@ class ManyRecords:
         """Whether every outcome is known, so that `result` does not wait."""
         return self._unfinished() is None
 
+    @property
+    def error(self) -> SkidwayError | None:
+        """Why the first record that failed did so. None if all were written, or until all have their outcome."""
+        if not self.done() or all(batch.error is None for batch in self._pending):
+            return None
+        return fresh(next(outcome for outcome in self._outcomes() if isinstance(outcome, SkidwayError)))
+
     def _unfinished(self) -> Batch | None:
         return next((batch for batch in reversed(self._pending) if not batch.done), None)
 
@@ -117,8 +199,8 @@ class ManyRecords:
         return outcomes
 
     def _receipts(self) -> list[Receipt]:
-        if any(batch.error is not None for batch in self._pending):
-            raise fresh(next(outcome for outcome in self._outcomes() if isinstance(outcome, SkidwayError)))
+        if (error := self.error) is not None:
+            raise error
         return self._outcomes()
 
 

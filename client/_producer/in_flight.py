@@ -6,12 +6,12 @@ Every batch handed in is handed back exactly once, with the broker's result or w
 from __future__ import annotations
 
 import functools
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from skidway.client._connection.cluster import Cluster, Route
 from skidway.client._connection.link import Link, Lost, Stream
+from skidway.client._connection.native import monotonic
 from skidway.client._producer.batch import Batch
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.batch import Bytes
@@ -64,7 +64,7 @@ class InFlightRequests:
             request_id=request.id, acks=acks, leader_only=request.route.direct, timeout_ms=max(1, round(timeout * 1000))
         )
         message, request.pieces = b"".join([head.SerializeToString(), *request.pieces]), []
-        request.sent_at, request.timeout = time.monotonic(), timeout
+        request.sent_at, request.timeout = monotonic(), timeout
         self.unanswered[request.id] = request
         stream.send(message, functools.partial(_sent_is_done, request) if acks == pb.ACKS_NONE else None)
 

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable
-from types import FunctionType, TracebackType
-from typing import Generic, Self
+from types import TracebackType
+from typing import Generic, Self, TypeVar
 
 from skidway.client import _checks as check
-from skidway.client._connection import io_thread
+from skidway.client._connection import forking, io_thread
 from skidway.client._connection.facade import RunOnIoThread, by_awaiting, by_blocking, finish
 from skidway.client._credentials import Security
 from skidway.client._errors import DeliveryError, InvalidRecordError, UnknownTopicError
-from skidway.client._producer.accumulator import Handle, NoRoom
-from skidway.client._producer.batch import Batch
+from skidway.client._producer.accumulator import COMPILED, Handle, NoRoom
 from skidway.client._producer.columns import total_bytes
 from skidway.client._producer.core import ProducerCore, SendCall, SendManyCall
 from skidway.client._producer.delivery import AsyncBulkDelivery, AsyncDelivery, BulkDelivery, Delivery
@@ -31,8 +30,8 @@ from skidway.client._producer.settings import (
 
 # After Ctrl-C, the user wants the program to end more than to wait for a broker that is down.
 _INTERRUPTED_TIMEOUT = 2.0
-_UNPLACED = Batch("", -1)
-_COMPILED = not isinstance(total_bytes, FunctionType)
+
+Bulk = TypeVar("Bulk", BulkDelivery, AsyncBulkDelivery)
 
 
 class _Producer(Generic[Handle]):
@@ -55,16 +54,16 @@ class _Producer(Generic[Handle]):
             bootstrap, acks, linger, batch_bytes, compression, partitioner, timeout, buffer_bytes, security
         )
         self._start_afresh()
-        io_thread.register(self)
+        forking.register(self)
 
     def _start_afresh(self) -> None:
         self._core = ProducerCore(self._settings, self._handle)
-        io_thread.when_dropped(self, self._core.close_and_print)
+        io_thread.when_dropped(self, self._core.close_dropped)
 
     def _after_fork(self) -> None:
         inherited = self._core
         inherited.disown()
-        io_thread.keep_inherited(inherited)
+        forking.keep_inherited(inherited)
         self._start_afresh()
         self._core.accumulator.closed = inherited.accumulator.closed
 
@@ -83,7 +82,7 @@ class _Producer(Generic[Handle]):
         If this raises, the record was not written and no flush mentions it again.
         """
         core = self._core
-        if _COMPILED and headers is None and partition is None and timestamp_ms is None and not core.backlog_bytes:
+        if COMPILED and headers is None and partition is None and timestamp_ms is None and not core.backlog_bytes:
             try:
                 if (handle := core.accumulator.append_if_usual(topic, key, value)) is not None:
                     return handle
@@ -111,7 +110,15 @@ class _Producer(Generic[Handle]):
         return self._send_slowly(SendCall(check.text("The topic", topic), key, value, pairs, partition, timestamp_ms))
 
     def _send_slowly(self, call: SendCall) -> Handle:
-        raise NotImplementedError
+        """Takes a record without waiting."""
+        delivery = self._handle()
+        delivery._index = 0
+        self._core.defer(call, delivery, total_bytes([call.key, call.value, *(value for _, value in call.headers)]))
+        return delivery
+
+    def _defer_many(self, call: SendManyCall, delivery: Bulk) -> Bulk:
+        self._core.defer(call, delivery, total_bytes(call.keys) + total_bytes(call.values) + 16 * len(call.values))
+        return delivery
 
     def _many(
         self, topic: str, values: Iterable[Data], keys: Iterable[Data] | None, partition: int | None
@@ -128,8 +135,9 @@ class _Producer(Generic[Handle]):
 
     async def _flush(self, run: RunOnIoThread) -> None:
         core = self._core
-        if core.started:
+        if core in io_thread.state.residents:
             await run(core.flush())
+            await self._wait_for_callbacks(run, None)
         if (error := core.accumulator.take_failures()) is not None:
             raise error
 
@@ -137,15 +145,25 @@ class _Producer(Generic[Handle]):
         core = self._core
         if timeout is not None:
             timeout = check.seconds("timeout", timeout)
-        if core.started and io_thread.started():
+        if io_thread.is_current():
+            io_thread.Job(core.close_and_print(timeout))
+            return
+        if core in io_thread.state.residents and io_thread.started():
             try:
-                await run(core.close(timeout))
-            except (KeyboardInterrupt, asyncio.CancelledError):
-                io_thread.run_blocking(core.close_and_print(0))
+                await run(core.drain(timeout))
+                await run(core.close(0))
+            except (KeyboardInterrupt, SystemExit, asyncio.CancelledError):
+                io_thread.Job(core.close_and_print(_INTERRUPTED_TIMEOUT))  # An exit waits for this.
                 raise
+            await self._wait_for_callbacks(run, timeout)
         core.accumulator.close()
         if (error := core.accumulator.take_failures()) is not None:
             raise error
+
+    async def _wait_for_callbacks(self, run: RunOnIoThread, timeout: float | None) -> None:
+        """Not for ever, since a callback may want a lock that the caller holds."""
+        if not (caught_up := self._core.accumulator.callbacks.caught_up()).is_set:
+            await run(caught_up.wait_async(self._settings.timeout if timeout is None else timeout))
 
     async def _leave(self, run: RunOnIoThread, raised: BaseException | None) -> None:
         if raised is None:
@@ -183,13 +201,16 @@ class Producer(_Producer[Delivery]):
     _handle = Delivery
 
     def _send_slowly(self, call: SendCall) -> Delivery:
-        return finish(self._core.put(call, by_blocking))
+        return super()._send_slowly(call) if io_thread.is_current() else finish(self._core.put(call, by_blocking))
 
     def send_many(
         self, topic: str, values: Iterable[Data], keys: Iterable[Data] | None = None, *, partition: int | None = None
     ) -> BulkDelivery:
         """Like one `send` for each value, but several times as fast. If this raises, no record was written."""
-        return BulkDelivery(finish(self._core.put_many(self._many(topic, values, keys, partition), by_blocking)))
+        call = self._many(topic, values, keys, partition)
+        if io_thread.is_current():
+            return self._defer_many(call, BulkDelivery([]))
+        return BulkDelivery(finish(self._core.put_many(call, by_blocking)))
 
     def flush(self) -> None:
         """Waits for every record sent so far. Raises DeliveryError if any has failed since the last flush."""
@@ -216,21 +237,11 @@ class AsyncProducer(_Producer[AsyncDelivery]):
 
     _handle = AsyncDelivery
 
-    def _send_slowly(self, call: SendCall) -> AsyncDelivery:
-        delivery = AsyncDelivery()
-        delivery._batch, delivery._index = _UNPLACED, 0
-        size = total_bytes([call.key, call.value, *(value for _, value in call.headers)])
-        self._core.defer(call, delivery, size)
-        return delivery
-
     def send_many(
         self, topic: str, values: Iterable[Data], keys: Iterable[Data] | None = None, *, partition: int | None = None
     ) -> AsyncBulkDelivery:
         """Like one `send` for each value, but several times as fast. If this raises, no record was written."""
-        call = self._many(topic, values, keys, partition)
-        delivery = AsyncBulkDelivery([])
-        self._core.defer(call, delivery, total_bytes(call.keys) + total_bytes(call.values) + 16 * len(call.values))
-        return delivery
+        return self._defer_many(self._many(topic, values, keys, partition), AsyncBulkDelivery([]))
 
     async def wait_for_room(self) -> None:
         """Returns once the buffer has taken every record sent so far, which is at once unless it is full."""

@@ -10,13 +10,13 @@ import asyncio
 import contextlib
 import itertools
 import math
-import time
 from collections.abc import Iterator
 from typing import Any
 
 from skidway.client._connection import io_thread
 from skidway.client._connection.backoff import RETRY_PAUSE
 from skidway.client._connection.cluster import Cluster, Route
+from skidway.client._connection.native import monotonic
 from skidway.client._connection.tasks import Scheduler, Signal, spawn
 from skidway.client._errors import BufferFullError, PermissionDeniedError, SkidwayError, from_fault
 from skidway.client._producer.accumulator import Accumulator, TopicBuffer
@@ -70,10 +70,10 @@ class Sender:
 
     async def wait_for_room(self, size: int) -> None:
         """Raises if room comes only from records timing out, as the caller would otherwise go on losing them."""
-        deadline = time.monotonic() + self._settings.timeout + 2 * _TICK
+        deadline = monotonic() + self._settings.timeout + 2 * _TICK
         expiry = self._last_expiry
         with self.hurry(overtake=False):
-            while not (room := self._accumulator.has_room(size)) and (left := deadline - time.monotonic()) > 0:
+            while not (room := self._accumulator.has_room(size)) and (left := deadline - monotonic()) > 0:
                 await self._progress.wait(left)
         self._accumulator.require_open()
         if self._last_expiry is not expiry or not room:
@@ -120,11 +120,6 @@ class Sender:
         self._requests.close()
         await self._cluster.close()
 
-    def print_failures(self) -> None:
-        """For when there is no caller to raise to."""
-        if (error := self._accumulator.take_failures()) is not None:
-            io_thread.report(error)
-
     # Sending
 
     def _take_new(self) -> None:
@@ -136,7 +131,7 @@ class Sender:
             self.active[key] = queue
 
     def _pump(self) -> None:
-        now = time.monotonic()
+        now = monotonic()
         due = now + _TICK
         try:
             self._take_new()
@@ -148,7 +143,7 @@ class Sender:
                 due = self._send_ready(now)
         finally:
             if self.active or self._requests.unanswered:
-                self._scheduler.run_in(due - time.monotonic())
+                self._scheduler.run_in(due - monotonic())
                 self._accumulator.sleep_until(due)
 
     def _send_ready(self, now: float) -> float:
@@ -217,9 +212,9 @@ class Sender:
         queue = self._queues[batch.topic, batch.partition]
         if queue.awaits(batch, request_id):
             if isinstance(result, Fault):
-                queue.failed(batch, result, time.monotonic())
+                queue.failed(batch, result, monotonic())
             else:
-                queue.acknowledged(batch, result, time.monotonic())
+                queue.acknowledged(batch, result, monotonic())
             self.poke()
 
     def _on_finished(self, batch: Batch, base_offset: int | None, fault: Fault | None) -> None:

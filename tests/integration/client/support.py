@@ -36,9 +36,9 @@ def commits(admin, group):
 
 
 @contextlib.contextmanager
-def program(source, *arguments, **options):
-    """A Python program, whose arguments are in `argv`, that does not outlive the block."""
-    preamble = "import os, sys, time\nfrom skidway.client import *\nargv = sys.argv[1:]\n"
+def program(source, *arguments, first="", **options):
+    """A Python program, whose arguments are in `argv`, that does not outlive the block. `first` runs first."""
+    preamble = first + "import os, sys, time\nfrom skidway.client import *\nargv = sys.argv[1:]\n"
     command = [sys.executable, "-u", "-c", preamble + textwrap.dedent(source), *map(str, arguments)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, **pipes | options) as process:

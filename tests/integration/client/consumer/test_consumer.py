@@ -15,7 +15,7 @@ from skidway.client import (
     RecordsDeletedError,
     UnknownTopicError,
 )
-from skidway.client._consumer import core, subscription
+from skidway.client._consumer import decoding, subscription
 from tests.integration.client.support import commits, read_all, take, write
 from tests.waiting import wait_for
 
@@ -205,14 +205,14 @@ def test_records_taken_by_an_interrupted_poll_are_not_committed(admin, address, 
     admin.create_topic(name)
     with Producer(address, compression="lz4", batch_bytes=1) as producer:
         producer.send_many(name, [b"first", b"second"])
-    decode = core.Decoder
+    decode = decoding.Decoder
 
     def interrupted(batches, topic, partition, offset):
         if offset:
             raise KeyboardInterrupt
         return decode(batches, topic, partition, offset)
 
-    monkeypatch.setattr(core, "Decoder", interrupted)
+    monkeypatch.setattr(decoding, "Decoder", interrupted)
     with Consumer(address, [name], group=name) as consumer:
         with pytest.raises(KeyboardInterrupt):
             consumer.poll(30)

@@ -52,6 +52,19 @@ def test_forked_workers_send_and_the_parents_buffer_goes_once(admin, address, na
     assert sorted(record.value.decode() for record in read_all(address, name)) == expected
 
 
+def test_a_child_works_while_its_parent_still_holds_a_closed_consumer(admin, address, name):
+    admin.create_topic(name)
+    source = """
+        with Consumer(argv[0], argv[1], group=argv[1]) as consumer:
+            consumer.poll(0.5)
+        if os.fork() == 0:
+            print(Producer(argv[0]).send(argv[1], "v").result().offset)
+            os._exit(0)
+        os.wait()
+    """
+    assert run(source, address, name) == ("0\n", "")
+
+
 def test_a_child_of_a_program_with_its_own_grpc_is_refused_with_advice(address):
     source = """
         import asyncio, grpc

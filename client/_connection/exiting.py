@@ -1,0 +1,95 @@
+"""What becomes of clients that are still open when their process ends.
+
+Producers deliver what they can and print how many records failed. Consumers commit what is finished and leave their
+groups. That happens at a normal exit, and also in the two ways in which worker processes normally end, over which the
+application has no say: `os._exit`, and the SIGTERM of a multiprocessing pool. Any other signal is the application's.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextlib
+import functools
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from skidway.client._connection import forking, io_thread, link
+
+_EXIT_TIMEOUT = 15.0  # More than any client's own limit.
+_GRACE = 2.0
+
+_watched: io_thread.State | None = None
+
+
+def close_clients() -> None:
+    if not io_thread.started() or io_thread.is_current():
+        return
+    state, job = io_thread.state, io_thread.Job(_close_residents())
+    try:
+        job.ended.wait(_EXIT_TIMEOUT)
+    except (KeyboardInterrupt, SystemExit):  # Asked to stop a second time: wait only to learn what is lost.
+        job.cancel()
+        job.ended.wait(_GRACE)
+    finally:
+        state.logs.print_reports()
+    for thread in [*state.callback_threads, state.logs.thread]:
+        thread.caught_up().wait(_GRACE)
+
+
+async def _close_residents() -> None:
+    await asyncio.gather(*(resident.at_exit() for resident in list(io_thread.state.residents)), return_exceptions=True)
+    with link.held_back():
+        await link.release_grpc(_GRACE)
+
+
+class _AfterExitHandlers:
+    """Python drops its atexit handlers when all have run. Closing only then lets any of them still use a client."""
+
+    def __call__(self) -> None:
+        pass
+
+    def __del__(self) -> None:
+        close_clients()
+
+
+atexit.register(_AfterExitHandlers())
+
+
+def watch() -> None:
+    """Looks after a worker process. Called in the application's thread when a producer or a consumer is first used."""
+    global _watched
+    if _watched is io_thread.state:
+        return
+    _watched = io_thread.state
+    # Celery's pool is billiard, a fork of multiprocessing.
+    workers = [sys.modules[name].current_process() for name in ("multiprocessing", "billiard") if name in sys.modules]
+    if forking.is_child or any(worker.name != "MainProcess" for worker in workers):
+        _close_at_os_exit()
+    if any(worker.daemon for worker in workers) and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        with contextlib.suppress(ValueError):  # Only the main thread may.
+            signal.signal(signal.SIGTERM, _close_and_terminate)
+
+
+@functools.cache
+def _close_at_os_exit() -> None:
+    """A child process ends with `os._exit`, which has no hook."""
+    exit_now = os._exit
+
+    def close_and_exit(status: int) -> NoReturn:
+        try:
+            close_clients()
+        finally:
+            exit_now(status)
+
+    os._exit = close_and_exit
+
+
+def _close_and_terminate(number: int, frame: object) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    try:
+        close_clients()
+    finally:
+        signal.raise_signal(number)
