@@ -56,7 +56,7 @@ system-packages:
 
 test-compiled: $(INSTALLED)/compiled.stamp
 	$(INSTALLED)/bin/pytest $(PARALLEL) tests/installed tests/unit/wire tests/unit/client \
-		tests/integration/client/test_producer.py tests/integration/client/test_consumer.py
+		tests/integration/client/producer tests/integration/client/consumer
 
 # Every dependency at the oldest release that pyproject.toml allows. Those have wheels for Python 3.11.
 LOWEST := build/lowest
@@ -69,7 +69,7 @@ test-lowest:
 	SKIDWAY_COMPILE=0 $(LOWEST)/bin/python $(PIP_INSTALL) --requirement $(LOWEST)/floors.txt . $(TEST_PACKAGES) \
 		aiokafka confluent-kafka
 	$(LOWEST)/bin/pytest $(PARALLEL) tests/integration/security tests/integration/console tests/integration/cli \
-		tests/integration/broker/test_grpc_api.py tests/integration/client/test_failover.py \
+		tests/integration/broker/test_grpc_api.py tests/integration/client/connection/test_failover.py \
 		tests/unit/wire tests/unit/security tests/unit/cli tests/unit/commands
 
 # See docs/performance.md. The page is rewritten even if some measurement failed.
