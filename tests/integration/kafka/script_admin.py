@@ -5,6 +5,21 @@ from tests.waiting import wait_for
 TOPIC, BROKER = 2, 4
 SET, DELETE, APPEND, SUBTRACT = range(4)
 
+DIFFERENCES = {
+    "CreateTopics of a name that differs only in . and _": 0,
+    "CreateTopics with LogAppendTime": 40,
+    "CreateTopics with a codec of its own": 40,
+    "CreateTopics with min.compaction.lag.ms": 40,
+    "CreateTopics with min.insync.replicas above its replicas": 40,
+    "CreateTopics with a small segment.bytes": 0,
+    "CreateTopics with an assignment": 39,
+    "DescribeConfigs of the default segments and flush": [
+        0,
+        [["flush.ms", "1000", 5], ["segment.bytes", "268435456", 5], ["segment.ms", "86400000", 5]],
+    ],
+    "altering a broker": 42,
+}
+
 
 def create(wire, name, partitions=1, settings=None):
     """Kafka answers before its broker has the topic."""

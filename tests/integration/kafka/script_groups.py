@@ -5,6 +5,15 @@ from tests.integration.kafka.script_admin import create
 from tests.integration.kafka.wire import Wire
 from tests.waiting import wait_for
 
+DIFFERENCES = {
+    "OffsetCommit of -2": [0, -1],
+    "DescribeGroups of one with only commits": [0, "Empty", "consumer", "", []],
+    "JoinGroup with a session of 1000 ms": 79,
+    "the generation after the group was empty": 1,
+    "DescribeGroups once empty, without commits": [0, "Dead", "", "", []],
+    "FindCoordinator of a transaction": False,
+}
+
 
 def run(wire, address):
     create(wire, "g", 2)
