@@ -86,8 +86,12 @@ class Fault(Exception):
         super().__init__(code, message)
         self.code = code
         self.message = message
-        self.outcome_unknown = outcome_unknown or code.outcome_unknown
+        self._earlier_try_in_doubt = outcome_unknown
+
+    @property
+    def outcome_unknown(self) -> bool:
         """True with any code if an earlier try of the same write may have taken effect."""
+        return self._earlier_try_in_doubt or self.code in _OUTCOME_UNKNOWN
 
     def __str__(self) -> str:
         return self.message
