@@ -49,12 +49,10 @@ class Admin:
             raise Fault(Code.UNAVAILABLE, f"node {self._config.node_id} is not in touch with its cluster")
         upgrades.require_level(membership.image, membership.peers.sessions, level, feature, self._env.now())
 
-    async def find_topic(self, name: str, deadline: float, *, auto_create: bool = False) -> Topic:
+    async def find_topic(self, name: str, deadline: float) -> Topic:
         await self.joined(deadline)
         if name not in self._membership.image.topics:
             check_topic_name(name)
-            if auto_create and self._config.auto_create_topics:
-                await self.create_topic(name, 1, None, {}, deadline, if_missing=True)
         return self._membership.topic(name)
 
     async def ensure_commits_topic(self, deadline: float) -> Topic:

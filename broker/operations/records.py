@@ -164,11 +164,15 @@ class RecordOperations:
         self._authorizer.check(caller, Action.DESCRIBE, Resource.TOPIC, topic)
         return self._node.partitions.leader(topic, partition).log.start_offset
 
-    async def delete_records(self, caller: Caller, topic: str, partition: int, before: int | None) -> int:
+    async def delete_records(
+        self, caller: Caller, topic: str, partition: int, before: int | None, deadline: float
+    ) -> int:
         """Returns the log's new start. None deletes all that can be read."""
         self._authorizer.check(caller, Action.ADMIN, Resource.TOPIC, topic)
         with self._audit.change(caller, "delete records", topic=topic, partition=partition, before=before) as change:
-            start = change.details["before"] = await delete_records_before(self._node, topic, partition, before)
+            start = change.details["before"] = await delete_records_before(
+                self._node, topic, partition, before, deadline
+            )
         return start
 
     def _leader(self, caller: Caller, topic: str, partition: int, leader_epoch: int) -> LeaderReplica:
@@ -180,13 +184,14 @@ class RecordOperations:
         """Ties each position to the topic whose epoch was checked. Those that fail are added to `refusals`."""
         pinned = list(positions)
         for index, (position, epoch) in enumerate(zip(positions, epochs, strict=True)):
-            if index not in refusals:
-                try:
-                    pinned[index] = position._replace(
-                        topic_id=self._check_epoch(position.topic, position.partition, epoch).id
-                    )
-                except Fault as fault:
-                    refusals[index] = fault
+            if epoch == -1 or index in refusals:
+                continue
+            try:
+                topic = self._check_epoch(position.topic, position.partition, epoch)
+            except Fault as fault:
+                refusals[index] = fault
+            else:
+                pinned[index] = position if position.topic_id else position._replace(topic_id=topic.id)
         return pinned
 
     def _check_epoch(self, name: str, index: int, leader_epoch: int) -> Topic:
