@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -60,13 +59,6 @@ def parse_address(text: str, setting: str = "the address") -> Address:
     if match is None or not 1 <= int(match["port"]) <= 65535:
         raise NodeError(f"{setting} is {text!r}: write HOST:PORT with a port from 1 to 65535, such as 127.0.0.1:7400")
     return Address(match["v6"] or match["host"], int(match["port"]))
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def check_node_id(node_id: int, setting: str) -> int:

@@ -15,11 +15,12 @@ from typing import Any
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
-from skidway.broker.config import Address, is_loopback
+from skidway.broker.config import Address
 from skidway.broker.console.http import HttpServer, Request, Response
 from skidway.broker.operations import Caller, Operations, Origin
 from skidway.v1 import admin_pb2, broker_pb2
 from skidway.wire.errors import Code, Fault
+from skidway.wire.hosts import is_loopback
 
 _CALL_SECONDS = 5.0
 _GRACE_SECONDS = 0.1

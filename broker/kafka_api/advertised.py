@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import structlog
 
-from skidway.broker.config import is_loopback, parse_address
+from skidway.broker.config import parse_address
+from skidway.wire.hosts import is_loopback
 
 PATIENCE_SECONDS = 10.0
 

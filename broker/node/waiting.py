@@ -6,46 +6,11 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from skidway.wire.waiting import Signal
+
+__all__ = ["Signal", "Tasks", "start_optional"]
+
 _T = TypeVar("_T")
-
-
-class Signal:
-    """Wakes those who wait for some state to change."""
-
-    __slots__ = ("_waiters",)
-
-    def __init__(self) -> None:
-        self._waiters: dict[asyncio.Future[bool], None] = {}
-
-    def notify(self) -> None:
-        for waiter in self._waiters:
-            _resolve(waiter, True)
-
-    async def wait(self, deadline: float) -> bool:
-        """Until the next `notify`. Returns False if the deadline came first."""
-        loop = asyncio.get_running_loop()
-        if deadline <= loop.time():
-            return False
-        waiter: asyncio.Future[bool] = loop.create_future()
-        self._waiters[waiter] = None
-        timer = loop.call_at(deadline, _resolve, waiter, False)
-        try:
-            return await waiter
-        finally:
-            timer.cancel()
-            del self._waiters[waiter]
-
-    async def until(self, condition: Callable[[], object], deadline: float) -> bool:
-        """Until the condition holds. Returns False if the deadline came first."""
-        while not condition():
-            if not await self.wait(deadline):
-                return bool(condition())
-        return True
-
-
-def _resolve(waiter: asyncio.Future[bool], value: bool) -> None:
-    if not waiter.done():
-        waiter.set_result(value)
 
 
 def start_optional(work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from skidway.broker.config import NodeError, is_loopback, parse_address
+from skidway.broker.config import NodeError, parse_address
+from skidway.wire.hosts import is_loopback
 
 _TLS = ("tls-cert", "tls-key", "tls-ca")
 NAMES = (*_TLS, "auth", "cluster-secret-file", "admin-secret-file", "insecure")

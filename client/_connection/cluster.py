@@ -15,11 +15,12 @@ from google.protobuf.message import Message
 from skidway.client._connection.backoff import HEDGE_DELAY, RETRY_PAUSE, Backoff
 from skidway.client._connection.link import Link, Lost, Reply, Untrusted
 from skidway.client._connection.native import monotonic
-from skidway.client._connection.tasks import Signal, spawn
+from skidway.client._connection.tasks import spawn
 from skidway.client._credentials import Credentials, speaks_tls
 from skidway.client._errors import AuthenticationError, ClosedError, SkidwayError, UnavailableError, from_fault
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.errors import Code, Fault
+from skidway.wire.waiting import Signal
 
 # How many times the usual hedge delay a broker may ignore a question before a call that it holds is taken elsewhere.
 _SILENCE = 4
@@ -118,7 +119,7 @@ class Cluster:
     async def _refresh_forever(self) -> None:
         while True:
             if not self._stale:
-                await self._went_stale.wait(_REFRESH_INTERVAL)
+                await self._went_stale.wait_for(_REFRESH_INTERVAL)
             self._stale = False
             request = pb.MetadataRequest(topics=list(self.topics))
             answer = await self._ask_around(request, monotonic() + _ASK_TIMEOUT)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import gc
-import ipaddress
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
@@ -26,6 +25,7 @@ from skidway.client._credentials import Credentials
 from skidway.v1 import access_pb2, admin_pb2, broker_pb2, group_pb2
 from skidway.wire.errors import ERROR_DOMAIN, Code, Fault
 from skidway.wire.fields import serialize
+from skidway.wire.hosts import dials_this_machine
 
 Reply = TypeVar("Reply", bound=Message)
 
@@ -81,22 +81,13 @@ def open_channel(address: str, credentials: Credentials | None) -> grpc.aio.Chan
         # Only the caller knows whether a call may be repeated.
         ("grpc.enable_retries", 0),
     ]
-    if is_loopback(address):
+    if dials_this_machine(address.rpartition(":")[0]):
         options.append(("grpc.enable_http_proxy", 0))
     # Without the scheme, a host called "unix" or "dns" would be taken for one.
     target = f"dns:///{address}"
     if credentials is None:
         return grpc.aio.insecure_channel(target, options=options)
     return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(credentials.ca), options=options)
-
-
-def is_loopback(address: str) -> bool:
-    host = address.rpartition(":")[0].strip("[]").lower().rstrip(".")
-    try:
-        ip = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
-    return ip.is_loopback or ip.is_unspecified
 
 
 def _translate(address: str, error: grpc.aio.AioRpcError) -> Fault:

@@ -18,7 +18,7 @@ from skidway.client._connection import io_thread
 from skidway.client._connection.backoff import RETRY_PAUSE
 from skidway.client._connection.cluster import Cluster
 from skidway.client._connection.native import monotonic
-from skidway.client._connection.tasks import Signal, spawn
+from skidway.client._connection.tasks import spawn
 from skidway.client._consumer.commit_barrier import CommitBarrier
 from skidway.client._consumer.fetcher import report_stall
 from skidway.client._consumer.settings import Settings
@@ -26,6 +26,7 @@ from skidway.client._consumer.subscription import PartitionState, Subscription
 from skidway.client._errors import DeliveryError, FencedError, SkidwayError, UnavailableError, from_fault
 from skidway.v1 import group_pb2 as pb
 from skidway.wire.errors import Code, Fault
+from skidway.wire.waiting import Signal
 
 _COMMIT_INTERVAL = 1.0
 _LONGEST_WAIT = 1.0  # Also how stale the offsets shown by `group describe` can be.
@@ -216,7 +217,7 @@ class Membership:
                 s.must_commit_origin and s.position is not None and not s.lost for s in self._subscription.all()
             )
             if failing or not waiting:
-                await self._commit_due.wait(_COMMIT_INTERVAL)
+                await self._commit_due.wait_for(_COMMIT_INTERVAL)
             try:
                 await self.commit(lambda: self._due(self._subscription.all()), self._settings.timeout)
                 failing = False

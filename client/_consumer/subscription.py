@@ -18,12 +18,12 @@ from typing import Literal, NamedTuple
 
 from skidway.client._checks import Place
 from skidway.client._connection.native import monotonic
-from skidway.client._connection.tasks import Signal
 from skidway.client._consumer.epochs import FetchedEpochs
 from skidway.client._consumer.settings import Settings
 from skidway.client._errors import SkidwayError
 from skidway.client._types import TopicPartition
 from skidway.wire.records import Decoder, Record
+from skidway.wire.waiting import Signal
 
 PartitionId = tuple[str, int]  # Topic id and partition.
 
@@ -137,7 +137,7 @@ class Subscription:
 
     async def wait_for_news(self, seen: int, timeout: float) -> None:
         if self.news == seen:
-            await self._news.wait(timeout)
+            await self._news.wait_for(timeout)
 
     def fail(self, error: SkidwayError) -> None:
         """Has one poll raise this."""

@@ -17,7 +17,7 @@ from skidway.client._connection import io_thread
 from skidway.client._connection.backoff import RETRY_PAUSE
 from skidway.client._connection.cluster import Cluster, Route
 from skidway.client._connection.native import monotonic
-from skidway.client._connection.tasks import Scheduler, Signal, spawn
+from skidway.client._connection.tasks import Scheduler, spawn
 from skidway.client._errors import BufferFullError, PermissionDeniedError, SkidwayError, from_fault
 from skidway.client._producer.accumulator import Accumulator, TopicBuffer
 from skidway.client._producer.batch import Batch
@@ -26,6 +26,7 @@ from skidway.client._producer.partition_queue import PartitionQueue
 from skidway.client._producer.settings import Settings
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.errors import Code, Fault
+from skidway.wire.waiting import Signal
 
 _TICK = 0.1
 _REQUEST_BYTES = 4 * 1024 * 1024
@@ -74,7 +75,7 @@ class Sender:
         expiry = self._last_expiry
         with self.hurry(overtake=False):
             while not (room := self._accumulator.has_room(size)) and (left := deadline - monotonic()) > 0:
-                await self._progress.wait(left)
+                await self._progress.wait_for(left)
         self._accumulator.require_open()
         if self._last_expiry is not expiry or not room:
             cause = f" The records in it are failing: {self._last_expiry}" if self._last_expiry is not expiry else ""
@@ -88,7 +89,7 @@ class Sender:
         with self.hurry():
             self._take_new()
             while any(queue.batches and queue.batches[0].serial <= newest for queue in self.active.values()):
-                await self._progress.wait(1.0)
+                await self._progress.wait_for(1.0)
 
     @contextlib.contextmanager
     def hurry(self, *, overtake: bool = True) -> Iterator[None]:
@@ -104,7 +105,7 @@ class Sender:
 
     async def wait_for_answers(self) -> None:
         while any(queue.in_flight for queue in self.active.values()):
-            await self._progress.wait(RETRY_PAUSE)
+            await self._progress.wait_for(RETRY_PAUSE)
 
     async def stop(self) -> None:
         """Fails whatever is left, and closes the connections."""
