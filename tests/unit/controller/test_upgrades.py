@@ -100,7 +100,7 @@ def test_a_setting_of_a_later_release_is_refused_until_the_level_has_risen(monke
 
 def test_an_error_code_of_a_later_release_keeps_only_its_message(monkeypatch):
     def refuse(*_):
-        raise Fault(999, "no such queue")
+        raise Fault(Code.LOG_TRUNCATED, "no such queue")
 
     monkeypatch.setattr(topics, "delete_topic", refuse)
     outcome = Office(level=UNREPORTED).ask(delete_topic=pb.DeleteTopic(name="t"))
