@@ -123,6 +123,15 @@ class Fetch:
             for index, leader in self._leaders.items()
         )
 
+    def refuses_an_offset(self) -> bool:
+        """Whether a reader is told that it is beyond the end. That stops it, so it must not rest on a lease alone."""
+        return any(
+            leader.is_replicated
+            and self.results[index].fault is not None
+            and self._positions[index].offset > leader.log.end_offset
+            for index, leader in self._leaders.items()
+        )
+
     def doubtful(self) -> list[int]:
         """The positions whose leader has resigned since they were read, or may have been replaced."""
         return [index for index, leader in self._leaders.items() if leader.resigned or self._may_be_replaced(leader)]

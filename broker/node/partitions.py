@@ -144,7 +144,7 @@ class Partitions:
                     await fetch.wait(min_bytes, patience, began)
                 finally:
                     self._waiting_fetches -= 1
-            if fetch.tells_end() and patience.deadline > -math.inf:
+            if fetch.refuses_an_offset() or (fetch.tells_end() and patience.deadline > -math.inf):
                 await self.confirm_leadership(began)
                 await fetch.read(fetch.doubtful())
         for index, records in fetch.records.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
@@ -82,11 +83,14 @@ def _kept(ledger: Ledger, start: int, end: int) -> Iterator[Stored]:
 
 
 def _certain_ends(cluster: Cluster) -> dict[PartitionKey, int]:
-    """The least that a leader may give as each high watermark. One that has yet to hear of its successor may answer."""
+    """The least that an answer may give as each high watermark: all that has been committed by now.
+
+    At feature level 1 a leader cannot ask the voters whether it still leads, so it may answer for its own epoch.
+    """
     images = [machine.node.image for machine in cluster.machines.values() if machine.node is not None]
     ends = {}
     for ledger in cluster.checker.live_ledgers():
-        topics = [image.topics_by_id.get(ledger.topic.id) for image in images]
+        topics = [image.topics_by_id.get(ledger.topic.id) for image in images if image.feature_level == 1]
         epochs = [t.partitions[ledger.index].leader_epoch for t in topics if t and ledger.index < len(t.partitions)]
-        ends[ledger.key] = ledger.watermark(min(epochs, default=-1))
+        ends[ledger.key] = ledger.watermark(min(epochs, default=math.inf))
     return ends
