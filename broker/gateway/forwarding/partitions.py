@@ -5,24 +5,20 @@ from __future__ import annotations
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import closing
 from typing import NamedTuple
 
 from skidway.broker.gateway import messages
+from skidway.broker.gateway.forwarding.fetches import FetchForwarder
+from skidway.broker.gateway.forwarding.leaders import REPLY_SECONDS, is_fenced, ms_until, read_fault
 from skidway.broker.gateway.forwarding.writes import ProduceForwarder
 from skidway.broker.node import rpc
-from skidway.broker.node.environment import Stream
-from skidway.broker.node.fetching import MEMORY_WAIT_SECONDS, reply_allowance
 from skidway.broker.node.node import Node
 from skidway.broker.node.pacing import paced, paced_map
 from skidway.broker.node.partitions import Fetched, Offsets, Patience, Position
-from skidway.broker.node.waiting import start_optional
 from skidway.broker.node.writes import Acks, Write
-from skidway.coordinator.metadata.image import BrokerState
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.errors import Code, Fault
 
-_REPLY_SECONDS = 3.0
 _QUEUED_REQUEST_BYTES = 1024  # Roughly what even an empty request costs while it waits.
 
 
@@ -41,8 +37,7 @@ class OffsetQuery(NamedTuple):
 class PartitionRouter:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._network = node.env.network
-        self._address_of = node.membership.peers.address_of
+        self._fetches = FetchForwarder(node)
         self._forwarders: dict[int, ProduceForwarder] = {}
         node.on_image(self._close_forwarders_to_fenced)
 
@@ -62,7 +57,7 @@ class PartitionRouter:
                 writes.update((index, Write.refused(behind)) for index in indexes)
                 continue
             request = pb.ProduceStreamRequest(
-                acks=messages.acks_message(acks), timeout_ms=max(1, self._ms_until(deadline)), leader_only=True
+                acks=messages.acks_message(acks), timeout_ms=max(1, ms_until(self._node, deadline)), leader_only=True
             )
             size = _QUEUED_REQUEST_BYTES
             for index in indexes:
@@ -93,7 +88,7 @@ class PartitionRouter:
             if leader == self._node.node_id:
                 fetched = await self._node.partitions.fetch(*wanted, patience)
             else:
-                fetched = await self._forward_fetch_within_budget(leader, *wanted, patience)
+                fetched = await self._fetches.fetch(leader, *wanted, patience)
             patience.give_up()
             for index, result in zip(indexes, fetched, strict=True):
                 results[index] = result
@@ -145,83 +140,14 @@ class PartitionRouter:
         for node_id in [node_id for node_id in self._forwarders if is_fenced(self._node, node_id)]:
             self._forwarders.pop(node_id).close()
 
-    async def _forward_fetch_within_budget(
-        self, leader: int, positions: list[Position], min_bytes: int, max_bytes: int, patience: Patience
-    ) -> list[Fetched]:
-        """Nothing is reserved while the leader waits for records. A reply that does not fit is asked for again."""
-        replies, give_up_at = self._node.memory.replies, None
-        while True:
-            allowed = min(max_bytes, max(reply_allowance(replies), 1))
-            results = await self._forward_fetch(leader, positions, min_bytes, allowed, patience)
-            size = sum(len(result.batches) for result in results)
-            if not size or replies.has_room(size):
-                return results
-            del results
-            give_up_at = give_up_at or self._node.env.now() + MEMORY_WAIT_SECONDS
-            if self._node.env.now() >= give_up_at or not await replies.wait_for_room(give_up_at):
-                refusal = replies.refusal()
-                return [Fetched(fault=refusal) for _ in positions]
-
-    async def _forward_fetch(
-        self, leader: int, positions: list[Position], min_bytes: int, max_bytes: int, patience: Patience
-    ) -> list[Fetched]:
-        request = pb.FetchStreamRequest(
-            positions=await paced_map(messages.position_message, positions),
-            min_bytes=min_bytes,
-            max_bytes=max_bytes,
-            partition_max_bytes=max(position.max_bytes for position in positions),
-            max_wait_ms=self._ms_until(patience.deadline),
-            leader_only=True,
-        )
-        try:
-            async with asyncio.timeout(_REPLY_SECONDS):
-                stream = await self._network.open_stream(self._address_of(leader), rpc.FETCH_STREAM)
-            with closing(stream):
-                response = await _fetch_over(stream, request, patience)
-        except (Fault, ConnectionError, TimeoutError) as error:
-            fault = _forwarding_fault(leader, error)
-            return [Fetched(fault=fault) for _ in positions]
-        return await paced_map(messages.fetched_from, response.results)
-
     async def _forward_list_offsets(self, leader: int, queries: list[OffsetQuery]) -> list[Offsets]:
         asked = await paced_map(lambda query: pb.OffsetQuery(**query._asdict()), queries)
         request = pb.ListOffsetsRequest(queries=asked, leader_only=True)
-        deadline = self._node.env.now() + _REPLY_SECONDS
+        address = self._node.membership.peers.address_of(leader)
+        deadline = self._node.env.now() + REPLY_SECONDS
         try:
-            response = await self._network.call(self._address_of(leader), rpc.LIST_OFFSETS, request, deadline)
+            response = await self._node.env.network.call(address, rpc.LIST_OFFSETS, request, deadline)
         except (Fault, ConnectionError) as error:
-            fault = _forwarding_fault(leader, error)
+            fault = read_fault(leader, error)
             return [Offsets(fault=fault) for _ in queries]
         return await paced_map(messages.offsets_from, response.results)
-
-    def _ms_until(self, deadline: float) -> int:
-        return int(max(0.0, deadline - self._node.env.now()) * 1000)
-
-
-def is_fenced(node: Node, node_id: int) -> bool:
-    broker = node.image.brokers.get(node_id)
-    return broker is None or broker.state is BrokerState.FENCED
-
-
-async def _fetch_over(
-    stream: Stream[pb.FetchStreamRequest, pb.FetchStreamResponse], request: pb.FetchStreamRequest, patience: Patience
-) -> pb.FetchStreamResponse:
-    reply = start_optional(stream.receive())
-    reply.add_done_callback(lambda _: patience.signal.notify())
-    try:
-        async with asyncio.timeout(_REPLY_SECONDS):
-            await stream.send(request)
-        deadline = patience.deadline
-        await patience.signal.until(lambda: reply.done() or patience.deadline < deadline, deadline)
-        async with asyncio.timeout(_REPLY_SECONDS):
-            if not reply.done() and patience.deadline < deadline:
-                await stream.send(pb.FetchStreamRequest())  # A further request ends the wait, and loses no answer.
-            return await reply
-    finally:
-        reply.cancel()
-
-
-def _forwarding_fault(leader: int, error: Exception) -> Fault:
-    if isinstance(error, Fault):
-        return error
-    return Fault(Code.UNAVAILABLE, f"the leader, node {leader}, does not answer: try again")

@@ -6,7 +6,8 @@ from functools import partial
 from itertools import chain
 
 from skidway.broker.gateway.forwarding.coordinators import CoordinatorRouter
-from skidway.broker.gateway.forwarding.partitions import PartitionRouter, is_fenced
+from skidway.broker.gateway.forwarding.leaders import is_fenced
+from skidway.broker.gateway.forwarding.partitions import PartitionRouter
 from skidway.broker.gateway.groups.lag import measure_lag
 from skidway.broker.gateway.groups.seek import check_seek, seek_group
 from skidway.broker.gateway.limits import check_not_negative

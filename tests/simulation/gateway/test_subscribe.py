@@ -69,3 +69,19 @@ async def test_a_fetch_that_is_split_into_deliveries_loses_no_record(cluster):
     assert await next_offsets(call) == [0, 1]
     await t.write()
     assert [await next_offsets(call), await next_offsets(call)] == [[2], [3]]
+
+
+@pytest.mark.parametrize("fault", ["pause", "cut_power"])
+@story
+async def test_a_subscription_leaves_a_silent_leader_as_soon_as_that_is_replaced(cluster, fault):
+    t, group = await new_partition(cluster), await new_group(cluster, replicas=1)
+    call = await group.subscribe()
+    await t.write()
+    assert await next_offsets(call) == [0]
+    await asyncio.sleep(0.5)
+    getattr(t.leader, fault)()
+    await t.led_by(t.replicas[1])
+    await t.write()
+    written_at = cluster.now
+    assert await next_offsets(call) == [1]
+    assert cluster.now - written_at < 0.5

@@ -1,0 +1,105 @@
+"""Forwards a fetch to one leader, where it waits for records.
+
+The wait ends early if the reader cuts it short, and the leader then answers with what it has. It also ends if the
+leader is fenced: a silent one would otherwise keep the reader from its successor until the connection timed out.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+
+from skidway.broker.gateway import messages
+from skidway.broker.gateway.forwarding.leaders import REPLY_SECONDS, is_fenced, ms_until, read_fault
+from skidway.broker.node import rpc
+from skidway.broker.node.environment import Stream
+from skidway.broker.node.fetching import MEMORY_WAIT_SECONDS, reply_allowance
+from skidway.broker.node.node import Node
+from skidway.broker.node.pacing import paced_map
+from skidway.broker.node.partitions import Fetched, Patience, Position
+from skidway.broker.node.waiting import start_optional
+from skidway.v1 import broker_pb2 as pb
+from skidway.wire.errors import Fault
+
+
+class FetchForwarder:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._waiting: dict[int, dict[asyncio.Timeout, None]] = {}
+        node.on_image(self._end_fetches_from_fenced)
+
+    async def fetch(
+        self, leader: int, positions: list[Position], min_bytes: int, max_bytes: int, patience: Patience
+    ) -> list[Fetched]:
+        """Nothing is reserved while the leader waits for records. A reply that does not fit is asked for again."""
+        replies, give_up_at = self._node.memory.replies, None
+        while True:
+            allowed = min(max_bytes, max(reply_allowance(replies), 1))
+            results = await self._fetch_once(leader, positions, min_bytes, allowed, patience)
+            size = sum(len(result.batches) for result in results)
+            if not size or replies.has_room(size):
+                return results
+            del results
+            give_up_at = give_up_at or self._node.env.now() + MEMORY_WAIT_SECONDS
+            if self._node.env.now() >= give_up_at or not await replies.wait_for_room(give_up_at):
+                refusal = replies.refusal()
+                return [Fetched(fault=refusal) for _ in positions]
+
+    async def _fetch_once(
+        self, leader: int, positions: list[Position], min_bytes: int, max_bytes: int, patience: Patience
+    ) -> list[Fetched]:
+        request = pb.FetchStreamRequest(
+            positions=await paced_map(messages.position_message, positions),
+            min_bytes=min_bytes,
+            max_bytes=max_bytes,
+            partition_max_bytes=max(position.max_bytes for position in positions),
+            max_wait_ms=ms_until(self._node, patience.deadline),
+            leader_only=True,
+        )
+        node = self._node
+        try:
+            async with self._until_fenced(leader):
+                async with asyncio.timeout(REPLY_SECONDS):
+                    address = node.membership.peers.address_of(leader)
+                    stream = await node.env.network.open_stream(address, rpc.FETCH_STREAM)
+                with closing(stream):
+                    response = await _fetch_over(stream, request, patience)
+        except (Fault, ConnectionError, TimeoutError) as error:
+            fault = read_fault(leader, error)
+            return [Fetched(fault=fault) for _ in positions]
+        return await paced_map(messages.fetched_from, response.results)
+
+    @asynccontextmanager
+    async def _until_fenced(self, leader: int) -> AsyncIterator[None]:
+        """Raises `TimeoutError` in the block once the leader is fenced."""
+        waiting = self._waiting.setdefault(leader, {})
+        async with asyncio.timeout(None) as timeout:
+            waiting[timeout] = None
+            try:
+                yield
+            finally:
+                del waiting[timeout]
+
+    def _end_fetches_from_fenced(self) -> None:
+        for leader in [leader for leader in self._waiting if is_fenced(self._node, leader)]:
+            for timeout in self._waiting.pop(leader):
+                timeout.reschedule(self._node.env.now())
+
+
+async def _fetch_over(
+    stream: Stream[pb.FetchStreamRequest, pb.FetchStreamResponse], request: pb.FetchStreamRequest, patience: Patience
+) -> pb.FetchStreamResponse:
+    reply = start_optional(stream.receive())
+    reply.add_done_callback(lambda _: patience.signal.notify())
+    try:
+        async with asyncio.timeout(REPLY_SECONDS):
+            await stream.send(request)
+        deadline = patience.deadline
+        await patience.signal.until(lambda: reply.done() or patience.deadline < deadline, deadline)
+        async with asyncio.timeout(REPLY_SECONDS):
+            if not reply.done() and patience.deadline < deadline:
+                await stream.send(pb.FetchStreamRequest())  # A further request ends the wait, and loses no answer.
+            return await reply
+    finally:
+        reply.cancel()
