@@ -1,4 +1,4 @@
-"""The leader epochs of what a consumer has fetched from one partition. Lives on the I/O thread.
+"""The leader epochs of what a consumer has fetched from one partition. Only the I/O thread adds to them.
 
 The last one goes with each fetch, so that a leader can tell if its log was cut beneath the consumer. The earlier ones
 then show where. They describe one unbroken run of offsets, and are forgotten after a seek or a skip.
@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 class FetchedEpochs:
     def __init__(self) -> None:
-        self._starts: list[tuple[int, int]] = []  # Each epoch, and the first offset that was fetched in it.
+        self._starts: list[tuple[int, int]] = []  # Each epoch, and the first offset that is known to be in it.
         self._end = -1  # The offset after the run.
 
     def last(self, offset: int) -> int | None:
@@ -23,8 +23,15 @@ class FetchedEpochs:
             self._starts.clear()
         for epoch, start in starts:
             if not self._starts or epoch > self._starts[-1][0]:
-                self._starts.append((epoch, max(start, offset)))
+                self._starts.append((epoch, max(start, offset - 1)))
         self._end = next_offset
+
+    def before(self, offset: int) -> FetchedEpochs:
+        """The run up to `offset`, for when the rest is dropped unread. The application's thread may call this."""
+        kept = FetchedEpochs()
+        if offset <= self._end:
+            kept._starts, kept._end = [entry for entry in self._starts if entry[1] < offset], offset
+        return kept
 
     def divergence(self, epoch: int, end_offset: int) -> int:
         """Where the run parts from a log in which `epoch`, the last that it may share, ends at `end_offset`."""

@@ -203,7 +203,7 @@ class Fetcher:
 
     def _take(self, asked: _Asked, result: pb.FetchedBatches) -> list[Chunk]:
         _, buffer, offset = asked
-        starts = [(result.last_epoch, offset)] if result.HasField("last_epoch") else []
+        starts = [(result.last_epoch, offset - 1)] if result.HasField("last_epoch") else []
         chunks = split(result.batches, offset, starts)
         if (chunks or starts) and buffer.next_offset == offset:
             next_offset = chunks[-1].next_offset if chunks else offset

@@ -253,7 +253,7 @@ class Subscription:
             elif state.position is not None:
                 # What it has fetched would take the others' share of the buffer.
                 empty = FetchBuffer(state.position, floating=state.buffer.floating)
-                empty.verified = state.buffer.verified
+                empty.verified, empty.epochs = state.buffer.verified, state.buffer.epochs.before(empty.next_offset)
                 state.buffer, state.decoded, state.decoded_until = empty, deque(), empty.next_offset
 
     def _is_paused(self, state: PartitionState) -> bool:

@@ -68,6 +68,8 @@ def test_one_command_revives_the_partitions_and_each_kind_of_reader_is_told_what
             cluster.nodes[LOST].kill()
             wait_for(lambda: admin.describe_topic("a").partitions[index].leader is None, "the leader to be missed")
             cluster.nodes[behind].start()
+            for consumer in (reader, latecomer):  # So that they next meet a log that is as long as before.
+                consumer.pause()
 
             def force(*words, **options):
                 done = skidway("topic", "force-election", *words, "--json", "--bootstrap", bystander, **options)
@@ -91,6 +93,7 @@ def test_one_command_revives_the_partitions_and_each_kind_of_reader_is_told_what
 
             write(b"new 1", b"new 2", b"new 3")
             for consumer in (reader, latecomer):
+                consumer.resume()
                 with pytest.raises(LogTruncatedError, match="Seek to 1 ") as caught:
                     consumer.poll(60)
                 assert (caught.value.topic, caught.value.partition, caught.value.offset) == ("a", index, 1)

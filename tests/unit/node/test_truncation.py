@@ -66,4 +66,10 @@ def test_a_skip_forgets_the_epochs():
     fetched.extend(0, [(4, 0)], 10)
     assert [fetched.last(10), fetched.last(20)] == [4, None]
     fetched.extend(20, [(6, 18)], 25)
-    assert (fetched.last(25), fetched.divergence(2, 99)) == (6, 20)
+    assert (fetched.last(25), fetched.divergence(2, 99)) == (6, 19)
+
+
+def test_dropping_unread_records_keeps_the_epochs_of_those_that_were_read():
+    fetched = FetchedEpochs()
+    fetched.extend(5, [(2, 4), (3, 5), (4, 8)], 10)
+    assert [fetched.before(offset).last(offset) for offset in (4, 5, 8, 9, 10, 11)] == [None, 2, 3, 4, 4, None]
