@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from skidway.coordinator.groups import Offset, TopicShape
 from skidway.coordinator.groups.classic_model import MemberIdentity
 from tests.unit.groups.harness import GROUP, Client, Coordinator
-from tests.unit.kafka.test_classic_groups import Member, form, pass_time
+from tests.unit.groups.test_classic_groups import Member, form, pass_time
 
 RETENTION, INTERVAL = 100, 5
 KEPT = {("t", 0): 7}
