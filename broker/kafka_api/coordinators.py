@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import structlog
-
 from skidway.broker.kafka_api.errors import Error, error_of
 from skidway.broker.kafka_api.session import Session
 from skidway.broker.operations import ClassicGroupOperations, MemberIdentity, Rejected, RejectionReason
@@ -36,8 +34,6 @@ _REJECTIONS = {
     RejectionReason.SUBSCRIBED: Error.GROUP_SUBSCRIBED_TO_TOPIC,
 }
 
-log = structlog.get_logger()
-
 
 def group_error(fault: Fault | None) -> Error:
     """Group clients retry only on the coordinator's own codes, so every passing fault becomes one of those."""
@@ -66,5 +62,5 @@ def member_error(session: Session, group: str, fault: Fault) -> Error:
     """For a reply with no room for a message: what a client cannot get over by itself is logged."""
     error = group_error(fault)
     if error not in _ROUTINE:
-        log.warning("refused a Kafka group member", group=group[:300], client=session.host, reason=fault.message)
+        session.log_refusal("refused a Kafka group member", fault.message, group=group[:300])
     return error

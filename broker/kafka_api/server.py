@@ -41,6 +41,7 @@ class KafkaServer:
         self._listener: asyncio.Server | None = None
         self._reviewer: asyncio.Task[None] | None = None
         self._fetch_sessions = FetchSessions(self.memory)
+        self._refusals = LogLimiter(self.now, "refused more Kafka requests")
         self._hangups = LogLimiter(self.now, "closed more Kafka connections")
         # Half of the process's files, so that clients cannot take those that the logs need.
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -84,7 +85,11 @@ class KafkaServer:
             self._connections[connection] = task = asyncio.create_task(connection.run())
             task.add_done_callback(lambda _: self._connections.pop(connection))
         return Session(
-            self._operations, self._advertised, FetchSession(self._fetch_sessions), Caller(origin=Origin("kafka", host))
+            self._operations,
+            self._advertised,
+            FetchSession(self._fetch_sessions),
+            self._refusals,
+            Caller(origin=Origin("kafka", host)),
         )
 
     def hung_up(self, host: str, reason: str) -> None:

@@ -6,14 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import structlog
+
 from skidway.broker.kafka_api.advertised import Advertised
 from skidway.broker.kafka_api.fetch_sessions import FetchSession
-from skidway.broker.operations import Caller, Operations, Patience, SaslLogin, Write
+from skidway.broker.operations import Caller, LogLimiter, Operations, Patience, SaslLogin, Write
 from skidway.wire.kafka.schema import Struct
 
 DEFAULT_TIMEOUT = 10.0
 """For a request that names none. Less than any client waits, so that it hears why."""
 MAX_TIMEOUT = 300.0
+
+log = structlog.get_logger()
 
 
 @dataclass(slots=True)
@@ -23,6 +27,8 @@ class Session:
     operations: Operations
     advertised: Advertised
     fetch_session: FetchSession
+    refusals: LogLimiter
+    """Shared by all connections."""
     caller: Caller
     """Anonymous until the client has logged in."""
     certificate_name: str | None = None
@@ -52,6 +58,11 @@ class Session:
 
     def topic_name(self, topic_id: bytes) -> str | None:
         return self.operations.lookups.topic_name(self.caller, topic_id.hex())
+
+    def log_refusal(self, event: str, reason: str, **details: str) -> None:
+        """For a refusal whose reason the client may not show. Clients retry in a loop, so only a few are logged."""
+        if self.refusals.allows((self.host, reason)):
+            log.warning(event, client=self.host, reason=reason, **details)
 
     def leave(self) -> None:
         self.gone = True

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from typing import Any, cast
 
-import structlog
-
 from skidway.broker.kafka_api.errors import Error
 from skidway.broker.kafka_api.framing import Hangup
 from skidway.broker.kafka_api.session import Session
 from skidway.wire.kafka.frames import Request
 from skidway.wire.kafka.messages import APIS
 from skidway.wire.kafka.schema import Struct, layouts
-
-log = structlog.get_logger()
 
 
 async def handle(session: Session, request: Request[Any]) -> Struct:
@@ -22,7 +18,7 @@ async def handle(session: Session, request: Request[Any]) -> Struct:
     response = _failed(api.response_type(), request.version, request.body, reason)
     if response is None:
         raise Hangup(f"it sent {api.name}, which Skidway does not serve")
-    log.warning("refused a Kafka request", client=session.host, reason=reason)
+    session.log_refusal("refused a Kafka request", reason)
     return response
 
 

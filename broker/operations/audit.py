@@ -94,12 +94,22 @@ class AuditLog:
         key, now = (caller.name, caller.origin.host, group[:_MAX_CHARACTERS]), self._now()
         is_repeat = now < self._committers.get(key, now)
         with self.change(caller, "commit from outside", dry_run=is_repeat, group=group, offsets=offsets) as change:
-            yield change
-        if change.is_real:
-            self._committers.pop(key, None)
-            self._committers[key] = now + REPEATED_COMMIT_SECONDS
-            if len(self._committers) > _REMEMBERED_COMMITTERS:
-                del self._committers[next(iter(self._committers))]
+            if not is_repeat:  # Noted before the outcome is known, or commits that keep timing out would all be logged.
+                self._note_committer(key, now)
+            try:
+                yield change
+            except Fault as fault:
+                change.is_real &= fault.outcome_unknown
+                raise
+            finally:
+                if not is_repeat and not change.is_real:  # No line is written, so the next commit must get one.
+                    self._committers.pop(key, None)
+
+    def _note_committer(self, key: tuple[str, str, str], now: float) -> None:
+        self._committers.pop(key, None)
+        self._committers[key] = now + REPEATED_COMMIT_SECONDS
+        if len(self._committers) > _REMEMBERED_COMMITTERS:
+            del self._committers[next(iter(self._committers))]
 
 
 def _who(caller: Caller) -> dict[str, object]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import structlog
-
 from skidway.broker.kafka_api.errors import Error
 from skidway.broker.kafka_api.session import Session
 from skidway.wire.kafka.frames import Request
@@ -14,9 +12,7 @@ from skidway.wire.kafka.messages.consumer_group_heartbeat import (
 
 _ONLY_CLASSIC = "Skidway does not support group.protocol=consumer: set group.protocol=classic"
 
-log = structlog.get_logger()
-
 
 async def handle(session: Session, request: Request[ConsumerGroupHeartbeatRequest]) -> ConsumerGroupHeartbeatResponse:
-    log.warning("refused a Kafka group member", client=session.host, reason=_ONLY_CLASSIC)
+    session.log_refusal("refused a Kafka group member", _ONLY_CLASSIC)
     return ConsumerGroupHeartbeatResponse(error_code=Error.UNSUPPORTED_VERSION, error_message=_ONLY_CLASSIC)

@@ -80,6 +80,17 @@ def test_a_refusal_says_who_was_refused_what_and_its_text_stays_text(cluster, st
     assert "\x1b" not in cluster.nodes[1].log()
 
 
+def test_refusals_on_the_kafka_port_are_counted_rather_than_all_logged(cluster, stubs, name):
+    broker, attempts = cluster.nodes[1], 300
+    before = len(broker.log())
+    with connect(cluster, 1, stubs.user()) as connection:
+        for number in range(attempts):
+            assert connection.call("JoinGroup", 5, group_id=f"{name}-{number}").error_code == GROUP
+    for summary in ("refused more callers", "refused more Kafka requests"):
+        wait_for(lambda summary=summary: summary in broker.log()[before:], summary)
+    assert sum(name in line for line in broker.log()[before:].splitlines()) < attempts
+
+
 def test_a_commit_of_minus_one_deletes_a_commit_so_it_takes_admin_on_the_group(cluster, stubs, name):
     stubs.topic(name, b"v")
     reader = (f"read topic {name}", f"read group {name}")

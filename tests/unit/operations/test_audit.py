@@ -82,3 +82,14 @@ def test_a_consumer_that_commits_from_outside_is_logged_once_a_minute(logged):
         with audit.outside_commit(caller, group, [f"t:0={time:.0f}"]):
             pass
     assert [line["offsets"] for line in logged] == [["t:0=0"], ["t:0=2"], ["t:0=3"], ["t:0=60"]]
+
+
+@pytest.mark.parametrize(("code", "outcomes"), [(Code.GROUP_NOT_EMPTY, ["done"]), (Code.TIMED_OUT, ["unknown"])])
+def test_commits_that_fail_neither_hide_the_next_nor_flood_the_log(logged, code, outcomes):
+    audit = AuditLog(lambda: 0.0)
+    for _ in range(3):
+        with contextlib.suppress(Fault), audit.outside_commit(ALICE, "g", []):
+            raise Fault(code, "")
+    with audit.outside_commit(ALICE, "g", []):
+        pass
+    assert [line["outcome"] for line in logged] == outcomes
