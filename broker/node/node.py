@@ -62,7 +62,8 @@ class Node:
         self.compute = LimitedOffload(env.offload)
         """For decoding and encoding that would hold the event loop too long."""
         self.membership = Membership(config, env, self, self.clock)
-        self.replicas = Replicas(config.node_id, env, self.membership, self.tasks)
+        log_env = replace(env, wall_ms=self.clock.latest_ms)
+        self.replicas = Replicas(config.node_id, log_env, self.membership, self.tasks)
         self.partitions = Partitions(config.node_id, env, self.membership, self.replicas.leaders, self.memory.replies)
         self.meters = self.partitions.meters
         self.admin = Admin(config, env, self.membership)
@@ -193,7 +194,7 @@ class Node:
     async def _flush(self, store: LogStore) -> None:
         while True:
             await asyncio.sleep(FLUSH_INTERVAL_MS / 1000)
-            await store.flush_due(self.env.wall_ms())
+            await store.flush_due(self.clock.latest_ms())
 
     async def _maintain(self, store: LogStore) -> None:
         pause = _MAINTENANCE_SECONDS
@@ -203,8 +204,8 @@ class Node:
                 continue
             expiry_ms = self.clock.expiry_ms()
             if self.clock.started_behind():
-                store.redate_replayed(self.env.wall_ms())
-            busy = await store.maintain(self.env.wall_ms(), expiry_ms)
+                store.redate_replayed(self.clock.latest_ms())
+            busy = await store.maintain(self.clock.latest_ms(), expiry_ms)
             idle_pause = min(_IDLE_MAINTENANCE_SECONDS, len(store.logs) / _IDLE_LOGS_PER_SECOND)
             pause = _MAINTENANCE_SECONDS if busy else max(_MAINTENANCE_SECONDS, idle_pause)
 

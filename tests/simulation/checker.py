@@ -64,6 +64,15 @@ class Checker:
             raise Violation("producer id reused", f"{producer_id} was handed out twice")
         self._producer_ids.add(producer_id)
 
+    def saw_deletion(self, ledger: Ledger, start_offset: int) -> None:
+        ledger.deleted_below = max(ledger.deleted_below, start_offset)
+        self._guard(self._check_electable, ledger)
+
+    def has_three_voting_replicas(self, ledger: Ledger) -> bool:
+        """Every commit then involves one of any majority of the voters, so a replaced leader always hears of it."""
+        usual = "min.insync.replicas" not in ledger.topic.overrides and not ledger.exposure.was_breached
+        return usual and len(self.replicas(ledger)) == len(self._cluster.voters) == len(self._cluster.machines) == 3
+
     # Faults.
 
     def exposed_to_power_cut(self, nodes) -> list[Ledger]:
@@ -199,7 +208,15 @@ class Checker:
             machine = self._cluster.machines[node_id]
             log = machine.logs.get(ledger.key)
             registered = self.image.brokers[node_id].incarnation
-            if log and log.end_offset < watermark and registered == machine.node.membership.peers.incarnation:
+            if not log or registered != machine.node.membership.peers.incarnation:
+                continue
+            if log.start_offset < ledger.deleted_below and not ledger.exposure.was_breached:
+                raise Violation(
+                    "deleted record",
+                    f"{ledger}: node {node_id} can be elected and starts at {log.start_offset}, "
+                    f"but all below {ledger.deleted_below} was deleted",
+                )
+            if log.end_offset < watermark:
                 raise Violation(
                     "incomplete replica",
                     f"{ledger}: node {node_id} can be elected and ends at {log.end_offset}, "

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from skidway.broker.node.log_bounds import delete_records_before
 from skidway.broker.node.node import Node
 from skidway.broker.node.partitions import Patience, Position
 from skidway.broker.node.writes import Acks
@@ -43,11 +44,14 @@ def make_batch(cluster: Cluster, ledger: Ledger, contents, producer_id: int = -1
     records, encoded = [], []
     for delta, (key, size) in enumerate(contents):
         name = (b"r%d" % next(cluster.serials)).ljust(size or 0, b".")
-        records.append(Sent(name, key, size is None, cluster.now, producer_id, sequence + delta))
+        records.append(
+            Sent(name, key, size is None, cluster.now, producer_id, sequence + delta, backdated_ms=cluster.backdate_ms)
+        )
         ledger.sent[name] = records[-1]
         encoded.append(encode_record(delta, 0, key, *((None, [("name", name)]) if size is None else (name,))))
     identity = {"producer_id": producer_id, "producer_epoch": 0, "base_sequence": sequence} if producer_id >= 0 else {}
-    data = seal_batch(b"".join(encoded), len(records), cluster.wall_ms, cluster.wall_ms, **identity)
+    timestamp_ms = cluster.wall_ms - cluster.backdate_ms
+    data = seal_batch(b"".join(encoded), len(records), timestamp_ms, timestamp_ms, **identity)
     return Batch(ledger, records, data)
 
 
@@ -86,6 +90,24 @@ async def latest_offset(ledger: Ledger, node: Node) -> int:
     if offsets.high_watermark < (reached := ledger.watermark(placed.leader_epoch)):
         raise Violation("offset went back", f"{ledger}: the latest offset is {offsets.high_watermark} after {reached}")
     return offsets.high_watermark
+
+
+async def confirmed_end(cluster: Cluster, ledger: Ledger, node: Node) -> int:
+    """`latest_offset` as the front ends ask for it. Not even a leader that has been replaced may answer too low."""
+    reached, is_probed = ledger.watermark(), node.image.feature_level >= 2
+    await node.partitions.confirm_leadership()
+    end = await latest_offset(ledger, node)
+    if end < reached and is_probed and cluster.checker.has_three_voting_replicas(ledger):
+        raise Violation("early end", f"{ledger}: node {node.node_id} says that it ends at {end}, after {reached}")
+    return end
+
+
+async def delete_records(cluster: Cluster, ledger: Ledger, offset: int, seconds: float, node: Node) -> int:
+    node.partitions.leader(ledger.topic.name, ledger.index, ledger.topic.id)
+    ledger.deletable_below = max(ledger.deletable_below, offset)
+    start = await delete_records_before(node, ledger.topic.name, ledger.index, offset, node.env.now() + seconds)
+    cluster.checker.saw_deletion(ledger, start)
+    return start
 
 
 async def _find_leader(ledger: Ledger, node: Node) -> int | None:
@@ -140,6 +162,8 @@ class Client:
 
     def expect(self, answer: Exception, *codes: Code) -> None:
         """A client that does nothing wrong gets only errors that trying again can cure."""
+        if any(machine.clock_error_ms < 0 for machine in self.cluster.machines.values()):
+            codes = (*codes, Code.INVALID_TIMESTAMP)  # From a leader that hears no other clock.
         if isinstance(answer, Fault) and not answer.code.retriable and answer.code not in (Code.UNKNOWN_TOPIC, *codes):
             raise Violation("wrong error", f"{type(self).__name__} got {answer.code.name}: {answer}")
 
@@ -234,7 +258,7 @@ class Reader(Client):
         ledger, offset = self.ledger, None
         while True:
             leader = await self.find_leader(ledger)
-            answer = await self.call(leader, partial(latest_offset, ledger))
+            answer = await self.call(leader, partial(confirmed_end, self.cluster, ledger))
             while not isinstance(answer, Exception):
                 answer = await self.call(leader, partial(fetch, ledger, offset, 1.5))
                 if not isinstance(answer, Exception):

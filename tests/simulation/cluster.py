@@ -35,6 +35,8 @@ class Cluster:
         self.voters = list(range(1, voters + 1))
         self.raft_timing = raft_timing or Timing()
         self.serials = itertools.count(1)
+        self.backdate_ms = 0
+        """How old the timestamps are that clients give their records."""
         self.trace: list[str] = []
         """Faults, changes to partitions and the nodes' logs; after `trace_packets`, every packet too."""
         self.checker = Checker(self)
@@ -113,6 +115,7 @@ class Cluster:
         for machine in self.machines.values():
             machine.at_disk_write(1, lambda: None)
             machine.resume()
+            machine.move_clock()
             machine.free_disk()
             machine.slow_disk()
             machine.heal_disk()
@@ -154,6 +157,8 @@ class Cluster:
                 return f"node {node_id} is not live"
             if machine.node.image.version != image.version:
                 return f"node {node_id} has old metadata"
+            if machine.node.health.ailments:
+                return f"node {node_id} says that {list(machine.node.health.ailments.values())}"
             if machine.forgot_its_votes:
                 return f"node {node_id} does not vote"
         for ledger in self.checker.live_ledgers():

@@ -14,6 +14,7 @@ from skidway.broker.node.node import Node
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
 from skidway.wire.batch import iter_batches
 from skidway.wire.errors import Code, Fault
+from tests.simulation import clients
 from tests.simulation.cluster import Cluster
 from tests.simulation.ledger import Ledger
 from tests.simulation.machine import Machine
@@ -21,6 +22,7 @@ from tests.simulation.network import Weather
 from tests.simulation.sick_disk import FAULTS
 from tests.simulation.workload import CLIENT_HOSTS, Workload
 
+_DAY_MS = 86_400_000
 _WEIGHTS = {
     "kill": 5,
     "clean_stop": 3,
@@ -35,10 +37,14 @@ _WEIGHTS = {
     "cold_cache": 1,
     "partition": 4,
     "one_way_partition": 3,
+    "rejecting_firewall": 3,
     "stall_replication": 2,
     "bad_network": 3,
     "leader_dies_ahead": 6,
     "replica_dies_joining": 2,
+    "clock_jump": 2,
+    "old_timestamps": 1,
+    "delete_records": 2,
     "kill_all": 1,
     "power_cut_all": 1,
     "recreate_topic": 1,
@@ -60,6 +66,7 @@ class Faults:
         self._kinds = rng.sample(list(_WEIGHTS), rng.randint(3, len(_WEIGHTS)))
         self._gap_seconds = rng.choice((0.4, 0.8, 1.5))
         self._endings = []
+        self._wrong_clock = cluster.machines[rng.choice(list(cluster.machines))]
         self._changes: list[asyncio.Task] = []
 
     async def run(self, seconds: float) -> None:
@@ -222,6 +229,19 @@ class Faults:
         """For the rest of the run, every read has to go to a worker thread."""
         self._victim().disk.cold = True
 
+    # Time.
+
+    def clock_jump(self):
+        """Always on the same machine, since the promise is for a minority of wrong clocks."""
+        # Nothing can date an import on a leader whose clock is behind and who hears no other.
+        sign = 1 if "old_timestamps" in self._kinds else self._rng.choice((1, -1))
+        self._wrong_clock.move_clock(sign * self._rng.choice((2_000, 20_000, 8 * _DAY_MS, 3650 * _DAY_MS)))
+        self._later(self._wrong_clock.move_clock, 12.0)
+
+    def old_timestamps(self):
+        self._cluster.backdate_ms = 30 * _DAY_MS
+        self._later(partial(setattr, self._cluster, "backdate_ms", 0), 12.0)
+
     # The network.
 
     def partition(self):
@@ -229,6 +249,18 @@ class Faults:
 
     def one_way_partition(self):
         self._split(self._cluster.network.cut, "nothing passes from and to")
+
+    def rejecting_firewall(self):
+        network = self._cluster.network
+
+        def reject_both_ways(side, rest) -> None:
+            network.reject(side, rest)
+            network.reject(rest, side)
+
+        if self._rng.random() < 0.5:
+            self._split(network.reject, "a firewall rejects connections from and to")
+        else:
+            self._split(reject_both_ways, "a firewall rejects connections between")
 
     def _split(self, cut, what: str) -> None:
         rng, nodes = self._rng, list(self._cluster.machines)
@@ -265,6 +297,16 @@ class Faults:
         self._later(partial(setattr, network, "weather", None), 8.0)
 
     # Topics.
+
+    async def delete_records(self):
+        """And often the leader fails as soon as it has answered."""
+        ledgers = [ledger for ledger in self._checker.live_ledgers() if not ledger.topic.config.compacts]
+        ledger = self._rng.choice(ledgers or [None])
+        if ledger is None or (leader := ledger.topic.partitions[ledger.index].leader) is None:
+            return False
+        delete = partial(clients.delete_records, self._cluster, ledger, self._rng.randint(0, ledger.watermark()), 0.5)
+        if isinstance(await self._cluster.client.call(leader, delete, 0.5), int) and self._rng.random() < 0.6:
+            self._strike(self._cluster.machines[leader])
 
     def recreate_topic(self):
         name = self._rng.choice(list(self._workload.topics))

@@ -30,10 +30,11 @@ class Sent:
     sequence: int
     refused: bool = False
     """The broker said that it was not written, and it was never sent again."""
+    backdated_ms: int = 0
 
     @property
     def timestamp_ms(self) -> int:
-        return EPOCH_MS + int(self.created_at * 1000)
+        return EPOCH_MS + int(self.created_at * 1000) - self.backdated_ms
 
 
 class Stored(NamedTuple):
@@ -51,6 +52,10 @@ class Ledger:
         self.promised: dict[int, tuple[Stored, float]] = {}
         """By offset, with the time of the promise."""
         self.acknowledged: set[bytes] = set()
+        self.deletable_below = 0
+        """How far a deletion has been asked for."""
+        self.deleted_below = 0
+        """How far one has been confirmed."""
         self._now = now
         self._watermarks: list[tuple[float, int, int]] = []
         """When, in which leader epoch, and how far; only those that went further than any before."""
@@ -60,7 +65,7 @@ class Ledger:
 
     @property
     def expires(self) -> bool:
-        return "retention.ms" in self.topic.overrides or "retention.bytes" in self.topic.overrides
+        return self.deletable_below > 0 or not {"retention.ms", "retention.bytes"}.isdisjoint(self.topic.overrides)
 
     def watermark(self, up_to_epoch: float = math.inf) -> int:
         return next((offset for _, epoch, offset in reversed(self._watermarks) if epoch <= up_to_epoch), 0)
@@ -103,7 +108,7 @@ class Ledger:
         newest_promised = {entry.record.key: entry.offset for entry in promised}
         newest_held = {entry.record.key: entry for entry in stored}
         for offset, record, _ in promised:
-            if held.get(offset) is record or (offset < start_offset and self.may_have_expired(record)):
+            if held.get(offset) is record or (offset < start_offset and self._may_be_gone(offset, record)):
                 continue
             if self.topic.config.compacts and offset not in held:
                 newest = newest_held.get(record.key)
@@ -121,7 +126,7 @@ class Ledger:
         latest: dict[int, Sent] = {}
         for offset, record in records:
             # A replica that starts again past what retention removed knows nothing of the producers that wrote it.
-            if self.may_have_expired(record):
+            if self._may_be_gone(offset, record):
                 continue
             if offsets.setdefault(record.name, offset) != offset:
                 raise Violation("duplicate", f"{self}: {record.name} is at {offsets[record.name]} and {offset}")
@@ -140,6 +145,9 @@ class Ledger:
                 "offset reused",
                 f"{self}: {stored.record.name} {how} at offset {stored.offset}, which named {known.record.name}",
             )
+
+    def _may_be_gone(self, offset: int, record: Sent) -> bool:
+        return offset < self.deletable_below or self.may_have_expired(record)
 
     def may_have_expired(self, record: Sent) -> bool:
         config = self.topic.config

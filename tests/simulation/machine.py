@@ -48,6 +48,7 @@ class Machine:
         self.disk_seconds = _DISK_SECONDS
         self.disk_fault: DiskFault | None = None
         self.skew_ms = cluster.rng.randint(-MAX_CLOCK_SKEW_MS, MAX_CLOCK_SKEW_MS)
+        self.clock_error_ms = 0
         self.forgot_its_votes = False
         """Its Raft store was lost, and it has not yet been allowed to vote again."""
         self.expects_failure = False
@@ -174,6 +175,11 @@ class Machine:
             offset, 1 << 20, limit_offset, True
         )
 
+    def move_clock(self, error_ms: int = 0) -> None:
+        if error_ms != self.clock_error_ms:
+            self.clock_error_ms = error_ms
+            self.cluster.note(f"node {self.node_id} has its clock set {error_ms:+} ms from the true time")
+
     def at_disk_write(self, count: int, fault: Callable[[], None]) -> None:
         """Calls `fault` just before the process changes its disk for the `count`th time from now."""
         if self.process is not None:
@@ -229,7 +235,7 @@ class Process:
         voters = {voter: address_of(voter) for voter in cluster.voters}
         env = Environment(
             now=self.loop.time,
-            wall_ms=lambda: cluster.wall_ms + machine.skew_ms,
+            wall_ms=lambda: cluster.wall_ms + machine.skew_ms + machine.clock_error_ms,
             rng=self.rng,
             disk=self.disk,
             offload=self._offload,

@@ -1,7 +1,7 @@
 """The network between machines and clients: it loses, delays, repeats, reorders and blocks what is sent.
 
 Control messages are datagrams. A call is a request and a reply, each delivered at most once. A machine that is on
-refuses connections while its process is dead; one that is off, or cut off, says nothing at all.
+refuses connections while its process is dead, and so may a firewall; one that is off, or cut off, says nothing at all.
 """
 
 from __future__ import annotations
@@ -78,12 +78,20 @@ class Network:
         self.scheduler = scheduler
         self._rng = rng
         self._cut: set[tuple[int, int]] = set()
+        self._rejected: set[tuple[int, int]] = set()
         self._stalled: list[Packet] = []
         self._last_arrival: dict[tuple[int, int], float] = {}
 
     def cut(self, sources, targets) -> None:
         """One way only."""
         self._cut.update((source, target) for source in sources for target in targets if source != target)
+
+    def reject(self, diallers, targets) -> None:
+        """A firewall resets the connections that these make to those, and leaves alone the ones made the other way."""
+        self._rejected.update((dialler, target) for dialler in diallers for target in targets if dialler != target)
+
+    def rejects(self, dialler: int, target: int) -> bool:
+        return (dialler, target) in self._rejected
 
     def partition(self, side, other_side) -> None:
         self.cut(side, other_side)
@@ -96,6 +104,7 @@ class Network:
     def heal(self) -> None:
         """A connection that stalled either carries on, with all that it was sent, or turns out to be broken."""
         self._cut.clear()
+        self._rejected.clear()
         stalled, self._stalled = self._stalled, []
         for packet in stalled:
             if packet.break_connection is None or self._rng.random() < 0.5:
@@ -123,6 +132,10 @@ class Network:
             if hold.matches(packet):
                 hold.packets.append(packet)
                 return
+        if packet.kind != "reset" and (route[::-1] if packet.kind.endswith(" reply") else route) in self._rejected:
+            if packet.break_connection is not None:
+                self.scheduler.world.call_later(self.latency(), packet.break_connection)
+            return
         if route in self._cut:
             if packet.kind != "control":
                 self._stalled.append(packet)
@@ -214,7 +227,9 @@ class Port:
         target = self._reach(address)
         if target not in self._peers:
             self._redial(target)
-        elif (peer := self._peers[target]) is not None and not peer.listening:
+        elif (peer := self._peers[target]) is not None and (
+            not peer.listening or self._network.rejects(self._source, target)
+        ):
             self.peer_closed(target)
         self._network.transmit(Packet("control", self._source, target, message, partial(self._land, target, message)))
 
@@ -244,10 +259,11 @@ class Port:
 
     def _dial(self, target: int) -> None:
         loop, machine = self._process.loop, self._network.machines[target]
-        if machine.powered and self._network.connects(self._source, target):
-            self._peers[target] = machine.listener
+        rejected = self._network.rejects(self._source, target)
+        if rejected or (machine.powered and self._network.connects(self._source, target)):
+            listener = self._peers[target] = None if rejected else machine.listener
             for watcher in self._watchers:
-                tell = watcher.link_connected if machine.listener else watcher.link_refused
+                tell = watcher.link_connected if listener else watcher.link_refused
                 loop.call_later(0.001, tell, address_of(target))
         if self._peers[target] is None:
             loop.call_later(_REDIAL_SECONDS, self._dial, target)

@@ -1,16 +1,20 @@
 """Real bugs, each patched into the production code for the length of one test, to show that the checkers can fail."""
 
+import math
 from copy import copy
 from dataclasses import replace
 
 from skidway.broker.node import fetcher, follower_sessions
+from skidway.broker.node.clock import Clock
 from skidway.broker.node.leader import LeaderReplica
+from skidway.broker.node.lease import Lease
+from skidway.broker.node.membership import Membership
 from skidway.broker.node.replicas import Replicas
 from skidway.broker.node.runtime import ActiveShard
 from skidway.broker.node.writes import WaitingWrites
 from skidway.broker.replication.following import cut
 from skidway.broker.replication.leadership import Leadership
-from skidway.broker.storage import store
+from skidway.broker.storage import retention, store
 from skidway.broker.storage.log import Log
 from skidway.broker.storage.producers import Producers
 from skidway.broker.storage.store import LogStore
@@ -153,3 +157,48 @@ def rejoin_after_missing_a_tombstone(patch):
         return original(log, blind, batches, now_ms)
 
     wrap(patch, fetcher, "follow", follow)
+
+
+def go_by_the_own_clock(patch):
+    patch.setattr(Clock, "expiry_ms", lambda self: self.own_ms())
+
+
+def let_a_follower_delete_by_its_own_clock(patch):
+    go_by_the_own_clock(patch)
+    patch.setattr(Log, "is_follower", property(lambda self: False, lambda self, value: None), raising=False)
+
+
+def age_records_by_their_timestamps_alone(patch):
+    def is_too_old(segment, config, expiry_ms):
+        return 0 <= config.retention_ms < expiry_ms - segment.max_timestamp
+
+    patch.setattr(retention, "_is_too_old", is_too_old)
+
+
+def take_refusals_as_proof_of_death(patch):
+    def renew(original, self, *arguments):
+        original(self, *arguments)
+        if sum(not self._sessions.is_refusing(node) for node in self._config.voters) < self._config.majority:
+            self.expires_at = self.confirmed_at = math.inf
+
+    wrap(patch, Lease, "renew", renew)
+
+
+def give_the_end_on_a_lease_alone(patch):
+    async def confirm_lease(self, since):
+        pass
+
+    patch.setattr(Membership, "confirm_lease", confirm_lease)
+
+
+def confirm_a_deletion_before_replication(patch):
+    patch.setattr(Leadership, "start_is_replicated", lambda self, offset: True)
+
+
+def let_a_replica_join_with_an_old_start(patch):
+    wrap(
+        patch,
+        Leadership,
+        "awaits_start",
+        lambda original, self, node: original(self, node) and node in self.partition.isr,
+    )

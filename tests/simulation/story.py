@@ -151,8 +151,19 @@ class Actor:
             found += [stored.record.name for stored in answer[0]]
             offset = answer[1]
 
+    def fetch(self, at: Machine, offset: int) -> asyncio.Future:
+        """Once, without waiting for records."""
+        return self._cluster.client.call(at.node_id, partial(clients.fetch, self.ledger, offset, 0), 5)
+
     async def latest(self, at: Machine) -> int | Exception:
-        return await self._cluster.client.call(at.node_id, partial(clients.latest_offset, self.ledger))
+        return await self._cluster.client.call(
+            at.node_id, partial(clients.confirmed_end, self._cluster, self.ledger), 5
+        )
+
+    def delete_before(self, offset: int, at: Machine, seconds: float = 60) -> asyncio.Future:
+        """The result is the new start or the error."""
+        delete = partial(clients.delete_records, self._cluster, self.ledger, offset, seconds)
+        return self._cluster.client.call(at.node_id, delete, seconds)
 
     def stall(self, follower: Machine, where=None) -> Hold:
         """Keeps the leader's replies from a follower, whose heartbeats go on."""

@@ -4,9 +4,20 @@ A bug that seeds meet often is searched for among them, so that no change of tim
 schedule is shown a story.
 """
 
+from functools import partial
+
 import pytest
 
-from tests.simulation import planted, test_disks, test_in_sync, test_replication, test_retries
+from tests.simulation import (
+    planted,
+    test_clocks,
+    test_deleting,
+    test_disks,
+    test_firewalls,
+    test_in_sync,
+    test_replication,
+    test_retries,
+)
 from tests.simulation.loop import Violation
 from tests.simulation.seeds import Run
 
@@ -82,6 +93,34 @@ STORIES = {
     planted.ignore_flush_ms: (
         test_disks.test_by_default_a_power_cut_of_every_node_loses_only_the_last_second,
         "incomplete replica",
+    ),
+    planted.let_a_follower_delete_by_its_own_clock: (
+        test_clocks.test_a_follower_whose_clock_is_ahead_keeps_its_log_and_later_leads_with_it,
+        "lost record",
+    ),
+    planted.go_by_the_own_clock: (
+        partial(test_clocks.test_a_leader_with_a_wrong_clock_serves_on_and_loses_nothing, days=8, restart=False),
+        "lost record",
+    ),
+    planted.age_records_by_their_timestamps_alone: (
+        test_clocks.test_an_import_is_kept_for_its_retention_through_a_restart_a_failover_and_a_fresh_copy,
+        "lost record",
+    ),
+    planted.take_refusals_as_proof_of_death: (
+        test_firewalls.test_a_leader_behind_a_rejecting_firewall_is_replaced_at_once_and_knows_its_lease_is_over,
+        "early end",
+    ),
+    planted.give_the_end_on_a_lease_alone: (
+        test_firewalls.test_a_leader_whose_port_alone_is_blocked_asks_the_voters_before_it_gives_the_end,
+        "early end",
+    ),
+    planted.confirm_a_deletion_before_replication: (
+        test_deleting.test_a_deletion_waits_for_every_follower_and_then_survives_a_power_cut_of_all,
+        "deleted record",
+    ),
+    planted.let_a_replica_join_with_an_old_start: (
+        test_deleting.test_a_replica_that_missed_a_deletion_rejoins_only_once_it_has_stored_the_start,
+        "deleted record",
     ),
     planted.rejoin_after_missing_a_tombstone: (
         test_disks.test_a_key_deleted_while_a_replica_was_away_stays_deleted_when_that_replica_leads,
