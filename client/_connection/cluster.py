@@ -19,6 +19,7 @@ from skidway.client._connection.tasks import spawn
 from skidway.client._credentials import Credentials, speaks_tls
 from skidway.client._errors import AuthenticationError, ClosedError, SkidwayError, UnavailableError, from_fault
 from skidway.v1 import broker_pb2 as pb
+from skidway.v1.admin_pb2 import DescribeTopicResponse
 from skidway.wire.errors import Code, Fault
 from skidway.wire.waiting import Signal
 
@@ -55,6 +56,17 @@ class _Endpoint:
     def due(self, now: float, pause: float) -> bool:
         delay = max(pause, min(_LONGEST_BACKOFF, RETRY_PAUSE * 2 ** min(self.failures, 10)))
         return not self.asking and now - self.asked_at >= delay
+
+
+def _may_be_cut_off(answer: Message) -> bool:
+    """Whether the broker could not find where some partition ends, which another broker may be able to."""
+    if isinstance(answer, pb.ListOffsetsResponse):
+        offsets = answer.results
+    elif isinstance(answer, DescribeTopicResponse):
+        offsets = answer.offsets
+    else:
+        return False
+    return any(int(each.error.code) in (Code.UNAVAILABLE, Code.OFFSET_NOT_AVAILABLE) for each in offsets)
 
 
 class Cluster:
@@ -322,6 +334,7 @@ class Cluster:
         """
         started = monotonic()
         unknown = False
+        doubted: set[str] = set()
         link = self._recent_link()
         while True:
             try:
@@ -330,9 +343,17 @@ class Cluster:
                 error.outcome_unknown = unknown
                 raise
             try:
-                return await self._call_watching(link, request, reply, started + timeout - monotonic(), wait)
+                answer = await self._call_watching(link, request, reply, started + timeout - monotonic(), wait)
             except Fault as caught:
                 fault = caught
+            else:
+                has_time = monotonic() - started < timeout / 2
+                if not _may_be_cut_off(answer) or link.address in doubted or not has_time:
+                    return answer
+                doubted.add(link.address)
+                self._demote(link)
+                link = None
+                continue
             self._require_open()
             unknown |= writes and fault.code.outcome_unknown
             if isinstance(fault, Lost):
