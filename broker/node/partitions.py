@@ -189,7 +189,7 @@ class Partitions:
 
     def _latest_ms(self) -> int:
         """When every clock jumps at once, as after a laptop's sleep, the cluster's time lags for a heartbeat."""
-        return max(self._env.wall_ms(), self._membership.clock.own_ms())
+        return max(self._membership.clock.latest_ms(), self._membership.clock.own_ms())
 
     def _writable(self, topic: str, partition: int, internal: bool) -> LeaderReplica:
         if not internal and is_internal(topic):

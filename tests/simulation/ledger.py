@@ -108,7 +108,7 @@ class Ledger:
         newest_promised = {entry.record.key: entry.offset for entry in promised}
         newest_held = {entry.record.key: entry for entry in stored}
         for offset, record, _ in promised:
-            if held.get(offset) is record or (offset < start_offset and self._may_be_gone(offset, record)):
+            if held.get(offset) is record or (offset < start_offset and self.may_be_gone(offset, record)):
                 continue
             if self.topic.config.compacts and offset not in held:
                 newest = newest_held.get(record.key)
@@ -126,7 +126,7 @@ class Ledger:
         latest: dict[int, Sent] = {}
         for offset, record in records:
             # A replica that starts again past what retention removed knows nothing of the producers that wrote it.
-            if self._may_be_gone(offset, record):
+            if self.may_be_gone(offset, record):
                 continue
             if offsets.setdefault(record.name, offset) != offset:
                 raise Violation("duplicate", f"{self}: {record.name} is at {offsets[record.name]} and {offset}")
@@ -146,10 +146,10 @@ class Ledger:
                 f"{self}: {stored.record.name} {how} at offset {stored.offset}, which named {known.record.name}",
             )
 
-    def _may_be_gone(self, offset: int, record: Sent) -> bool:
-        return offset < self.deletable_below or self.may_have_expired(record)
+    def may_be_gone(self, offset: int, record: Sent) -> bool:
+        return offset < self.deletable_below or self._may_have_expired(record)
 
-    def may_have_expired(self, record: Sent) -> bool:
+    def _may_have_expired(self, record: Sent) -> bool:
         config = self.topic.config
         age_ms = (self._now() - record.created_at) * 1000 + MAX_CLOCK_SKEW_MS
         return config.deletes and (config.retention_bytes >= 0 or 0 <= config.retention_ms < age_ms)

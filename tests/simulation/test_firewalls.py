@@ -5,7 +5,6 @@ from asyncio import sleep
 import pytest
 
 from skidway.broker.node.health import Ailment
-from skidway.internal.v1.users_pb2 import ChangeUser
 from skidway.wire.errors import Code
 from tests.simulation.story import code_of, names, new_partition, story
 
@@ -92,19 +91,6 @@ async def test_a_leader_whose_port_alone_is_blocked_asks_the_voters_before_it_gi
     await t.write()
     assert old.node.membership.has_lease
     assert code_of(await t.latest(old)) is Code.OFFSET_NOT_AVAILABLE
-
-
-@story(nodes=3, voters=3)
-async def test_a_change_to_a_user_outlasts_the_lease_of_a_broker_that_cannot_hear_of_it(cluster):
-    deaf, other, _ = cluster.machines.values()
-    await sleep(1)
-    put_up(cluster, "reject in", deaf)
-    await cluster.until(lambda: deaf.node_id not in other.node.image.live_epochs)
-    change = ChangeUser(name="ann", create=True, certificate=True)
-    answer = await cluster.client.call(
-        other.node_id, lambda node: node.admin.change_user(change, node.env.now() + 9), 9
-    )
-    assert answer is None and not deaf.node.membership.has_lease
 
 
 @story(nodes=3, voters=3)

@@ -74,12 +74,12 @@ def _is_target(request: pb.SeekGroupRequest, ledger: Ledger, offset: int, certai
 
 
 def _kept(ledger: Ledger, start: int, end: int) -> Iterator[Stored]:
-    """The records in the range that neither retention nor compaction can have taken."""
+    """The records in the range that no retention, deletion or compaction can have taken."""
     known = [stored for stored, _ in ledger.promised.values()]
     if ledger.topic.config.compacts:
         uses = Counter(record.key for record in ledger.sent.values())
         known = [stored for stored in known if uses[stored.record.key] == 1 and not stored.record.is_tombstone]
-    return (stored for stored in known if start <= stored.offset < end and not ledger.may_have_expired(stored.record))
+    return (s for s in known if start <= s.offset < end and not ledger.may_be_gone(s.offset, s.record))
 
 
 def _certain_ends(cluster: Cluster) -> dict[PartitionKey, int]:

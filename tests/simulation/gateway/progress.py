@@ -68,14 +68,14 @@ class GroupProgress:
         return [commit.offset for commit in self._commits[key] if since <= commit.confirmed_at < math.inf]
 
     def check_gone(self, ledger: Ledger, start: int, end: int, how: str) -> None:
-        """The group passes over these offsets, which only retention or compaction can excuse."""
+        """The group passes over these offsets, which only retention, a deletion or compaction can excuse."""
         if ledger.exposure.was_breached:
             return
         for offset in range(start, end):
             stored, _ = ledger.promised.get(offset, (None, None))
             if ledger.topic.config.compacts:
                 self._compacted_away += [(ledger, stored)] if stored else []
-            elif not (ledger.may_have_expired(stored.record) if stored else ledger.expires):
+            elif not (ledger.may_be_gone(offset, stored.record) if stored else ledger.expires):
                 raise Violation("skipped record", f"{self.group} passes over offset {offset} of {ledger}: {how}")
 
     def check_compacted(self) -> None:

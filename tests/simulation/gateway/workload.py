@@ -87,5 +87,5 @@ class GroupWorkload(Client):
             str(ledger)
             for ledger in ledgers
             if progress.owed_from(ledger.key) < ledger.watermark()
-            and not ledger.may_have_expired(ledger.promised[max(ledger.promised)][0].record)
+            and not ledger.may_be_gone(*ledger.promised[max(ledger.promised)][0][:2])
         ]
