@@ -36,4 +36,6 @@ def configure_logging(level: str, node_id: int) -> None:
     libraries.setFormatter(structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=shared))
     # gRPC warns of each stream that a stop cuts, and the nodes always have some open to each other.
     libraries.addFilter(lambda record: not str(record.msg).endswith("due to server stop."))
+    # It also logs a traceback for each reply that was still being sent when its connection closed.
+    libraries.addFilter(lambda record: not str(record.msg).startswith("ExecuteBatchError raised in core"))
     logging.basicConfig(handlers=[libraries], level=logging.WARNING, force=True)

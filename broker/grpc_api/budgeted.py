@@ -25,6 +25,8 @@ from skidway.wire.fields import serialize
 
 _COPIES = 2
 """A request is held as it came and decoded. A reply is held by us and by gRPC."""
+_UNCOUNTED_BYTES = 1024
+"""A message of this size takes less than its call does, and calls are limited."""
 
 _Behaviour = Callable[[Any, Any], Awaitable[Any]]
 
@@ -79,7 +81,7 @@ async def _unary(
                 reply = serialize(await behaviour(await decoder.decode(data), context))
     except Fault as fault:
         await abort(context, fault)
-    if _COPIES * len(reply) > SMALL_BYTES:
+    if len(reply) > _UNCOUNTED_BYTES:
         sending = capacity.memory.replies.reserve(_COPIES * len(reply))
         sending.reclaim_with(partial(capacity.disconnect, context.peer()))
         context.add_done_callback(cast(Any, lambda _: sending.release()))  # The stubs want a class.
@@ -99,50 +101,39 @@ async def _stream(
 ) -> Any:
     try:
         with capacity.call(context), capacity.memory.requests.reserve() as held:
-            return await behaviour(_CountedRequests(context, decoder, held), _CountedContext(context, capacity))
+            return await behaviour(_Requests(context, decoder, held), _CountedContext(context, capacity))
     except Fault as fault:
         await abort(context, fault)
 
 
 class _Requests:
-    """Unlike gRPC's own iterator, it does not keep the last request while it waits for the next."""
+    """Unlike gRPC's own iterator, it does not keep the last request while it waits for the next.
 
-    def __init__(self, context: Context, decoder: RequestDecoder) -> None:
+    With `held`, a request is counted until the handler asks for the next.
+    """
+
+    def __init__(self, context: Context, decoder: RequestDecoder, held: Reservation | None = None) -> None:
         self._context = context
         self._decoder = decoder
+        self._held = held
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Message:
-        data = await self._read()
+        held = self._held
+        if held is not None and (last := held.size):
+            held.resize(0)
+            if not held.pool.has_room(last):
+                await held.pool.wait_for_room(math.inf)
+        data = await self._context.read()
         if not isinstance(data, bytes):
             raise StopAsyncIteration
-        return await self._decoder.decode(data)
-
-    def _read(self) -> Awaitable[object]:
-        return self._context.read()
-
-
-class _CountedRequests(_Requests):
-    """A request is counted until the handler asks for the next."""
-
-    def __init__(self, context: Context, decoder: RequestDecoder, held: Reservation) -> None:
-        super().__init__(context, decoder)
-        self._held = held
-
-    async def _read(self) -> object:
-        held, pool = self._held, self._held.pool
-        last = held.size
-        held.resize(0)
-        if last and not pool.has_room(last):
-            await pool.wait_for_room(math.inf)
-        data = await self._context.read()
-        if isinstance(data, bytes):
-            if pool.is_overrun and not pool.has_room(_COPIES * len(data)):
-                raise pool.refusal(Code.OUTCOME_UNKNOWN)  # It ends the stream, where earlier writes may be waiting.
+        if held is not None and len(data) > _UNCOUNTED_BYTES:
+            if held.pool.is_overrun and not held.pool.has_room(_COPIES * len(data)):
+                raise held.pool.refusal(Code.OUTCOME_UNKNOWN)  # It ends the stream, where writes may be waiting.
             held.resize(_COPIES * len(data))
-        return data
+        return await self._decoder.decode(data)
 
 
 class _CountedContext:
@@ -151,9 +142,14 @@ class _CountedContext:
         self._replies = capacity.memory.replies
         self._disconnect = partial(capacity.disconnect, context.peer())
 
-    async def write(self, reply: Message | bytes) -> None:
+    def write(self, reply: Message | bytes) -> Awaitable[None]:
         data = serialize(reply)
-        with self._replies.reserve((_COPIES + (data is not reply)) * len(data)) as sending:
+        if len(data) <= _UNCOUNTED_BYTES:
+            return self._context.write(data)
+        return self._write_counted(data, _COPIES + (data is not reply))
+
+    async def _write_counted(self, data: bytes, copies: int) -> None:
+        with self._replies.reserve(copies * len(data)) as sending:
             sending.reclaim_with(self._disconnect)
             await self._context.write(data)
 

@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
+from skidway.broker.node.pacing import Pacer, paced
 from skidway.broker.operations.audit import AuditLog
 from skidway.broker.security.caller import Caller, LoginMethod
 from skidway.broker.security.guard import Guard
@@ -35,19 +36,26 @@ class Authorizer:
         if (denied := self.denial(caller, action, resource, name)) is not None:
             raise denied
 
-    def check_topics(self, caller: Caller, action: Action, topics: Iterable[str]) -> None:
+    async def check_topics(self, caller: Caller, action: Action, topics: Iterable[str]) -> None:
         """For a request that fails whole if one of its topics is denied."""
         if self._guard.required:
-            for topic in dict.fromkeys(topics):
+            async for topic in paced(topics):
                 self.check(caller, action, Resource.TOPIC, topic)
 
-    def topic_denials(self, caller: Caller, action: Action, topics: Iterable[str]) -> dict[int, Fault]:
+    async def topic_denials(self, caller: Caller, action: Action, topics: Iterable[str]) -> dict[int, Fault]:
         """For a request whose parts fail one by one. By index; a name is judged once, however often it is repeated."""
         if not self._guard.required:
             return {}
-        names = list(topics)
-        denials = {name: self.denial(caller, action, Resource.TOPIC, name) for name in dict.fromkeys(names)}
-        return {index: denied for index, name in enumerate(names) if (denied := denials[name]) is not None}
+        verdicts: dict[str, Fault | None] = {}
+        denials, pacer = {}, Pacer()
+        for index, name in enumerate(topics):
+            if pacer.spend():
+                await pacer.give_way()
+            if name not in verdicts:
+                verdicts[name] = self.denial(caller, action, Resource.TOPIC, name)
+            if (denied := verdicts[name]) is not None:
+                denials[index] = denied
+        return denials
 
     def check_member(self, caller: Caller, call: str) -> None:
         """No permission makes a user a node, not even admin on the cluster."""

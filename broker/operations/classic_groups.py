@@ -78,7 +78,7 @@ class ClassicGroupOperations:
     ) -> list[Fault | None]:
         """A negative offset deletes the partition's commit."""
         await self._admit(caller, Action.READ, member.group, deadline)
-        refusals = self._authorizer.topic_denials(caller, Action.READ, (offset.topic for offset in offsets))
+        refusals = await self._authorizer.topic_denials(caller, Action.READ, (offset.topic for offset in offsets))
         deletions = [index for index, offset in enumerate(offsets) if offset.offset < 0 and index not in refusals]
         if deletions and (denied := self._authorizer.denial(caller, Action.ADMIN, Resource.GROUP, member.group)):
             refusals |= dict.fromkeys(deletions, denied)
@@ -92,7 +92,7 @@ class ClassicGroupOperations:
                 committed = (f"{o.topic}:{o.partition}={o.offset}" for o in allowed if o.offset >= 0)
                 audited.enter_context(self._audit.outside_commit(caller, member.group, committed))
             results = await self._when_loaded(partial(self._node.groups.classic.commit, member, allowed, deadline))
-        return with_refusals(results, refusals, lambda fault: fault)
+        return await with_refusals(results, refusals, lambda fault: fault)
 
     async def list_commits(
         self, caller: Caller, group: str, topics: Sequence[str], deadline: float
@@ -100,7 +100,7 @@ class ClassicGroupOperations:
         """All the commits that the caller may see, and a denial for each of `topics` that it may not."""
         await self._admit(caller, Action.DESCRIBE, group, deadline)
         commits = await self._when_loaded(partial(self._node.groups.commits, group, deadline))
-        denials = self._authorizer.topic_denials(caller, Action.DESCRIBE, topics)
+        denials = await self._authorizer.topic_denials(caller, Action.DESCRIBE, topics)
         shown = [commit for commit in commits if self._authorizer.sees_topic(caller, commit.topic)]
         return shown, {topics[index]: denied for index, denied in denials.items()}
 
@@ -108,7 +108,7 @@ class ClassicGroupOperations:
         self, caller: Caller, group: str, partitions: Sequence[tuple[str, int]], deadline: float
     ) -> list[Fault | None]:
         await self._admit(caller, Action.ADMIN, group, deadline)
-        refusals = self._authorizer.topic_denials(caller, Action.DESCRIBE, (topic for topic, _ in partitions))
+        refusals = await self._authorizer.topic_denials(caller, Action.DESCRIBE, (topic for topic, _ in partitions))
         allowed = without(partitions, refusals)
         with self._audit.change(caller, "delete commits", group=group) as change:
             results = await self._when_loaded(
@@ -116,7 +116,7 @@ class ClassicGroupOperations:
             )
             deleted = [f"{topic}:{index}" for (topic, index), fault in zip(allowed, results, strict=True) if not fault]
             change.details["partitions"], change.is_real = deleted, bool(deleted)
-        return with_refusals(results, refusals, lambda fault: fault)
+        return await with_refusals(results, refusals, lambda fault: fault)
 
     async def list_groups(self, caller: Caller, deadline: float) -> list[ClassicView]:
         """Those that this node coordinates and the caller may see, without their members."""

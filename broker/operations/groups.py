@@ -11,7 +11,7 @@ from functools import partial
 from skidway.broker.gateway import Gateway
 from skidway.broker.operations.audit import AuditLog
 from skidway.broker.operations.authorizer import Authorizer
-from skidway.broker.operations.parts import keep_only
+from skidway.broker.operations.parts import check_count, keep_only
 from skidway.broker.operations.topics import TopicOperations
 from skidway.broker.security.caller import Caller
 from skidway.coordinator.metadata.access import Action, Resource
@@ -28,14 +28,14 @@ class GroupOperations:
 
     async def heartbeat(self, caller: Caller, request: pb.HeartbeatRequest, deadline: float) -> pb.HeartbeatResponse:
         self._authorizer.check(caller, Action.READ, Resource.GROUP, request.group)
-        self._authorizer.check_topics(caller, Action.READ, () if request.leave else request.topics)
+        await self._authorizer.check_topics(caller, Action.READ, () if request.leave else request.topics)
         response = await self._gateway.groups.heartbeat(request, deadline)
         keep_only(response.assignment, lambda assigned: self._authorizer.sees_topic(caller, assigned.topic))
         return response
 
     async def commit(self, caller: Caller, request: pb.CommitRequest, deadline: float) -> pb.CommitResponse:
         self._authorizer.check(caller, Action.READ, Resource.GROUP, request.group)
-        self._authorizer.check_topics(caller, Action.READ, (offset.topic for offset in request.offsets))
+        await self._authorizer.check_topics(caller, Action.READ, (offset.topic for offset in request.offsets))
         if request.member_id:
             return await self._gateway.groups.commit(request, deadline)
         offsets = (f"{o.topic}:{o.partition}={o.offset}" for o in request.offsets)
@@ -47,7 +47,7 @@ class GroupOperations:
     ) -> pb.ListCommitsResponse:
         self._authorizer.check(caller, Action.DESCRIBE, Resource.GROUP, request.group)
         # Leaving out a topic that was asked for would say that it has no commits.
-        self._authorizer.check_topics(caller, Action.DESCRIBE, request.topics)
+        await self._authorizer.check_topics(caller, Action.DESCRIBE, request.topics)
         response = await self._gateway.groups.list_commits(request, deadline)
         keep_only(response.offsets, lambda offset: self._authorizer.sees_topic(caller, offset.topic))
         return response
@@ -62,10 +62,12 @@ class GroupOperations:
         on_start: Callable[[], Awaitable[None]],
     ) -> None:
         """Runs until the stream ends, or the caller loses one of the permissions."""
+        check_count(len(asked.topics), "topics")
 
         def check() -> None:
             self._authorizer.check(caller, Action.READ, Resource.GROUP, asked.group)
-            self._authorizer.check_topics(caller, Action.READ, asked.topics)
+            for topic in asked.topics:
+                self._authorizer.check(caller, Action.READ, Resource.TOPIC, topic)
 
         async def write_checked(response: pb.SubscribeResponse) -> None:
             if response.HasField("delivery"):

@@ -39,7 +39,15 @@ async def render_metrics(node: Node, activity: Activity, gateway: Gateway) -> by
     lags = await _group_lag(node, gateway)
     process = ProcessCollector(namespace="skidway", registry=None).collect()
     collected = _Fixed(
-        [*_traffic(node), *_timings(node, activity), *_replication(node, activity), *_raft(node), *lags, *process]
+        [
+            *_traffic(node),
+            *_timings(node, activity),
+            *_replication(node, activity),
+            *_raft(node),
+            *_memory(node),
+            *lags,
+            *process,
+        ]
     )
     return await node.env.offload(lambda: generate_latest(collected))
 
@@ -93,6 +101,17 @@ def _timings(node: Node, activity: Activity) -> Iterator[Metric]:
     }
     yield _counter("request_errors", "Those that failed, by error code.", errors, "call", "code")
     yield _histogram("event_loop_delay_seconds", "How late the event loop runs a timer.", {(): activity.loop_delay})
+
+
+def _memory(node: Node) -> Iterator[Metric]:
+    for make, field, text in [
+        (_gauge, "limit_bytes", "Each pool's share of --memory-budget."),
+        (_gauge, "used_bytes", "What it holds for clients."),
+        (_counter, "waits", "Times that a request waited because the pool was full."),
+        (_counter, "refusals", "Times that one was refused."),
+        (_counter, "reclaims", "Times that memory was taken back from a client that had stalled."),
+    ]:
+        yield make(f"memory_{field}", text, {(pool.name,): getattr(pool, field) for pool in node.memory.pools}, "pool")
 
 
 def _replication(node: Node, activity: Activity) -> Iterator[Metric]:

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, MutableSequence, Sequence
 from typing import TypeVar
 
+from skidway.broker.node.pacing import paced_map
 from skidway.coordinator.controller.topics import MAX_PARTITIONS
 from skidway.wire.errors import Code, Fault
 
@@ -23,14 +24,15 @@ def without(parts: Sequence[_Part], refusals: Mapping[int, Fault]) -> Sequence[_
     return [part for index, part in enumerate(parts) if index not in refusals] if refusals else parts
 
 
-def with_refusals(
+async def with_refusals(
     results: list[_Result], refusals: Mapping[int, Fault], failed: Callable[[Fault], _Result]
 ) -> list[_Result]:
     """Undoes `without`: the results of the parts that were carried out, with the refusals back in their places."""
     if not refusals:
         return results
     rest = iter(results)
-    return [failed(refusals[i]) if i in refusals else next(rest) for i in range(len(results) + len(refusals))]
+    indexes = range(len(results) + len(refusals))
+    return await paced_map(lambda index: failed(refusals[index]) if index in refusals else next(rest), indexes)
 
 
 def keep_only(items: MutableSequence[_Part], is_wanted: Callable[[_Part], bool]) -> None:

@@ -16,6 +16,7 @@ from skidway.broker.gateway.records.requests import in_doubt_if_repeatable
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.log_bounds import delete_records_before, epoch_at
 from skidway.broker.node.node import Node
+from skidway.broker.node.pacing import Pacer, paced, paced_map
 from skidway.broker.node.partitions import Fetched, Offsets, Patience, Position
 from skidway.broker.node.writes import Acks, Write
 from skidway.broker.operations.audit import AuditLog
@@ -67,14 +68,17 @@ class RecordOperations:
 
         `objection` applies a protocol's own rules to each batch that the caller may write.
         """
-        refusals = self._authorizer.topic_denials(caller, Action.WRITE, (batch.topic for batch in batches))
+        refusals = await self._authorizer.topic_denials(caller, Action.WRITE, (batch.topic for batch in batches))
         if objection is not None:
+            pacer = Pacer()
             for index, batch in enumerate(batches):
+                if pacer.spend():
+                    await pacer.give_way()
                 if index not in refusals and (fault := objection(batch.data)) is not None:
                     refusals[index] = fault
         allowed = without(batches, refusals)
         writes = await self._gateway.partitions.produce(allowed, acks, deadline, leader_only=leader_only)
-        return with_refusals(writes, refusals, Write.refused)
+        return await with_refusals(writes, refusals, Write.refused)
 
     async def produce_records(self, caller: Caller, request: pb.ProduceRequest, deadline: float) -> pb.ProduceResponse:
         with in_doubt_if_repeatable(request):
@@ -95,16 +99,17 @@ class RecordOperations:
         leader_epochs: Sequence[int] = (),
     ) -> list[Fetched]:
         """`leader_epochs`, if given, has the epoch that the caller expects for each position, or -1."""
-        refusals = self._authorizer.topic_denials(caller, Action.READ, (position.topic for position in positions))
+        refusals = await self._authorizer.topic_denials(caller, Action.READ, (position.topic for position in positions))
         if leader_epochs:
-            positions = self._pin(positions, leader_epochs, refusals)
+            positions = await self._pin(positions, leader_epochs, refusals)
         if refusals:
             deadline.give_up()
         allowed = without(positions, refusals)
         results = await self._gateway.partitions.fetch(allowed, min_bytes, max_bytes, deadline, leader_only=leader_only)
-        for index, revoked in self._authorizer.topic_denials(caller, Action.READ, (p.topic for p in allowed)).items():
+        revocations = await self._authorizer.topic_denials(caller, Action.READ, (p.topic for p in allowed))
+        for index, revoked in revocations.items():
             results[index] = _failed_fetch(revoked)
-        return with_refusals(results, refusals, _failed_fetch)
+        return await with_refusals(results, refusals, _failed_fetch)
 
     async def fetch_records(self, caller: Caller, request: pb.FetchRequest, deadline: float) -> pb.FetchResponse:
         self._authorizer.check(caller, Action.READ, Resource.TOPIC, request.topic)
@@ -118,13 +123,13 @@ class RecordOperations:
         check_count(len(request.queries), "queries")
         queries = [
             OffsetQuery(q.topic, q.partition, q.timestamp_ms if q.HasField("timestamp_ms") else None)
-            for q in request.queries
+            async for q in paced(request.queries)
         ]
         await self._node.admin.joined(deadline)
-        refusals = self._authorizer.topic_denials(caller, Action.DESCRIBE, (query.topic for query in queries))
+        refusals = await self._authorizer.topic_denials(caller, Action.DESCRIBE, (query.topic for query in queries))
         found = await self._gateway.partitions.list_offsets(without(queries, refusals), leader_only=request.leader_only)
-        results = with_refusals(found, refusals, lambda fault: Offsets(fault=fault))
-        return pb.ListOffsetsResponse(results=map(offsets_message, results))
+        results = await with_refusals(found, refusals, lambda fault: Offsets(fault=fault))
+        return pb.ListOffsetsResponse(results=await paced_map(offsets_message, results))
 
     # The rest are answered only by a partition's leader, and never forwarded.
 
@@ -180,12 +185,16 @@ class RecordOperations:
         self._check_epoch(topic, partition, leader_epoch)
         return self._node.partitions.leader(topic, partition)
 
-    def _pin(self, positions: Sequence[Position], epochs: Sequence[int], refusals: dict[int, Fault]) -> list[Position]:
+    async def _pin(
+        self, positions: Sequence[Position], epochs: Sequence[int], refusals: dict[int, Fault]
+    ) -> list[Position]:
         """Ties each position to the topic whose epoch was checked. Those that fail are added to `refusals`."""
-        pinned = list(positions)
+        pinned, pacer = list(positions), Pacer()
         for index, (position, epoch) in enumerate(zip(positions, epochs, strict=True)):
             if epoch == -1 or index in refusals:
                 continue
+            if pacer.spend():
+                await pacer.give_way()
             try:
                 topic = self._check_epoch(position.topic, position.partition, epoch)
             except Fault as fault:
