@@ -45,8 +45,10 @@ class PartitionRouter:
         self, batches: Sequence[Batch], acks: Acks, deadline: float, *, leader_only: bool = False
     ) -> list[Write]:
         """Hand the batches to their leaders, in order. Pass the result to `settle` for the outcomes."""
+        if leader_only:  # The usual case, in which there is nothing to sort.
+            return [await self._node.partitions.produce(*batch, acks) for batch in batches]
         writes: dict[int, Write] = {}
-        for leader, indexes in self._by_leader(batches, leader_only).items():
+        for leader, indexes in self._by_leader(batches, leader_only=False).items():
             if leader == self._node.node_id:
                 for index in indexes:
                     writes[index] = await self._node.partitions.produce(*batches[index], acks)
@@ -78,8 +80,8 @@ class PartitionRouter:
         leader_only: bool = False,
     ) -> list[Fetched]:
         """As `Partitions.fetch`. With several leaders, the first to answer ends the wait of the others."""
-        parts = self._by_leader(positions, leader_only)
-        if all(leader == self._node.node_id for leader in parts):
+        parts = {} if leader_only else self._by_leader(positions, leader_only=False)
+        if leader_only or all(leader == self._node.node_id for leader in parts):
             return await self._node.partitions.fetch(positions, min_bytes, max_bytes, patience)
         results = [Fetched() for _ in positions]
 
