@@ -9,9 +9,6 @@ from skidway.broker.node.clock import MAX_SKEW_MS, Clock
 from skidway.broker.node.health import Ailment, Health
 from skidway.broker.node.membership import Membership
 
-_LAPSE_SECONDS = 0.5
-"""A lease that lapses for less, as it may while new metadata is on its way, is not worth an alarm."""
-
 
 def check_clock(clock: Clock, health: Health) -> None:
     skew_ms = clock.skew_ms()
@@ -28,14 +25,13 @@ def check_clock(clock: Clock, health: Health) -> None:
 
 
 def check_contact(config: NodeConfig, membership: Membership, health: Health, now: float) -> None:
-    lease = membership.lease
-    if membership.has_lease or not membership.epoch:
+    if membership.has_lease:
         health.clear(Ailment.CUT_OFF)
-    elif now > lease.expires_at + _LAPSE_SECONDS:
+    elif membership.is_cut_off:
         refuses = membership.peers.sessions.is_refusing
         reasons = [
             f"voter {node} at {config.voters[node]} {'refuses connections' if refuses(node) else 'does not answer'}"
-            for node in lease.lapsed_voters(now)
+            for node in membership.lease.lapsed_voters(now)
         ]
         health.report(
             Ailment.CUT_OFF,

@@ -30,6 +30,8 @@ from skidway.wire.errors import Code, Fault
 HEARTBEAT_SECONDS = 0.25
 _HANDOVER_SECONDS = 8.0
 _STEP_DOWN_SECONDS = 1.0
+_LAPSE_SECONDS = 0.5
+_CUT_OFF_WAIT_SECONDS = 1.0
 _REMINDER_SECONDS = 5.0
 _NO_EPOCH = -1  # It matches no registration, so the controller makes none.
 
@@ -89,6 +91,11 @@ class Membership:
         return self._env.now() <= self.lease.expires_at
 
     @property
+    def is_cut_off(self) -> bool:
+        """A lease that has lapsed only for a moment, as it may while new metadata is on its way, does not count."""
+        return self.epoch > 0 and self._env.now() > self.lease.expires_at + _LAPSE_SECONDS
+
+    @property
     def is_current(self) -> bool:
         """Whether the image can be trusted to have every topic: creating one waits for the live brokers alone."""
         return self.state is BrokerState.LIVE and self.has_lease
@@ -136,10 +143,14 @@ class Membership:
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
     async def request(self, request: pb.Request, deadline: float) -> Outcome | None:
-        """Repeat a request until its outcome is in this node's image. None if the deadline comes first."""
+        """Repeat a request until its outcome is in this node's image. None if the deadline comes first.
+
+        A node that is cut off gives up early, so that its client has time left to ask another.
+        """
+        began = self._env.now()
         while request.id not in self.image.outcomes:
             now = self._env.now()
-            if now >= deadline:
+            if now >= deadline or (self.is_cut_off and now >= began + _CUT_OFF_WAIT_SECONDS):
                 return None
             controller = self.controller
             if self.voter is not None and controller == self._config.node_id:
