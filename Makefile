@@ -5,7 +5,7 @@ OUT ?= protos
 # Many tests spend their time waiting for real brokers.
 PARALLEL ?= --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test test-compiled test-lowest bench bench-report simulate chaos test-interop interop-tools system-packages
+.PHONY: run test test-compiled test-lowest fuzz bench bench-report simulate chaos test-interop interop-tools system-packages
 .PHONY: lint generate generate-kafka check-generated record-api clean
 
 # .venv follows the checkout and is never compiled. INSTALLED holds a wheel of it, compiled wherever that is possible.
@@ -30,7 +30,7 @@ chaos: .venv/dev.stamp
 	$(BIN)/python -m tests.chaos.run $(ARGS)
 
 # Needs Go, Node, Java and Maven. As root it takes kcat, Chromium, nftables and promtool from apt, and with micromamba
-# it takes grpcurl and Kubernetes from conda-forge. Kafka's jars go to ~/.cache/skidway-tests.
+# it takes grpcurl, actionlint and Kubernetes from conda-forge. Kafka's jars go to ~/.cache/skidway-tests.
 # Go compiles without optimising, which a first build would spend most of its time on.
 INTEROP := test-interop interop-tools
 $(INTEROP): export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin
@@ -41,8 +41,8 @@ test-interop: interop-tools
 	$(BIN)/pytest $(PARALLEL) tests/interop
 
 interop-tools: .venv/dev.stamp system-packages
-	test -x build/tools/bin/kubectl || ! command -v micromamba || micromamba create --quiet --yes \
-		--prefix $(CURDIR)/build/tools --channel conda-forge grpcurl kubernetes-server kubernetes-client etcd docker-compose
+	test -x build/tools/bin/actionlint || ! command -v micromamba || micromamba create --quiet --yes \
+		--prefix $(CURDIR)/build/tools --channel conda-forge grpcurl kubernetes-server kubernetes-client etcd docker-compose actionlint
 	@# Only unpacked, since installing Debian's package would start a Prometheus server.
 	command -v promtool || [ "$$(id -u)" != 0 ] || { mkdir -p build/tools/bin && cd build/tools && apt-get update -qq && \
 		apt-get download -qq prometheus && dpkg --extract prometheus_*.deb prometheus && mv prometheus/usr/bin/promtool bin; }
@@ -55,8 +55,20 @@ system-packages:
 		{ apt-get update -qq && apt-get install -qq --yes --no-install-recommends kcat chromium nftables iproute2 >/dev/null; }
 
 test-compiled: $(INSTALLED)/compiled.stamp
-	$(INSTALLED)/bin/pytest $(PARALLEL) tests/installed tests/unit/wire tests/unit/client \
+	$(INSTALLED)/bin/pytest $(PARALLEL) tests/installed tests/kernel tests/unit/wire tests/unit/client \
 		tests/integration/client/producer tests/integration/client/consumer
+
+# The kernel's tests on many more seeds, under AddressSanitizer and UndefinedBehaviorSanitizer. Needs gcc on Linux.
+FUZZED := build/fuzz
+FUZZ_SEEDS ?= 0:100000
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+
+fuzz:
+	test -d $(FUZZED) || $(PYTHON) -m venv $(FUZZED)
+	SKIDWAY_COMPILE=1 CC=gcc CFLAGS='-O1 -g -fno-wrapv $(SANITIZE)' LDFLAGS='$(SANITIZE)' \
+		$(FUZZED)/bin/python $(PIP_INSTALL) . pytest pytest-timeout pytest-xdist
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+		PYTHONMALLOC=malloc SKIDWAY_KERNEL_SEEDS=$(FUZZ_SEEDS) $(FUZZED)/bin/pytest --capture=sys --timeout=0 tests/kernel
 
 # Every dependency at the oldest release that pyproject.toml allows. Those have wheels for Python 3.11.
 LOWEST := build/lowest
@@ -81,7 +93,7 @@ bench-report:
 	$(PYTHON) -m tests.bench.report
 
 $(INSTALLED)/install.stamp: $(PACKAGED)
-	@echo "Installing Skidway in $(INSTALLED). Compiling it takes about a minute."
+	@echo "Installing Skidway in $(INSTALLED). That takes about half a minute."
 	@test -x $(INSTALLED)/bin/pip || $(PYTHON) -m venv $(INSTALLED)
 	@$(INSTALLED)/bin/python $(PIP_INSTALL) .
 	@touch $@

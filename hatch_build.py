@@ -1,4 +1,4 @@
-"""Adds the per-record loops to a wheel compiled, from the same source, if mypyc and a C compiler manage it.
+"""Adds the kernel, which is the loops that run for each record, to a wheel if Cython and a C compiler manage it.
 
 SKIDWAY_COMPILE=0 skips that, and SKIDWAY_COMPILE=1 makes a failure an error. An editable install is never compiled, and
 nothing is written into the source tree, so no stale module can hide an edit.
@@ -14,23 +14,16 @@ from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-COMPILED = {
-    "skidway/client/_producer/accumulator.py": "client/_producer/accumulator.py",
-    "skidway/client/_producer/batch.py": "client/_producer/batch.py",
-    "skidway/client/_producer/columns.py": "client/_producer/columns.py",
-    "skidway/wire/partitioner.py": "protos/skidway/wire/partitioner.py",
-    "skidway/wire/records.py": "protos/skidway/wire/records.py",
-    "skidway/wire/validation.py": "protos/skidway/wire/validation.py",
-    "skidway/wire/varint.py": "protos/skidway/wire/varint.py",
-}
-# mypyc sees these files alone, so the build needs none of the package's dependencies.
 _SETUP = """
-from mypyc.build import mypycify
+import os
+
+from Cython.Build import cythonize
 from setuptools import setup
 
-options = ["--follow-imports=skip", "--ignore-missing-imports", "--no-site-packages"]
-modules = mypycify(options + {files!r}, opt_level="2", debug_level="0", group_name="skidway.loops")
-setup(packages=[], ext_modules=modules)
+modules = cythonize("skidway/**/*.pyx", compiler_directives={"language_level": 3, "cdivision": True})
+for module in modules:
+    module.extra_compile_args = [] if os.name == "nt" or "CFLAGS" in os.environ else ["-O2", "-g0"]
+setup(packages=[], ext_modules=modules, options={"build_ext": {"parallel": 3}})
 """
 
 
@@ -44,7 +37,7 @@ def _wanted():
     return sys.implementation.name == "cpython" and shutil.which(compiler) is not None
 
 
-class CompileLoops(BuildHookInterface):
+class CompileKernel(BuildHookInterface):
     _work = None
 
     def initialize(self, version, build_data):
@@ -52,12 +45,11 @@ class CompileLoops(BuildHookInterface):
             return
         self._work = tempfile.TemporaryDirectory()
         work = Path(self._work.name)
-        for target, source in COMPILED.items():
-            (work / target).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(Path(self.root, source), work / target)
-            for package in Path(target).parents[:-1]:
-                (work / package / "__init__.py").touch()
-        (work / "setup.py").write_text(_SETUP.format(files=list(COMPILED)))
+        for file in self.build_config.builder.recurse_included_files():
+            if file.path.endswith((".pyx", ".pxd", "__init__.py")):
+                (work / file.distribution_path).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(file.path, work / file.distribution_path)
+        (work / "setup.py").write_text(_SETUP)
         command = [sys.executable, "setup.py", "--quiet", "build_ext", "--build-lib", "out"]
         done = subprocess.run(command, cwd=work, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         if done.returncode:

@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from skidway.wire import records
+from skidway.wire.kernel import COMPILED
 
 VERSION = version("skidway")
-IS_COMPILED = not records.__file__.endswith(".py")
+IS_COMPILED = COMPILED

@@ -25,7 +25,7 @@ _HTTP_PORT = 8400
 _MAX_BROKERS = 15
 _RESTART_SECONDS = 5
 _NOT_COMPILED = """pure Python build.
-It is two to three times slower with small records. The compiled build takes a C compiler and Python's headers,
+It is several times slower with small records. The compiled build takes a C compiler and Python's headers,
 and an install that is not editable. `SKIDWAY_COMPILE=1 pip install .` shows what is missing"""
 
 

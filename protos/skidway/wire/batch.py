@@ -98,10 +98,6 @@ def iter_batches(data: Bytes) -> Iterator[tuple[int, BatchHeader]]:
         position += header.size
 
 
-def let_threads_run() -> None:
-    """For compiled loops that can be long. They hold the interpreter's lock until they call interpreted code."""
-
-
 def checksum_matches(data: Bytes, position: int, size: int) -> bool:
     start = position + CHECKED_FROM
     return crc32c(memoryview(data)[start : position + size]) == int.from_bytes(data[start - 4 : start])

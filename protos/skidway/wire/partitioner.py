@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from importlib import import_module
-from types import FunctionType
-from typing import TYPE_CHECKING, Final
+from importlib.util import find_spec
+from typing import Final
 
-if TYPE_CHECKING:
-    from mypy_extensions import i64
+from skidway.wire.kernel import COMPILED
 
 _SEED: Final = 0x9747B28C
 _M: Final = 0x5BD1E995
@@ -16,43 +14,32 @@ _MASK: Final = 0xFFFFFFFF
 
 
 def pure_murmur2(key: bytes) -> int:
-    """32-bit MurmurHash2 with Kafka's seed, unsigned.
-
-    Every product is of a 32-bit and a 31-bit number, so compiled code cannot overflow its 64.
-    """
-    size: i64 = len(key)
-    h: i64 = (_SEED ^ size) & _MASK
-    at: i64 = 0
-    k: i64
-    while at + 4 <= size:
-        k = key[at] | key[at + 1] << 8 | key[at + 2] << 16 | key[at + 3] << 24
-        k = k * _M & _MASK
-        h = (h * _M ^ (k ^ k >> 24) * _M) & _MASK
-        at += 4
-    if at < size:
-        k = 0
-        while at < size:
-            size -= 1
-            k = k << 8 | key[size]
-        h = (h ^ k) * _M & _MASK
-    h = (h ^ h >> 13) * _M & _MASK
-    return h ^ h >> 15
+    """32-bit MurmurHash2 with Kafka's seed, unsigned."""
+    whole = len(key) & ~3
+    state = _SEED ^ len(key)
+    for at in range(0, whole, 4):
+        word = int.from_bytes(key[at : at + 4], "little") * _M & _MASK
+        state = (state * _M ^ (word ^ word >> 24) * _M) & _MASK
+    if whole < len(key):
+        state = (state ^ int.from_bytes(key[whole:], "little")) * _M & _MASK
+    state = (state ^ state >> 13) * _M & _MASK
+    return state ^ state >> 15
 
 
-def _faster_hash() -> Callable[[bytes, int], int] | None:
-    """The library's hash, which beats ours when that is interpreted. Some platforms have no wheel of it."""
-    ours: object = pure_murmur2
-    if not isinstance(ours, FunctionType):
-        return None
-    try:
-        library: Callable[[bytes, int], int] = import_module("murmurhash2").murmurhash2
-    except ImportError:
-        return None
-    return library
+def _fastest_hash() -> Callable[[bytes], int]:
+    if COMPILED:
+        from skidway.wire._kernel import murmur2
+
+        return murmur2
+    if find_spec("murmurhash2") is None:  # Some platforms have no wheel of it.
+        return pure_murmur2
+    from murmurhash2 import murmurhash2
+
+    return lambda key: int(murmurhash2(key, _SEED))
 
 
-_library_hash: Final = _faster_hash()
+_hash: Final = _fastest_hash()
 
 
 def partition_for_key(key: bytes, count: int) -> int:
-    return ((pure_murmur2(key) if _library_hash is None else _library_hash(key, _SEED)) & 0x7FFFFFFF) % count
+    return (_hash(key) & 0x7FFFFFFF) % count

@@ -1,18 +1,22 @@
 """The records inside a batch. Null and empty stay distinct, and headers keep their order and repeats.
 
 These loops run once per record, so they trade tidiness for speed: varints come from a table, a batch is built by
-one join, and decoding is inlined. A wheel holds this module compiled, where the build found a compiler.
+one join, and decoding is inlined. The compiled build has its own loops: see `kernel.py`.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, Final, NamedTuple, cast
+from typing import Any, Final, NamedTuple
 
-from skidway.wire.batch import LOG_APPEND_TIME, BatchHeader, iter_batches, let_threads_run, locate_body, verify_checksum
+from skidway.wire.batch import LOG_APPEND_TIME, BatchHeader, iter_batches, locate_body, verify_checksum
 from skidway.wire.errors import Code, Fault
+from skidway.wire.kernel import COMPILED
 from skidway.wire.varint import encode_varint, read_varint, read_zigzag
+
+if COMPILED:
+    from skidway.wire import _kernel
 
 Headers = tuple[tuple[str, bytes | None], ...]
 
@@ -29,6 +33,27 @@ class Record(NamedTuple):
     headers: Headers
 
 
+class Run(NamedTuple):
+    """Consecutive records of one batch, which the kernel has found well formed and left encoded."""
+
+    topic: str
+    partition: int
+    body: bytes
+    start: int
+    stop: int
+    length: int
+    last_offset: int
+    base_offset: int
+    base_timestamp: int
+    one_timestamp: bool  # The broker's, which stands for those of all the records.
+
+    def records(self) -> list[Record]:
+        topic, partition, body, start, stop, length, _, offset, timestamp, one_timestamp = self
+        records = _kernel.decode(Record, body, start, stop, length, topic, partition, offset, timestamp)[0]
+        return [record._replace(timestamp_ms=timestamp) for record in records] if one_timestamp else records
+
+
+_MODERATE: Final = 1 << 62
 _TABLED: Final = 8192
 # The varints of one and two bytes, by value.
 _VARINTS: Final = [bytes((n << 1,) if n < 64 else (n << 1 & 0x7F | 0x80, n >> 6)) for n in range(_TABLED)]
@@ -111,23 +136,56 @@ class Decoder:
         """Fewer than `limit` only at the end. After an exception it must not be called again."""
         records: list[Record] = []
         while len(records) < limit and (header := self._header if self._left else self._begin_batch()) is not None:
-            count = min(self._left, limit - len(records))
-            try:
-                decoded, at = _decode(self._body, self._at, count, header, self._topic, self._partition)
-                self.consumed += at - self._at
-                self._at, self._left = at, self._left - count
-                if self._at > self._stop or (self._at < self._stop and not self._left):
-                    raise ValueError("the record count is wrong")
-            except (IndexError, ValueError) as error:
-                raise Fault(
-                    Code.CORRUPT_BATCH, f"the batch at offset {header.base_offset} holds malformed records ({error})"
-                ) from None
-            if header.attributes & LOG_APPEND_TIME:
-                decoded = [record._replace(timestamp_ms=header.max_timestamp) for record in decoded]
-            if header.base_offset < self._from_offset:
-                decoded = [record for record in decoded if record.offset >= self._from_offset]
-            records.extend(decoded)
+            records += self._take_from_batch(header, min(self._left, limit - len(records)))
         return records
+
+    def take_part(self, limit: int, end_offset: int) -> Run | list[Record] | None:
+        """At most `limit` records of one batch: as a run below `end_offset` if it can, and otherwise decoded.
+
+        A list may be empty, or pass `end_offset`. None marks the end.
+        """
+        if (header := self._header if self._left else self._begin_batch()) is None:
+            return None
+        count, base = min(self._left, limit), header.base_offset
+        one_timestamp = bool(header.attributes & LOG_APPEND_TIME)
+        timestamp = header.max_timestamp if one_timestamp else header.base_timestamp
+        if COMPILED and 0 <= base < _MODERATE and abs(timestamp) < _MODERATE:
+            body, start, first = self._body, self._at, self._from_offset - base
+            if first > 0:
+                at, skipped, _ = _kernel.scan(body, start, self._stop, self._left, 0, first)
+                if skipped:
+                    self._move(header, at, skipped)
+                    return []
+            at, length, last = _kernel.scan(body, start, self._stop, count, first, end_offset - base)
+            if length:
+                self._move(header, at, length)
+                where = (self._topic, self._partition, body, start, at)
+                return Run(*where, length, base + last, base, timestamp, one_timestamp)
+        return self._take_from_batch(header, count)
+
+    def _take_from_batch(self, header: BatchHeader, count: int) -> list[Record]:
+        body, at, topic, partition = self._body, self._at, self._topic, self._partition
+        records: list[Record] = []
+        if COMPILED:
+            base = header.base_offset, header.base_timestamp
+            records, at = _kernel.decode(Record, body, at, self._stop, count, topic, partition, *base)
+        if len(records) != count:
+            try:
+                at = _decode(body, at, count - len(records), header, topic, partition, records)
+            except (IndexError, ValueError) as error:
+                raise _malformed(header, error) from None
+        self._move(header, at, count)
+        if header.attributes & LOG_APPEND_TIME:
+            records = [record._replace(timestamp_ms=header.max_timestamp) for record in records]
+        if header.base_offset < self._from_offset:
+            records = [record for record in records if record.offset >= self._from_offset]
+        return records
+
+    def _move(self, header: BatchHeader, at: int, count: int) -> None:
+        self.consumed += at - self._at
+        self._at, self._left = at, self._left - count
+        if at > self._stop or (at < self._stop and not self._left):
+            raise _malformed(header, "the record count is wrong")
 
     def _begin_batch(self) -> BatchHeader | None:
         for position, header in self._coming:
@@ -139,17 +197,17 @@ class Decoder:
         return None
 
 
+def _malformed(header: BatchHeader, reason: object) -> Fault:
+    return Fault(Code.CORRUPT_BATCH, f"the batch at offset {header.base_offset} holds malformed records ({reason})")
+
+
 def _decode(
-    body: bytes, at: int, count: int, header: BatchHeader, topic: str, partition: int
-) -> tuple[list[Record], int]:
+    body: bytes, at: int, count: int, header: BatchHeader, topic: str, partition: int, records: list[Record]
+) -> int:
     if count < 0:
         raise ValueError("the record count is negative")
-    records: list[Record] = []
-    base_offset: int = header.base_offset
-    base_timestamp: int = header.base_timestamp
-    # Typed loosely, so that compiled code keeps one object for each and does not make another for every record.
-    new, kind, number = _new_tuple, cast(Any, Record), cast(object, partition)
-    timestamp: object = base_timestamp
+    base_offset, new = header.base_offset, _new_tuple
+    timestamp = base_timestamp = header.base_timestamp
     previous = 0
     key: bytes | None
     value: bytes | None
@@ -214,8 +272,8 @@ def _decode(
             at += 1
         if at != end:
             raise ValueError("a record's length is wrong")
-        records.append(new(kind, (topic, number, offset, timestamp, key, value, headers)))
-    return records, at
+        records.append(new(Record, (topic, partition, offset, timestamp, key, value, headers)))
+    return at
 
 
 def decode_headers(body: bytes, at: int) -> tuple[Headers, int]:
@@ -223,7 +281,6 @@ def decode_headers(body: bytes, at: int) -> tuple[Headers, int]:
     count, at = read_varint(body, at)
     if count < 0:
         raise ValueError("a header count is negative")
-    let_threads_run()
     headers: list[tuple[str, bytes | None]] = []
     for _ in range(count):
         length, start = read_varint(body, at)

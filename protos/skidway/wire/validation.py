@@ -15,14 +15,17 @@ from skidway.wire.batch import (
     TRANSACTIONAL,
     BatchHeader,
     assemble,
-    let_threads_run,
     locate_body,
     read_header,
     verify_checksum,
 )
 from skidway.wire.errors import Code, Fault
+from skidway.wire.kernel import COMPILED
 from skidway.wire.records import decode_headers
 from skidway.wire.varint import read_varint, read_zigzag
+
+if COMPILED:
+    from skidway.wire import _kernel
 
 MAX_HEADERS_PER_RECORD = 1024
 MAX_RECORDS_PER_BATCH = 1_000_000
@@ -31,13 +34,14 @@ NO_TIMESTAMP = -1
 
 _RECORDS_PER_STEP = 5000
 _HEADERS_PER_STEP = 5000
+_KERNEL_SPEEDUP = 50
 
 
 def validate_batch(batch: bytes, *, max_bytes: int, needs_key: bool, now_ms: int) -> tuple[bytes, BatchHeader]:
     """Returns the batch, with its max timestamp corrected if need be, and its header; or raises a Fault."""
     validation = Validation(batch, max_bytes, needs_key, now_ms)
     while (validated := validation.advance()) is None:
-        let_threads_run()
+        pass
     return validated
 
 
@@ -60,7 +64,7 @@ class Validation:
         _check_header(header, len(batch))
         body, start, _ = locate_body(batch, 0, header)
         self.steps = 0
-        """The records and headers that the last `advance` checked."""
+        """What the last `advance` cost, as a number of records and headers checked in Python."""
         self._batch = batch
         self._header: BatchHeader = header
         self._needs_key = needs_key
@@ -72,8 +76,26 @@ class Validation:
 
     def advance(self) -> tuple[bytes, BatchHeader] | None:
         """What `validate_batch` returns, or None if records remain to be checked."""
-        count: int = self._header.count
-        first = self._checked
+        if not (COMPILED and self._step_in_kernel()):
+            self._step()
+        if self._checked < (count := self._header.count):
+            return None
+        if self._at != len(self._body):
+            raise _invalid(f"it holds more data than the {count} records that it claims")
+        return self._with_timestamps_checked()
+
+    def _step_in_kernel(self) -> bool:
+        allowed = _RECORDS_PER_STEP * _KERNEL_SPEEDUP
+        self._at, self._checked, taken, *extremes = _kernel.validate(
+            self._body, self._at, self._checked, self._header.count, self._needs_key, MAX_HEADERS_PER_RECORD, allowed
+        )
+        if taken:
+            self.steps = taken // _KERNEL_SPEEDUP
+            self._extremes += extremes
+        return taken > 0
+
+    def _step(self) -> None:
+        count, first = self._header.count, self._checked
         stamps: set[int] = set()
         try:
             self._at, self._checked, headers = _walk(
@@ -84,13 +106,10 @@ class Validation:
         except ValueError as error:
             raise _invalid(str(error)) from None
         self.steps = self._checked - first + headers
-        if self._checked == count and self._at != len(self._body):
-            raise _invalid(f"it holds more data than the {count} records that it claims")
         if max(stamps) >> 64:
             raise _invalid("a timestamp delta does not fit in 64 bits")
         deltas = [(n >> 1) ^ -(n & 1) for n in stamps]
         self._extremes += (min(deltas), max(deltas))
-        return self._with_timestamps_checked() if self._checked == count else None
 
     def _with_timestamps_checked(self) -> tuple[bytes, BatchHeader]:
         header, now_ms = self._header, self._now_ms

@@ -105,7 +105,9 @@ def test_a_mangled_batch_with_a_valid_checksum_is_refused_or_readable(codec):
 
 
 @pytest.mark.parametrize(("count", "headers"), [(30_000, 0), (40, 1000)])
-def test_a_long_batch_is_checked_in_bounded_steps_that_miss_nothing(count, headers):
+def test_a_long_batch_is_checked_in_bounded_steps_that_miss_nothing(count, headers, monkeypatch):
+    monkeypatch.setattr(validation, "COMPILED", False)
+
     def batch(last_key):
         stamps = [900 if n == count // 2 else n % 7 for n in range(count)]
         keys = [b""] * (count - 1) + [last_key]
