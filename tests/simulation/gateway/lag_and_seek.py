@@ -85,12 +85,13 @@ def _kept(ledger: Ledger, start: int, end: int) -> Iterator[Stored]:
 def _certain_ends(cluster: Cluster) -> dict[PartitionKey, int]:
     """The least that an answer may give as each high watermark: all that has been committed by now.
 
-    At feature level 1 a leader cannot ask the voters whether it still leads, so it may answer for its own epoch.
+    Where asking the voters is not sure to tell a leader that it was replaced, it may answer for its own epoch.
     """
     images = [machine.node.image for machine in cluster.machines.values() if machine.node is not None]
     ends = {}
     for ledger in cluster.checker.live_ledgers():
-        topics = [image.topics_by_id.get(ledger.topic.id) for image in images if image.feature_level == 1]
+        is_sure = cluster.checker.has_three_voting_replicas(ledger)
+        topics = [i.topics_by_id.get(ledger.topic.id) for i in images if i.feature_level == 1 or not is_sure]
         epochs = [t.partitions[ledger.index].leader_epoch for t in topics if t and ledger.index < len(t.partitions)]
         ends[ledger.key] = ledger.watermark(min(epochs, default=math.inf))
     return ends

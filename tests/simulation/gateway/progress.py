@@ -109,7 +109,8 @@ class GroupProgress:
                     self._commits[key].remove(commit)
                 elif key in early:
                     ledger = self._cluster.checker.ledgers[key]
-                    raise Violation("unacknowledged commit", f"{group} commits {commit.offset} in {ledger} too early")
+                    detail = f"{group} commits {commit.offset} in {ledger}, which its clients have not reached"
+                    self._cluster.scheduler.fail(Violation("unacknowledged commit", detail))
                 else:
                     commit.confirmed_at = self._cluster.now
             return results

@@ -46,7 +46,10 @@ class SubscribeCall:
     async def _serve(self, node: Node, requests, write) -> None:
         async def check_and_write(reply: pb.SubscribeResponse) -> None:
             kind = reply.WhichOneof("event")
-            getattr(self, f"_saw_{kind}")(getattr(reply, kind), reply.sequence)
+            try:
+                getattr(self, f"_saw_{kind}")(getattr(reply, kind), reply.sequence)
+            except Exception as error:  # Raised, it would end only this subscription, and might never be reported.
+                self._cluster.scheduler.fail(error)
             await write(reply)
 
         asked = (await anext(requests)).subscription

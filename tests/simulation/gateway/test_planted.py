@@ -4,7 +4,9 @@ import pytest
 
 from tests.simulation.gateway import planted, test_forwarding, test_lag_and_seek, test_subscribe
 from tests.simulation.loop import Violation
+from tests.simulation.seeds import Run
 
+SEEDS = range(50)
 STORIES = {
     planted.forward_again_when_the_outcome_is_unknown: (
         test_forwarding.test_a_write_whose_answer_dies_with_the_leader_is_in_doubt_and_is_not_sent_again,
@@ -12,7 +14,7 @@ STORIES = {
     ),
     planted.forward_with_acks_1: (
         test_forwarding.test_a_forwarded_write_is_not_acknowledged_until_the_followers_have_it,
-        "offset reused",
+        "early acknowledgement",
     ),
     planted.commit_on_delivery: (
         test_subscribe.test_what_was_not_acknowledged_comes_again_after_the_broker_dies,
@@ -45,3 +47,18 @@ def test_a_story_catches(monkeypatch, plant):
     with pytest.raises(Violation) as caught:
         tell()
     assert caught.value.rule == rule
+
+
+@pytest.mark.parametrize(
+    "plant", [planted.forward_with_acks_1, planted.commit_on_delivery, planted.seek_past_the_record_found_by_time]
+)
+def test_some_seed_catches(monkeypatch, plant):
+    """So the seeded workload does reach the gateway."""
+    plant(monkeypatch)
+    for seed in SEEDS:
+        try:
+            Run(seed).play()
+        except Violation as violation:
+            if violation.rule == STORIES[plant][1]:
+                return
+    pytest.fail(f"no seed in {SEEDS} ends with {STORIES[plant][1]!r}")

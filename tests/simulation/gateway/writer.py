@@ -16,6 +16,7 @@ from tests.simulation.cluster import Cluster
 from tests.simulation.gateway.lag_and_seek import DEADLINE_SECONDS, judged_ledger
 from tests.simulation.gateway.peer import gateway_of
 from tests.simulation.ledger import Ledger, Sent
+from tests.simulation.loop import Violation
 from tests.simulation.network import CLIENTS
 
 
@@ -37,16 +38,17 @@ class PlainWrite:
     async def send(self, node: Node, seconds: float = DEADLINE_SECONDS) -> int:
         """Runs on a node. The records make one batch, so they share one outcome."""
         response = await gateway_of(node).records.produce(self._request, node.env.now() + seconds)
-        ledger = judged_ledger(self._cluster, self._request.topic, self._partition)
+        offset, ledger = response.results[0].offset, judged_ledger(self._cluster, self._request.topic, self._partition)
         if ledger is not None:
-            epoch = ledger.topic.partitions[ledger.index].leader_epoch
-            ledger.saw_acknowledged(self.records, response.results[0].offset, epoch)
-        return response.results[0].offset
+            if offset + len(self.records) > ledger.watermark():
+                raise Violation("early acknowledgement", f"{ledger}: offset {offset} is above the watermark")
+            ledger.saw_acknowledged(self.records, offset, ledger.topic.partitions[ledger.index].leader_epoch)
+        return offset
 
     def failed(self, error: Exception) -> None:
         """For a write that was sent once."""
         for record in self.records:
-            record.refused = isinstance(error, Fault) and not error.code.outcome_unknown
+            record.refused = isinstance(error, Fault) and not error.outcome_unknown
 
     def _expect_in(self, ledger: Ledger) -> None:
         if (ledger.topic.name, ledger.index) == (self._request.topic, self._partition):
