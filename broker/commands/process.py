@@ -22,6 +22,7 @@ from skidway.broker.commands.directory import RAFT_DIRECTORY, check_formats, loc
 from skidway.broker.commands.logs import configure_logging
 from skidway.broker.commands.ports import check_port
 from skidway.broker.commands.settings import Settings
+from skidway.broker.commands.watchdog import watchdog
 from skidway.broker.config import NodeError
 from skidway.broker.gateway import Gateway
 from skidway.broker.grpc_api.server import GrpcServer
@@ -135,7 +136,8 @@ async def _serve(settings: Settings, keyring: Keyring, on_start: Callable[[Node]
         if on_start is not None:
             on_start(node)
         node.failure.add_done_callback(lambda _: stop.set())
-        await stop.wait()
+        with watchdog(node.disk):
+            await stop.wait()
         log.info("stopping")
         await node.leave()
     finally:

@@ -22,7 +22,7 @@ from skidway.broker.storage.disk import Offload, Space
 from skidway.broker.storage.layout import PROBE
 from skidway.broker.storage.reserve import DISK_FULL
 from skidway.broker.storage.store import LogStore
-from skidway.broker.storage.watch import WatchedDisk
+from skidway.broker.storage.watch import Call, WatchedDisk
 from skidway.coordinator.raft.api import StoreHealth
 from skidway.internal.v1 import peer_pb2 as pb
 
@@ -53,6 +53,7 @@ class DiskMonitor:
         self.space = Space(0, 0)
         """As of the last probe, so that reporting it never waits for the disk."""
         self.is_hung = False
+        self.ticks = 0
         self._node_id = node_id
         self._disk = disk
         self._offload = offload
@@ -76,12 +77,17 @@ class DiskMonitor:
         """Maintenance renames files on the event loop, which a disk that hangs would stop."""
         return not self.is_hung and not self._disk.is_gone
 
+    def oldest_call(self) -> Call | None:
+        """Any thread may ask."""
+        return self._disk.oldest_call()
+
     def open(self, store: LogStore) -> None:
         self._store = store
 
     async def watch(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
+            self.ticks += 1
             self._look_for_hangs()
             self.review()
             self._act()

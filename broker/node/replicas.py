@@ -63,6 +63,8 @@ class Replicas:
             if log is None:
                 log = self._store.create(topic.name, topic.id, partition.index, topic.config)
             log.config, log.is_follower = topic.config, partition.leader != self._node_id
+            if key not in before:
+                self._store.check_epochs(log, partition.leader_epoch)
             if key not in before or before[key].leader_epoch != partition.leader_epoch:
                 self._begin_epoch(image, topic, partition, log)
             elif key in self.leaders:

@@ -177,6 +177,16 @@ class LogState:
         self.reshaped = True
         return True
 
+    def disown_epochs_after(self, epoch: int) -> bool:
+        """Calls damaged all from the first batch of a later epoch. Returns whether there was one."""
+        first_offset = next((offset for later, offset in self.epochs.entries if later > epoch), None)
+        if first_offset is None:
+            return False
+        self.note_damage(first_offset, self.end_offset)
+        self.epochs.cut_from(first_offset)
+        self.reshaped = True
+        return True
+
     def take_damage(self) -> list[Damage]:
         """Forgets the damage, for recovery to look for it again: an operator may have restored the file."""
         damage = self.damage

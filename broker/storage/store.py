@@ -92,6 +92,11 @@ class LogStore:
         self._damaged = {log: None for log in self._damaged if log.damage and not log.durability.retired}
         return list(self._damaged)
 
+    def check_epochs(self, log: Log, newest_epoch: int) -> None:
+        """A batch's checksum leaves out its epoch, so in a tail replayed after a crash only the metadata checks it."""
+        if log.state.disown_epochs_after(newest_epoch):
+            self._report_damage(log)
+
     def create(self, topic: str, topic_id: str, partition: int, config: TopicConfig | None) -> Log:
         """Touches no file. The log gets its directory when it is first written to."""
         name = LogName(topic, topic_id, partition, self._next_generation)

@@ -107,11 +107,12 @@ class SqliteStore:
                 break
             except (sqlite3.Error, OSError) as error:
                 self._roll_back()
-                if _result_code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                # SQLite reports a read that fails with EIO as corruption too.
+                if _result_code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) and self._is_corrupt():
                     raise self._unusable(error) from error
                 if not self._lacks_space(error):
                     # The next attempt writes the same pages of the log again, so a failed sync is never relied on.
-                    raise StoreFailedError(str(self._unusable(error))) from error
+                    raise StoreFailedError(f"cannot write the Raft store in {self._directory}: {error}") from error
                 # Reusing the log may be enough, so the first retry is free. A snapshot gets none of the reserve: it
                 # can wait, and would use up what many entries need.
                 if attempt > 0 and (changes.snapshot is not None or not self._reserve.release(attempt)):
@@ -294,6 +295,23 @@ class SqliteStore:
         if _result_code(error) == sqlite3.SQLITE_IOERR:
             return self._takes_overwrites()
         return _result_code(error) == sqlite3.SQLITE_FULL
+
+    def _is_corrupt(self) -> bool:
+        """Whether the files can be read, and are wrong all the same."""
+        self._close_files()
+        commits = self._commits
+        try:
+            for path in (self._path, self._wal_path):
+                with suppress(FileNotFoundError):
+                    path.read_bytes()
+            self.load()
+        except StoreDamagedError:
+            return self._takes_overwrites()
+        except (OSError, RaftStoreError):
+            pass
+        finally:
+            self._commits = commits
+        return False
 
     def _takes_overwrites(self) -> bool:
         """Writing the mark again needs no space, so this tells a full disk from a failing one."""

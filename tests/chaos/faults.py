@@ -3,10 +3,12 @@
 `hold()` lets the fault last for a while. No fault waits for the cluster to recover, so the next may hit it meanwhile.
 """
 
+import errno
 import time
 
 from tests.chaos.namespaces import both_ways
 from tests.chaos.servers import CLIENT
+from tests.chaos.sickness import Calls
 from tests.waiting import wait_for
 
 _DAY = 86_400
@@ -145,6 +147,42 @@ def delete_records_and_kill_leader(servers, nodes, hold):
     assert after["log_start_offset"] == before["high_watermark"] > 0, (before, after)
 
 
+def disk_errors(servers, nodes, hold):
+    _sicken(servers, nodes[0], hold, lambda disk: disk.fail())
+
+
+def disk_read_errors(servers, nodes, hold):
+    _sicken(servers, nodes[0], hold, lambda disk: disk.fail(calls=Calls.READS))
+
+
+def disk_sync_errors(servers, nodes, hold):
+    _sicken(servers, nodes[0], hold, lambda disk: disk.fail(calls=Calls.SYNCS))
+
+
+def disk_read_only(servers, nodes, hold):
+    _sicken(servers, nodes[0], hold, lambda disk: disk.fail(errno.EROFS, Calls.WRITES))
+
+
+def disk_slow(servers, nodes, hold):
+    _sicken(servers, nodes[0], hold, lambda disk: disk.slow(0.4))
+
+
+def disk_syncs_hang(servers, nodes, hold):
+    _sicken(servers, nodes[0], lambda: hold(2), lambda disk: disk.hang(Calls.SYNCS))
+
+
+def disk_hangs(servers, nodes, hold):
+    _sicken(servers, nodes[0], hold, lambda disk: disk.hang())
+
+
+def disk_vanishes(servers, nodes, hold):
+    server = servers.nodes[nodes[0]]
+    server.wait_until_recovered()
+    elsewhere = server.data_dir.rename(server.data_dir.with_name("unmounted"))
+    hold()
+    elsewhere.rename(server.data_dir)
+
+
 def lose_packets(servers, nodes, hold):
     servers.network.lose(both_ways(nodes[:1], [*nodes[1:], CLIENT]), percent=25)
     hold()
@@ -163,6 +201,14 @@ def _freeze(servers, nodes, hold):
     hold()
     for node in nodes:
         servers.nodes[node].thaw()
+
+
+def _sicken(servers, node, hold, strike):
+    server = servers.nodes[node]
+    server.wait_until_recovered()  # A broker that is starting refuses such a disk, and exits.
+    strike(server.sickness)
+    hold()
+    server.sickness.heal()
 
 
 def _reject(servers, links, hold):
@@ -204,6 +250,16 @@ def _cut(servers, links, hold):
 
 PROCESS_FAULTS = (kill_one, kill_two, kill_all, kill_in_turn, freeze_one, freeze_two, restart, rolling_restart)
 CLOCK_FAULTS = (clock_ahead, clock_behind, start_with_clock_ahead)
+DISK_FAULTS = (
+    disk_errors,
+    disk_read_errors,
+    disk_sync_errors,
+    disk_read_only,
+    disk_slow,
+    disk_syncs_hang,
+    disk_hangs,
+    disk_vanishes,
+)
 RETENTION_FAULTS = (import_and_kill_leader, delete_records_and_kill_leader)
 NETWORK_FAULTS = (
     isolate,

@@ -20,7 +20,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from tests.chaos import sickness
-from tests.chaos.faults import CLOCK_FAULTS, NETWORK_FAULTS, PROCESS_FAULTS, RETENTION_FAULTS
+from tests.chaos.faults import CLOCK_FAULTS, DISK_FAULTS, NETWORK_FAULTS, PROCESS_FAULTS, RETENTION_FAULTS
 from tests.chaos.namespaces import Network, why_unavailable
 from tests.chaos.servers import CLIENT, Servers
 from tests.integration.broker.serving import clean_environment
@@ -56,7 +56,9 @@ def run(plan, directory):
         network = None
         if set(plan.kinds) & set(NETWORK_FAULTS):
             network = stack.enter_context(Network([*range(1, plan.brokers + 1), CLIENT]))
-        sickly, all_ports = (not set(plan.kinds).isdisjoint(kinds) for kinds in (CLOCK_FAULTS, RETENTION_FAULTS))
+        sickly, all_ports = (
+            not set(plan.kinds).isdisjoint(kinds) for kinds in (CLOCK_FAULTS + DISK_FAULTS, RETENTION_FAULTS)
+        )
         servers = stack.enter_context(Servers(directory, plan.brokers, network, sickly=sickly, all_ports=all_ports))
         created = servers.run(
             "topic", "create", TOPIC, "--partitions", 6, "--config", f"segment.bytes={_SEGMENT_BYTES}"
@@ -143,7 +145,8 @@ def main():
         parser.error(f"{reason}. To run without them, pass --no-network")
     if reason := sickness.why_unavailable():
         parser.error(reason)
-    kinds = PROCESS_FAULTS + CLOCK_FAULTS + RETENTION_FAULTS + (() if options.no_network else NETWORK_FAULTS)
+    kinds = PROCESS_FAULTS + CLOCK_FAULTS + DISK_FAULTS + RETENTION_FAULTS
+    kinds += () if options.no_network else NETWORK_FAULTS
     plan = Plan(options.seed, kinds, options.minutes * 60, options.faults, rate=options.rate, brokers=options.brokers)
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # So that brokers and namespaces are removed.

@@ -59,6 +59,13 @@ class Server:
 
         wait_for(listening, f"node {self.node} to listen")
 
+    def wait_until_recovered(self):
+        def recovered():
+            self.check_alive()
+            return "broker state changed" in self.log().rpartition('"event": "starting"')[2]
+
+        wait_for(recovered, f"node {self.node} to join its cluster")
+
     @property
     def pid(self):
         return self._process.pid

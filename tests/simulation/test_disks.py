@@ -245,3 +245,22 @@ async def test_damage_in_a_tail_that_only_the_longest_crashed_replica_has_is_ove
     after = await t.write()
     held = await t.read(t.leader)
     assert [held[0], held[-1]] == names(committed, after)
+
+
+@story
+async def test_a_flipped_bit_that_raises_the_epoch_of_an_unflushed_batch_is_damage(cluster):
+    t = await new_partition(cluster)
+    a, b, c = t.replicas
+    written = [await t.write()]
+    await sleep(3)
+    ((path, before),) = a.segments(t.ledger.key).items()
+    written.append(await t.write())
+    for machine in t.replicas:
+        machine.kill()
+    cluster.checker.log_damaged(a, t.ledger.key)
+    a.disk.flip_bit(path, len(before) + 15, bit=6)
+    for machine in t.replicas:
+        machine.start()
+    written.append(await t.write())
+    await t.in_sync(a, b, c)
+    assert t.held_by(a) == t.held_by(b) == names(*written)
