@@ -24,6 +24,7 @@ from skidway.wire.hosts import is_loopback
 
 _CALL_SECONDS = 5.0
 _GRACE_SECONDS = 0.1
+_DECODED_EXPANSION = 8  # A message of small records takes about this many times its encoded size.
 _JSON = "application/json"
 _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 _STATUSES = {
@@ -126,7 +127,7 @@ class ConsoleServer:
             raise
         finally:
             self._broker.count_request(name, self._broker.now() - began, failure)
-        with self._broker.memory.replies.reserve(reply.ByteSize()):
+        with self._broker.memory.replies.reserve(_DECODED_EXPANSION * reply.ByteSize()):
             return Response(200, await self._broker.compute(partial(_as_json, reply)), _JSON)
 
 

@@ -15,6 +15,7 @@ from skidway.broker.gateway import Gateway
 from skidway.broker.node.health import Ailment
 from skidway.broker.node.meters import BUCKET_SECONDS, Timings
 from skidway.broker.node.node import Node
+from skidway.broker.node.pacing import Pacer, paced
 from skidway.broker.operations.activity import Activity
 from skidway.broker.version import VERSION
 from skidway.coordinator.metadata.image import BrokerState
@@ -38,17 +39,17 @@ class _Fixed(Collector):
 async def render_metrics(node: Node, activity: Activity, gateway: Gateway) -> bytes:
     lags = await _group_lag(node, gateway)
     process = ProcessCollector(namespace="skidway", registry=None).collect()
-    collected = _Fixed(
-        [
-            *_traffic(node),
-            *_timings(node, activity),
-            *_replication(node, activity),
-            *_raft(node),
-            *_memory(node),
-            *lags,
-            *process,
-        ]
+    families = itertools.chain(
+        _traffic(node),
+        _timings(node, activity),
+        _replication(node, activity),
+        _raft(node),
+        _memory(node),
+        lags,
+        process,
     )
+    # One family can have a sample for each of thousands of topics.
+    collected = _Fixed([family async for family in paced(families, Pacer(1))])
     return await node.env.offload(lambda: generate_latest(collected))
 
 

@@ -17,6 +17,7 @@ from skidway.wire.errors import Code, Fault
 _SCRAM_HASHES = {"SCRAM-SHA-256": "sha256", "SCRAM-SHA-512": "sha512"}
 MECHANISMS = ("PLAIN", *_SCRAM_HASHES)
 
+_MAX_MESSAGE_BYTES = 16 * 1024  # A client with a certificate may send far more, which is slow to match.
 _FIRST = re.compile(
     rb"(?P<header>[ny],(?:a=(?P<acting>[^,]+))?,)(?P<bare>n=(?P<name>[^,]+),r=(?P<nonce>[!-+\--~]{1,512})(?:,.*)?)"
 )
@@ -42,6 +43,8 @@ class SaslExchange:
     async def step(self, message: bytes) -> bytes:
         """The reply to the client's message. Raises a `Fault`, after which the exchange is over."""
         try:
+            if len(message) > _MAX_MESSAGE_BYTES:
+                raise ValueError
             if self._mechanism == "PLAIN":
                 acting, name, secret = message.split(b"\0")
                 _check_acting(acting, name)

@@ -48,14 +48,14 @@ class MeasuredBroker(Stubs):
         self.groups.Commit(group_pb2.CommitRequest(group="g", offsets=[{"topic": "t"}]), timeout=60)
 
     @contextmanager
-    def short_turns(self):
+    def short_turns(self, references=2):
         with self._turns.open("r+b") as file:
             file.write(bytes(8))
         yield
         self.broker.Metadata(broker_pb2.MetadataRequest(), timeout=60)  # The last turn has then been measured.
         longest, reference = struct.unpack("dd", self._turns.read_bytes())
         print(f"the longest turn took {longest * 1000:.0f} ms, and the reference {reference * 1000:.0f} ms")
-        assert longest < 2 * reference
+        assert longest < references * reference
 
 
 @contextmanager
