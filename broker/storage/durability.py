@@ -117,6 +117,8 @@ class Durability:
             if self.flushed_offset < wanted and state.cuts == cuts:
                 await self._sync_in_background(save=False)
             await self._settle()
+            if not self.retired:  # Even with nothing to flush, or a caller that flushes until it can write would spin.
+                self._raise_if_failed()
 
     async def save(self) -> None:
         """Flushes, replaces the state file, and removes what that makes obsolete."""

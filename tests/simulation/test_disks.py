@@ -253,14 +253,15 @@ async def test_a_flipped_bit_that_raises_the_epoch_of_an_unflushed_batch_is_dama
     a, b, c = t.replicas
     written = [await t.write()]
     await sleep(3)
-    ((path, before),) = a.segments(t.ledger.key).items()
+    ((path, before),) = c.segments(t.ledger.key).items()
     written.append(await t.write())
     for machine in t.replicas:
         machine.kill()
-    cluster.checker.log_damaged(a, t.ledger.key)
-    a.disk.flip_bit(path, len(before) + 15, bit=6)
+    await cluster.until(lambda: c.node_id in t.state.eligible)
+    cluster.checker.log_damaged(c, t.ledger.key)
+    c.disk.flip_bit(path, len(before) + 15, bit=6)
     for machine in t.replicas:
         machine.start()
     written.append(await t.write())
     await t.in_sync(a, b, c)
-    assert t.held_by(a) == t.held_by(b) == names(*written)
+    assert t.held_by(c) == t.held_by(b) == names(*written)

@@ -1,6 +1,7 @@
 """Flushing, full disks, many logs, and the real file system under real threads."""
 
 import asyncio
+import errno
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -98,6 +99,15 @@ def test_records_whose_sync_failed_are_not_called_flushed_until_written_again(ri
     rig.flush()
     rig.power_cut(lose_everything_unsynced=True)
     assert rig.offsets() == [0, 1, 2, 3]
+
+
+def test_a_flush_never_succeeds_and_leaves_the_log_in_need_of_another(rig):
+    rig.fill(2)
+    rig.flush()
+    rig.log.durability.sync_failure = OSError(errno.EIO, "as after the sync of a directory")
+    assert rig.log.needs_flush and code_of(rig.flush) == Code.STORAGE_FAILED
+    rig.run(rig.store.restore())
+    assert not rig.log.needs_flush and rig.append(b"v").base_offset == 2
 
 
 def test_cutting_the_records_whose_sync_failed_lets_writes_resume(rig):
