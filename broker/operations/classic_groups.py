@@ -7,14 +7,14 @@ topics that the caller may not see.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from skidway.broker.node.node import Node
-from skidway.broker.operations.audit import AuditLog
+from skidway.broker.operations.audit import AuditLog, Change
 from skidway.broker.operations.authorizer import Authorizer
 from skidway.broker.operations.groups import GroupOperations
 from skidway.broker.operations.parts import with_refusals, without
@@ -83,15 +83,27 @@ class ClassicGroupOperations:
         if deletions and (denied := self._authorizer.denial(caller, Action.ADMIN, Resource.GROUP, member.group)):
             refusals |= dict.fromkeys(deletions, denied)
         allowed = without(offsets, refusals)
+        results: list[Fault | None] = [None] * len(allowed)
+
+        def stored(*, deletions: bool) -> Iterator[str]:
+            """Lazy, so that the audit log reads it after the results are in."""
+            for o, fault in zip(allowed, results, strict=True):
+                if fault is None and (o.offset < 0) == deletions:
+                    yield f"{o.topic}:{o.partition}" + ("" if deletions else f"={o.offset}")
+
         with ExitStack() as audited:
-            if deleted := [f"{o.topic}:{o.partition}" for o in allowed if o.offset < 0]:
-                audited.enter_context(
-                    self._audit.change(caller, "delete commits", group=member.group, partitions=deleted)
+            changes: dict[bool, Change] = {}
+            if any(stored(deletions=True)):
+                line = self._audit.change(
+                    caller, "delete commits", group=member.group, partitions=stored(deletions=True)
                 )
-            if member.generation < 0 and len(deleted) < len(allowed):
-                committed = (f"{o.topic}:{o.partition}={o.offset}" for o in allowed if o.offset >= 0)
-                audited.enter_context(self._audit.outside_commit(caller, member.group, committed))
+                changes[True] = audited.enter_context(line)
+            if member.generation < 0 and any(stored(deletions=False)):
+                line = self._audit.outside_commit(caller, member.group, stored(deletions=False))
+                changes[False] = audited.enter_context(line)
             results = await self._when_loaded(partial(self._node.groups.classic.commit, member, allowed, deadline))
+            for are_deletions, change in changes.items():
+                change.is_real &= any(stored(deletions=are_deletions))
         return await with_refusals(results, refusals, lambda fault: fault)
 
     async def list_commits(

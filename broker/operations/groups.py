@@ -38,9 +38,12 @@ class GroupOperations:
         await self._authorizer.check_topics(caller, Action.READ, (offset.topic for offset in request.offsets))
         if request.member_id:
             return await self._gateway.groups.commit(request, deadline)
-        offsets = (f"{o.topic}:{o.partition}={o.offset}" for o in request.offsets)
-        with self._audit.outside_commit(caller, request.group, offsets):
-            return await self._gateway.groups.commit(request, deadline)
+        with self._audit.outside_commit(caller, request.group, map(_as_text, request.offsets)) as change:
+            response = await self._gateway.groups.commit(request, deadline)
+            stored = [o for o, r in zip(request.offsets, response.results, strict=True) if not r.HasField("error")]
+            change.details["offsets"] = map(_as_text, stored)
+            change.is_real &= bool(stored)
+        return response
 
     async def list_commits(
         self, caller: Caller, request: pb.ListCommitsRequest, deadline: float
@@ -117,3 +120,7 @@ class GroupOperations:
         self._authorizer.check(caller, Action.ADMIN, Resource.GROUP, request.name)
         with self._audit.change(caller, "delete group", group=request.name):
             return await self._gateway.groups.delete(request, deadline)
+
+
+def _as_text(commit: pb.CommittedOffset) -> str:
+    return f"{commit.topic}:{commit.partition}={commit.offset}"

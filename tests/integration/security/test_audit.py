@@ -109,6 +109,19 @@ def test_a_commit_of_minus_one_deletes_a_commit_so_it_takes_admin_on_the_group(c
     ]
 
 
+def test_a_commit_is_logged_with_only_the_offsets_that_were_stored(cluster, stubs, name):
+    stubs.topic(name)
+    user = stubs.user("admin cluster")
+    offsets = [{"topic": name, "partition": partition} for partition in (0, 9)]
+    stubs.call(basic(user), group_pb2.CommitRequest(group=f"{name}-grpc", offsets=offsets))
+    with to_coordinator(cluster, user, name) as connection:
+        for commits in ({9: 0}, {9: -1}, {0: 0, 9: 0}):
+            partitions = [{"partition_index": p, "committed_offset": offset} for p, offset in commits.items()]
+            topics = [{"name": name, "partitions": partitions}]
+            connection.call("OffsetCommit", 7, group_id=name, generation_id_or_member_epoch=-1, topics=topics)
+    assert [line.get("offsets") for line in lines(cluster, user)] == [[f"{name}:0=0"]] * 2
+
+
 def test_describe_groups_leaves_out_the_topics_that_the_caller_may_not_see(cluster, stubs, name):
     shown, hidden = f"{name}-shown", f"{name}-hidden"
     for topic in (shown, hidden):
