@@ -66,7 +66,7 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 fuzz:
 	test -d $(FUZZED) || $(PYTHON) -m venv $(FUZZED)
 	SKIDWAY_COMPILE=1 CC=gcc CFLAGS='-O1 -g -fno-wrapv $(SANITIZE)' LDFLAGS='$(SANITIZE)' \
-		$(FUZZED)/bin/python $(PIP_INSTALL) . pytest pytest-timeout pytest-xdist
+		$(FUZZED)/bin/python $(PIP_INSTALL) '.[arrow]' pytest pytest-timeout
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONMALLOC=malloc SKIDWAY_KERNEL_SEEDS=$(FUZZ_SEEDS) $(FUZZED)/bin/pytest --capture=sys --timeout=0 tests/kernel
 
@@ -100,7 +100,7 @@ $(INSTALLED)/install.stamp: $(PACKAGED)
 
 $(INSTALLED)/compiled.stamp: $(PACKAGED)
 	test -x $(INSTALLED)/bin/pip || $(PYTHON) -m venv $(INSTALLED)
-	SKIDWAY_COMPILE=1 $(INSTALLED)/bin/python $(PIP_INSTALL) '.[bench]' $(TEST_PACKAGES)
+	SKIDWAY_COMPILE=1 $(INSTALLED)/bin/python $(PIP_INSTALL) '.[arrow,bench]' $(TEST_PACKAGES) duckdb polars
 	@touch $@ $(INSTALLED)/install.stamp
 
 lint: .venv/dev.stamp check-generated

@@ -3,6 +3,7 @@
 from skidway.client._access import Permission, User
 from skidway.client._admin.admin import Admin, AsyncAdmin
 from skidway.client._consumer.consumer import AsyncConsumer, Consumer
+from skidway.client._consumer.record_batch import RecordBatch
 from skidway.client._credentials import Security
 from skidway.client._errors import (
     AuthenticationError,
@@ -84,6 +85,7 @@ __all__ = [
     "Producer",
     "Receipt",
     "Record",
+    "RecordBatch",
     "RecordTooLargeError",
     "RecordsDeletedError",
     "Security",

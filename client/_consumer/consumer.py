@@ -129,6 +129,7 @@ class Consumer(_Consumer):
     _blocks = True
 
     poll = blocking(ConsumerCore.poll)
+    poll_batch = blocking(ConsumerCore.poll_batch)
     commit = blocking(ConsumerCore.commit)
     rollback = blocking(ConsumerCore.rollback)
     seek = blocking(ConsumerCore.seek)
@@ -157,6 +158,7 @@ class AsyncConsumer(_Consumer):
     _blocks = False
 
     poll = awaitable(ConsumerCore.poll)
+    poll_batch = awaitable(ConsumerCore.poll_batch)
     commit = awaitable(ConsumerCore.commit)
     rollback = awaitable(ConsumerCore.rollback)
     seek = awaitable(ConsumerCore.seek)

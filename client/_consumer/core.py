@@ -12,15 +12,17 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from skidway.client import _checks as check
 from skidway.client._connection import exiting, forking, io_thread
 from skidway.client._connection.facade import RunOnIoThread, by_awaiting
 from skidway.client._connection.native import monotonic
+from skidway.client._consumer.batching import take_batch
 from skidway.client._consumer.decoding import decode_next
 from skidway.client._consumer.membership import Membership
 from skidway.client._consumer.progress import Polled, Progress
+from skidway.client._consumer.record_batch import RecordBatch
 from skidway.client._consumer.session import Session
 from skidway.client._consumer.settings import Settings
 from skidway.client._consumer.subscription import PartitionState, Subscription
@@ -38,6 +40,7 @@ from skidway.wire.records import Record
 
 Callback = Callable[[list[TopicPartition]], object] | None
 Partitions = Iterable[tuple[str, int]] | None
+T = TypeVar("T")
 
 _POLL_BYTES = 4 * 1024 * 1024
 _OPEN_WAIT = 3.0  # Longer than it takes to find that no broker is there, so that the first poll can say so.
@@ -99,14 +102,26 @@ class ConsumerCore:
 
         Calling it declares the records of the call before finished. Callbacks run inside it.
         """
-        wait = math.inf if timeout is None else check.seconds("timeout", timeout, 0, math.inf)
-        limit = sys.maxsize if max_records is None else check.integer("max_records", max_records, 1, sys.maxsize)
-        state = await self._wait_for_records(wait)
+        wait, limit = _poll_limits(timeout, max_records)
+        state = await self._wait_for_records(wait, self._next_decoded)
         try:
             records = self._progress.polled = self._take(state, limit)
             return records
         except BaseException:  # Ctrl-C: records that were taken but never returned must not count as finished.
             self._progress.put_back()
+            raise
+
+    async def poll_batch(self, timeout: float | None = 1.0, max_records: int | None = None) -> RecordBatch:
+        """As `poll`, but makes no object for each record. A batch holds up to about 4 MiB, and may be empty."""
+        wait, limit = _poll_limits(timeout, max_records)
+        take = functools.partial(take_batch, self._subscription, self._progress, limit, _POLL_BYTES)
+        came_back = self._progress.returns
+        try:
+            batch = self._progress.polled = await self._wait_for_records(wait, take) or RecordBatch()
+            return batch
+        except BaseException:
+            if self._progress.returns != came_back:  # Or the unfinished records are those of an earlier call.
+                self._progress.put_back()
             raise
 
     def _take(self, state: PartitionState | None, limit: int) -> Polled:
@@ -147,7 +162,7 @@ class ConsumerCore:
         """Waits for one record. None means that the end was reached."""
         if (last := self._progress.streaming) is not None and not last.decoded:
             self._subscription.end_turn(last)
-        if (state := await self._wait_for_records(math.inf)) is None:
+        if (state := await self._wait_for_records(math.inf, self._next_decoded)) is None:
             return None
         self._progress.unfinished.add(state)
         if not (decoded := state.decoded):  # A signal handler has paused or closed the consumer.
@@ -175,7 +190,7 @@ class ConsumerCore:
             and subscription.settled  # The I/O thread may have lost the partitions meanwhile.
         )
 
-    async def _wait_for_records(self, timeout: float) -> PartitionState | None:
+    async def _wait_for_records(self, timeout: float, find: Callable[[], T | None]) -> T | None:
         if self.stopped and self._closing:
             return None
         self._require_usable()
@@ -196,8 +211,8 @@ class ConsumerCore:
                     await self._attend()
                 if self.stopped:
                     return None
-                if monotonic() < subscription.lease and (state := self._next_decoded(may_raise=True)) is not None:
-                    return state
+                if monotonic() < subscription.lease and (found := find()) is not None:
+                    return found
                 if (left := deadline - monotonic()) <= 0 or (self.at_end() and not subscription.attention):
                     return None
                 if not subscription.attention:
@@ -208,7 +223,7 @@ class ConsumerCore:
         finally:
             subscription.came_back_at, subscription.polling = monotonic(), False
 
-    def _next_decoded(self, *, may_raise: bool) -> PartitionState | None:
+    def _next_decoded(self, *, may_raise: bool = True) -> PartitionState | None:
         subscription = self._subscription
         while (state := subscription.next_ready()) is not None:
             if state.decoded:
@@ -440,3 +455,8 @@ class ConsumerCore:
                 if raised is None:
                     raise
                 raised.add_note(f"skidway: {error}")
+
+
+def _poll_limits(timeout: float | None, max_records: int | None) -> tuple[float, int]:
+    wait = math.inf if timeout is None else check.seconds("timeout", timeout, 0, math.inf)
+    return wait, sys.maxsize if max_records is None else check.integer("max_records", max_records, 1, sys.maxsize)

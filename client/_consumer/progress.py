@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from skidway.client._consumer import caller
+from skidway.client._consumer.record_batch import RecordBatch
 from skidway.client._consumer.subscription import PartitionState, Subscription
 from skidway.wire.records import Record
 
@@ -29,7 +30,7 @@ class Polled(list[Record]):
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self[:],)
 
-    def left_early(self) -> bool:
+    def _left_early(self) -> bool:
         return self._loop is not None and operator.length_hint(self._loop) > 0
 
 
@@ -37,13 +38,15 @@ class Progress:
     def __init__(self, subscription: Subscription) -> None:
         self.unfinished: set[PartitionState] = set()  # Those whose `position` may be ahead of `finished`.
         self.streaming: PartitionState | None = None  # The one that gave the iterator its last record.
-        self.polled: Polled | None = None
+        self.polled: Polled | RecordBatch | None = None
+        self.returns = 0  # How often the application has come back for more.
         self._subscription = subscription
         self._reader: object = None  # The thread or task that asked for records last.
         self._cut_short = False
 
     def come_back(self) -> None:
         self._finish_all()
+        self.returns += 1
         if (reader := caller.current()) is not self._reader:
             self._reader = caller.on_behalf_of(reader)
 
@@ -71,7 +74,7 @@ class Progress:
             self._cut_short
             or raised is not None
             or (self._reader is not None and self._reader is not caller.current())
-            or (self.polled is not None and self.polled.left_early())
+            or (self.polled is not None and self.polled._left_early())
             or self._interrupted()
         )
         if not self._cut_short:

@@ -4,21 +4,16 @@ The buffer holds at most `buffer_bytes`, or one record if that is larger. The se
 never for a record.
 
 Under the lock there is no call, no loop and no new container. Those are the only places where Python runs a signal
-handler or a `__del__`, so neither ever finds the lock taken or a batch half changed. Records are encoded before the
-lock is taken, and again if another has got into the batch meanwhile.
-
-A wheel holds this module compiled: see hatch_build.py.
+handler or a `__del__`, so neither ever finds the lock taken or a batch half changed.
+Threads switch only at the same places, which is why the kernel can add records without the lock.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
 import random
-import sys
 from collections.abc import Callable
-from types import FunctionType
-from typing import Final, Generic, TypeVar, cast
+from typing import Final, Generic, TypeVar
 
 from skidway.client import _checks as check
 from skidway.client._connection.callback_thread import CallbackThread
@@ -32,38 +27,21 @@ from skidway.client._errors import (
     UnknownTopicError,
 )
 from skidway.client._producer.batch import Batch, Placement
-from skidway.client._producer.columns import Column, total_bytes
 from skidway.client._producer.delivery import OneRecord
+from skidway.client._producer.loops import Appender, OpenBatches
+from skidway.client._producer.rows import Rows
 from skidway.client._producer.settings import Settings
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.batch import HEADER_BYTES, MAX_DECOMPRESSED_BYTES
 from skidway.wire.compression import compress
 from skidway.wire.partitioner import partition_for_key
-from skidway.wire.records import Headers, encode_record, record_parts
+from skidway.wire.records import Headers, encode_record
 
 Handle = TypeVar("Handle", bound=OneRecord)
 
 # A broker may refuse a timestamp far ahead of its clock, and the whole batch with it. Such records travel alone.
 _SUSPECT_FUTURE_MS: Final = 30 * 60 * 1000
 _RECORD_OVERHEAD: Final = 10  # Typical.
-_PACK_RECORDS: Final = 256
-_time: Final = wall_time
-COMPILED: Final = not isinstance(total_bytes, FunctionType)
-
-
-class _Lock:
-    """The lock of the compiled module. Native code keeps the GIL between calls, so with one it has nothing to do."""
-
-    def __init__(self) -> None:
-        self._mutex = None if getattr(sys, "_is_gil_enabled", lambda: True)() else Mutex()
-
-    def __enter__(self) -> None:
-        if self._mutex is not None:
-            self._mutex.__enter__()
-
-    def __exit__(self, kind: object, raised: object, traceback: object) -> None:
-        if self._mutex is not None:
-            self._mutex.__exit__(None, None, None)
 
 
 class NoRoom(Exception):
@@ -74,18 +52,16 @@ class NoRoom(Exception):
         self.size = size
 
 
-class TopicBuffer:
+class TopicBuffer(OpenBatches):
     """What sending to one topic needs."""
-
-    __slots__ = ("compacted", "count", "limit", "open", "sticky", "sticky_bytes", "topic", "turn")
 
     def __init__(self, metadata: pb.TopicMetadata) -> None:
         self.topic = metadata.name
-        self.open: list[Batch | None] = []  # By partition.
+        self.open = []
         # A random start keeps programs that send one record each from all using the first partition.
         self.sticky = random.SystemRandom().randrange(len(metadata.partitions))
         self.sticky_bytes = 0
-        self.turn = itertools.count(self.sticky)
+        self.turn = self.sticky
         self.update(metadata)
 
     def update(self, metadata: pb.TopicMetadata) -> None:
@@ -95,12 +71,13 @@ class TopicBuffer:
         self.compacted = metadata.compacted
 
 
-class Accumulator(Generic[Handle]):
+class Accumulator(Appender, Generic[Handle]):
+    topics: dict[str, TopicBuffer]
+
     def __init__(self, settings: Settings, handle: type[Handle]) -> None:
-        self.topics: dict[str, TopicBuffer] = {}
+        self._lock = Mutex()
+        super().__init__(settings.buffer_bytes, handle, self._lock)
         self.wake: Callable[[], None] = lambda: None
-        self.closed = False
-        self.used = 0
         self.serial = 0
         self.new: list[Batch] = []
         self.callbacks = CallbackThread("skidway-callbacks")
@@ -108,38 +85,12 @@ class Accumulator(Generic[Handle]):
         self.last_error: SkidwayError | None = None
         self._settings = settings
         self._partitioner = settings.partitioner
-        self._capacity = settings.buffer_bytes
-        self._handle = handle
-        self._lock = _Lock() if COMPILED else cast(_Lock, Mutex())
-        self._visits = itertools.count(1)
+        self._new_handle = handle
         self._sender_due = math.inf
         self._first_error: SkidwayError | None = None
         self._taken_not_written = self._taken_unknown = 0
 
     # For application threads
-
-    def append_if_usual(self, topic: object, key: object, value: object) -> Handle | None:
-        """A short cut to `append` for bytes, a known topic and the default partitioner. For all else it returns None.
-
-        It saves time only where it is compiled.
-        """
-        if type(topic) is not str or type(value) is not bytes or self._partitioner is not None:
-            return None
-        if (buffer := self.topics.get(topic)) is None:
-            return None
-        if type(key) is bytes:
-            partition = partition_for_key(key, buffer.count)
-        elif key is None and not buffer.compacted:
-            partition = next(buffer.turn) % buffer.count
-        else:
-            return None
-        if (batch := buffer.open[partition]) is not None:
-            index = batch.count
-            if self._add(batch, index, 0, int(_time() * 1000), key, value, ()):
-                handle = self._handle()
-                handle._batch, handle._index = batch, index
-                return handle
-        return self.append(buffer, key, value, (), partition, None)
 
     def append(
         self,
@@ -159,92 +110,30 @@ class Accumulator(Generic[Handle]):
             partition = partition_for_key(key, buffer.count)
         else:
             partition = self.choose(buffer, key, value)
-        now_ms = int(_time() * 1000)
+        now_ms = int(wall_time() * 1000)
         alone = timestamp is not None and timestamp > now_ms + _SUSPECT_FUTURE_MS
         stamp = now_ms if timestamp is None else timestamp
-        handle = self._handle()
-        while not alone and (batch := buffer.open[partition]) is not None:
-            index = batch.count
-            if self._add(batch, index, 0, stamp, key, value, headers):
-                handle._batch, handle._index = batch, index
-                return handle
-            if batch.count == index:  # So it was not for another record's getting in first.
-                break
+        handle, batch = self._new_handle(), buffer.open[partition]
+        if not alone and (index := self.add(batch, stamp, key, value, headers)) is not None:
+            handle._batch, handle._index = batch, index
+            return handle
         record = encode_record(0, 0, key, value, headers)
         handle._batch, handle._index = self._begin_batch(buffer, partition, record, stamp, alone), 0
         return handle
 
     def append_many(
-        self,
-        buffer: TopicBuffer,
-        partitions: list[int],
-        keys: Column | None,
-        values: Column,
-        start: int,
-        into: list[Placement],
+        self, buffer: TopicBuffer, partitions: list[int], rows: Rows, at: int, into: list[Placement]
     ) -> int:
-        """Takes records from `start` on, at least one, and returns where it stopped. Raises as `append` does."""
-        timestamp = int(_time() * 1000)
-        placement, at, visit = Placement(), start, next(self._visits)
-        while at < len(values):
-            batch, key = buffer.open[partitions[at]], None if keys is None else keys[at]
-            if batch is None or (key is None and buffer.compacted):
-                break
-            index = batch.count
-            first = batch.visit != visit
-            if first and batch in placement.firsts:  # Another call's record has come between this one's.
-                break
-            if not self._add(batch, index, visit, timestamp, key, values[at], ()):
-                if batch.count == index:
-                    break
-                continue
-            if first:
-                placement.firsts[batch] = index
-            placement.batches.append(batch)
-            at += 1
-        if at == start:
-            key = None if keys is None else keys[at]
-            if key is None and buffer.compacted:
-                raise _keyless(buffer)
-            begun = self._begin_batch(buffer, partitions[at], encode_record(0, 0, key, values[at]), timestamp, False)
-            placement, at = Placement.within(begun, 1), at + 1
+        """Takes rows from `at` on, at least one, and returns where it stopped. Raises as `append` does."""
+        now_ms = int(wall_time() * 1000)
+        placement = Placement(*self.add_many(buffer, partitions, rows, at, now_ms, now_ms + _SUSPECT_FUTURE_MS))
+        if not placement.batches:
+            keys, values, headers, timestamps = rows
+            key, timestamp = keys[at] if keys else None, timestamps[at] if timestamps else None
+            placed = self.append(buffer, key, values[at], headers[at] if headers else (), partitions[at], timestamp)
+            placement = Placement([placed._batch], {placed._batch: placed._index})
         into.append(placement)
-        return at
-
-    def _add(
-        self,
-        batch: Batch,
-        index: int,
-        visit: int,
-        timestamp: int,
-        key: bytes | None,
-        value: bytes | None,
-        headers: Headers,
-    ) -> bool:
-        """Makes this record the batch's `index`th. Returns False if there is no room, or if that place is taken."""
-        if not index % _PACK_RECORDS:
-            self._pack(batch, index)
-        size, parts = record_parts(index, timestamp - batch.base_timestamp, key, value, headers)
-        with self._lock:
-            if batch.count != index or size > batch.room or self.used + size > self._capacity or self.closed:
-                return False
-            batch.parts += parts
-            batch.count = index + 1
-            batch.size += size
-            batch.room -= size
-            batch.visit = visit
-            self.used += size
-            if timestamp > batch.max_timestamp:
-                batch.max_timestamp = timestamp
-            return True
-
-    def _pack(self, batch: Batch, count: int) -> None:
-        parts = batch.parts
-        joined, empty = [b"".join(parts)], list[bytes]()
-        with self._lock:
-            if batch.count == count and batch.parts is parts and not batch.closed:
-                batch.packed += joined
-                batch.parts = empty
+        return at + len(placement.batches)
 
     def choose(self, buffer: TopicBuffer, key: bytes | None, value: bytes | None) -> int:
         partitioner = self._partitioner
@@ -254,7 +143,7 @@ class Accumulator(Generic[Handle]):
         if key is not None and partitioner != "round_robin":
             return partition_for_key(key, buffer.count)
         if partitioner != "sticky":
-            return next(buffer.turn) % buffer.count
+            return buffer.take_turns(1) % buffer.count
         if buffer.sticky_bytes >= self._settings.batch_bytes:
             buffer.sticky, buffer.sticky_bytes = buffer.sticky + 1, 0
         buffer.sticky_bytes += len(value or b"") + _RECORD_OVERHEAD
@@ -264,14 +153,14 @@ class Accumulator(Generic[Handle]):
         size = len(record)
         if size + HEADER_BYTES > buffer.limit:
             self._require_fit_when_compressed(buffer, record)
-        batch = Batch(buffer.topic, partition, timestamp, monotonic())
-        batch.parts, batch.size, batch.count = [record], size, 1
+        room = 0 if alone else min(self._settings.batch_bytes, buffer.limit) - HEADER_BYTES - size
+        batch = Batch(buffer.topic, partition, monotonic())
+        batch.begin(record, timestamp, room)
         batch.limit = buffer.limit
-        batch.room = 0 if alone else min(self._settings.batch_bytes, buffer.limit) - HEADER_BYTES - size
         batch.full = batch.room <= 0
         batch.callbacks, only, wake = self.callbacks, [batch], False
         with self._lock:
-            if not self.closed and (not self.used or self.used + size <= self._capacity):
+            if not self.closed and (not self.used or self.used + size <= self.capacity):
                 previous = buffer.open[partition]
                 if previous is not None:
                     previous.full = True
@@ -308,7 +197,7 @@ class Accumulator(Generic[Handle]):
         raise RecordTooLargeError(message, code="RECORD_TOO_LARGE")
 
     def has_room(self, size: int) -> bool:
-        return not self.used or self.used + size <= self._capacity
+        return not self.used or self.used + size <= self.capacity
 
     def require_open(self) -> None:
         if self.closed:

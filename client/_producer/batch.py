@@ -9,6 +9,7 @@ from __future__ import annotations
 from skidway.client._connection.callback_thread import CallbackThread
 from skidway.client._connection.latch import Latch
 from skidway.client._errors import SkidwayError
+from skidway.client._producer.loops import BatchBody
 from skidway.wire.batch import HEADER_BYTES, producer_header
 from skidway.wire.compression import Codec, compress
 
@@ -16,22 +17,15 @@ Identity = tuple[int, int, int]  # Producer id, epoch and first sequence.
 NO_IDENTITY: Identity = (-1, -1, -1)
 
 
-class Batch:
-    def __init__(self, topic: str, partition: int, timestamp: int = 0, now: float = 0.0) -> None:
+class Batch(BatchBody):
+    def __init__(self, topic: str, partition: int, now: float = 0.0) -> None:
         self.topic = topic
         self.partition = partition
         self.created = now
         self.serial = 0
-        self.parts: list[bytes] = []  # Of the records after those that are packed.
-        self.size = 0
-        self.count = 0
-        self.room = 0
         self.limit = 0  # The topic's max.message.bytes.
-        self.base_timestamp = self.max_timestamp = timestamp
         self.full = False
         self.closed = False
-        self.visit = 0  # Which call of `append_many` put the last record here, or 0.
-        self.packed: list[bytes] = []  # Joined parts, which take far less memory than small records do.
 
         self.identity: Identity | None = None
         self.maybe_written = False
@@ -54,11 +48,11 @@ class Batch:
     def seal(self, codec: Codec) -> tuple[bytes, bytes]:
         """The header and the payload to send, which are the same every time unless the identity has changed."""
         if self._sealed is None:
-            body = b"".join(self.packed + self.parts)
+            body = self.take_body()
             payload = compress(codec, body)
             if len(payload) > self.limit - HEADER_BYTES >= len(body):  # Compression can make data larger.
                 codec, payload = Codec.NONE, body
-            self._sealed, self.packed, self.parts = (codec, payload), [], []
+            self._sealed = codec, payload
         codec, payload = self._sealed
         identity = self.identity or NO_IDENTITY
         return producer_header(payload, self.count, self.base_timestamp, self.max_timestamp, codec, identity), payload
@@ -71,19 +65,18 @@ class Batch:
 
     def drop_records(self) -> None:
         """Handles outlive their batch, and must not keep its bytes."""
-        self._sealed, self.packed, self.parts = None, [], []
+        self._sealed = None
+        self.drop_body()
 
 
 class Placement:
     """Where some consecutive records of a `send_many` went. Those that share a batch follow each other in it."""
 
-    def __init__(self) -> None:
-        self.batches: list[Batch] = []  # Of each record.
-        self.firsts: dict[Batch, int] = {}  # The place in each batch of the first of them.
+    def __init__(self, batches: list[Batch], firsts: dict[Batch, int]) -> None:
+        self.batches = batches  # Of each record.
+        self.firsts = firsts  # The place in each batch of the first of them.
 
     @classmethod
     def within(cls, batch: Batch, records: int) -> Placement:
         """For the first records of one batch, or for those that a stand-in speaks for."""
-        placement = cls()
-        placement.batches, placement.firsts = [batch] * records, {batch: 0}
-        return placement
+        return cls([batch] * records, {batch: 0})

@@ -28,8 +28,9 @@ from skidway.client._errors import (
 )
 from skidway.client._producer.accumulator import Accumulator, Handle, NoRoom, TopicBuffer, require_partition
 from skidway.client._producer.batch import Batch, Placement
-from skidway.client._producer.columns import Column, partitions_by_key
 from skidway.client._producer.delivery import ManyRecords, OneRecord
+from skidway.client._producer.loops import choose_partitions
+from skidway.client._producer.rows import Rows
 from skidway.client._producer.sender import Sender
 from skidway.client._producer.settings import Settings
 from skidway.wire.records import Headers
@@ -54,8 +55,7 @@ class SendCall(NamedTuple):
 
 class SendManyCall(NamedTuple):
     topic: str
-    keys: Column | None
-    values: Column
+    rows: Rows
     partition: int | None
 
 
@@ -122,25 +122,26 @@ class ProducerCore(Generic[Handle]):
 
     async def put_many(self, call: SendManyCall, run: RunOnIoThread) -> list[Placement]:
         """Raises only if no record was taken. After that, failures go to the handle and to the next flush."""
-        topic, keys, values, partition = call
+        topic, rows, partition = call
+        length = len(rows.values)
         buffer = await self._topic_buffer(topic, run)
         if (partition or 0) >= buffer.count:
             await self._refresh_limits(buffer, run)
         if partition is not None:
             require_partition(buffer, partition)
         # The application's function may raise, so it has its say on every record before any is taken.
-        chosen = self._choose(buffer, keys, values, partition) if callable(self._settings.partitioner) else None
+        chosen = self._choose(buffer, rows, partition) if callable(self._settings.partitioner) else None
         placements: list[Placement] = []
         refusals: dict[str, Batch] = {}
         looked = False
         try:
-            for start in range(0, len(values), _SLICE_RECORDS):
+            for start in range(0, length, _SLICE_RECORDS):
                 cut = slice(start, start + _SLICE_RECORDS)
-                some_keys, some_values, at = None if keys is None else keys[cut], values[cut], 0
-                partitions = chosen[cut] if chosen else self._choose(buffer, some_keys, some_values, partition)
-                while at < len(some_values):
+                some, at = rows if length <= _SLICE_RECORDS else rows.cut(cut), 0
+                partitions = chosen[cut] if chosen else self._choose(buffer, some, partition)
+                while at < len(partitions):
                     try:
-                        at = self.accumulator.append_many(buffer, partitions, some_keys, some_values, at, placements)
+                        at = self.accumulator.append_many(buffer, partitions, some, at, placements)
                     except NoRoom as full:
                         await run(self.sender.wait_for_room(max(full.size, self._settings.buffer_bytes // 8)))
                     except InvalidRecordError as error:
@@ -155,23 +156,20 @@ class ProducerCore(Generic[Handle]):
         except SkidwayError as error:
             if not placements and not isinstance(error, BufferFullError | ClosedError):
                 raise
-            rest = len(values) - sum(len(placement.batches) for placement in placements)
+            rest = length - sum(len(placement.batches) for placement in placements)
             abandoned = Batch.refused(error)
             self._note_refusal(abandoned, rest)
             placements.append(Placement.within(abandoned, rest))
         return placements
 
-    def _choose(self, buffer: TopicBuffer, keys: Column | None, values: Column, partition: int | None) -> list[int]:
-        count, partitioner, choose = buffer.count, self._settings.partitioner, self.accumulator.choose
-        if partition is not None or (count == 1 and not callable(partitioner)):
-            return [partition or 0] * len(values)
-        if partitioner == "round_robin" or (partitioner is None and keys is None):
-            return [turn % count for _, turn in zip(values, buffer.turn, strict=False)]
-        if keys is None:
-            return [choose(buffer, None, value) for value in values]
-        if partitioner is None:
-            return partitions_by_key(keys, count, buffer.turn)
-        return [choose(buffer, key, value) for key, value in zip(keys, values, strict=True)]
+    def _choose(self, buffer: TopicBuffer, rows: Rows, partition: int | None) -> list[int]:
+        partitioner, length = self._settings.partitioner, len(rows.values)
+        if partition is not None or (buffer.count == 1 and not callable(partitioner)):
+            return [partition or 0] * length
+        if partitioner in (None, "round_robin"):
+            return choose_partitions(buffer, rows.keys if partitioner is None else None, length)
+        pairs = zip(rows.keys or [None] * length, rows.values, strict=True)
+        return [self.accumulator.choose(buffer, key, value) for key, value in pairs]
 
     def _refuse_one(self, error: SkidwayError, refusals: dict[str, Batch], placements: list[Placement]) -> None:
         """A million records may fail alike, so they share what they can."""
@@ -266,7 +264,7 @@ class ProducerCore(Generic[Handle]):
                 await asyncio.sleep(0)
 
     def _refuse_deferred(self, call: SendCall | SendManyCall, handle: OneRecord | ManyRecords, refusal: Batch) -> None:
-        records = len(call.values) if isinstance(call, SendManyCall) else 1
+        records = len(call.rows.values) if isinstance(call, SendManyCall) else 1
         self._note_refusal(refusal, records)
         _point(handle, refusal, records)
 

@@ -12,21 +12,11 @@ from skidway.client._connection import forking, io_thread
 from skidway.client._connection.facade import RunOnIoThread, by_awaiting, by_blocking, finish
 from skidway.client._credentials import Security
 from skidway.client._errors import DeliveryError, InvalidRecordError, UnknownTopicError
-from skidway.client._producer.accumulator import COMPILED, Handle, NoRoom
-from skidway.client._producer.columns import total_bytes
+from skidway.client._producer.accumulator import Handle, NoRoom
 from skidway.client._producer.core import ProducerCore, SendCall, SendManyCall
 from skidway.client._producer.delivery import AsyncBulkDelivery, AsyncDelivery, BulkDelivery, Delivery
-from skidway.client._producer.settings import (
-    Acks,
-    Compression,
-    Data,
-    HeadersGiven,
-    Partitioner,
-    all_as_bytes,
-    as_bytes,
-    as_headers,
-    checked_settings,
-)
+from skidway.client._producer.rows import Arrow, Data, HeadersGiven, as_bytes, as_headers, checked_rows, headers_bytes
+from skidway.client._producer.settings import Acks, Compression, Partitioner, checked_settings
 
 # After Ctrl-C, the user wants the program to end more than to wait for a broker that is down.
 _INTERRUPTED_TIMEOUT = 2.0
@@ -53,6 +43,7 @@ class _Producer(Generic[Handle]):
         self._settings = checked_settings(
             bootstrap, acks, linger, batch_bytes, compression, partitioner, timeout, buffer_bytes, security
         )
+        self._hashes_keys = partitioner is None
         self._start_afresh()
         forking.register(self)
 
@@ -82,14 +73,10 @@ class _Producer(Generic[Handle]):
         If this raises, the record was not written and no flush mentions it again.
         """
         core = self._core
-        if COMPILED and headers is None and partition is None and timestamp_ms is None and not core.backlog_bytes:
-            try:
-                if (handle := core.accumulator.append_if_usual(topic, key, value)) is not None:
-                    return handle
-            except NoRoom as full:
-                partition = full.partition
-            except (InvalidRecordError, UnknownTopicError):
-                pass
+        if headers is None and partition is None and timestamp_ms is None and self._hashes_keys:
+            handle: Handle | None = None if core.backlog_bytes else core.accumulator.add_if_usual(topic, key, value)
+            if handle is not None:
+                return handle
         if type(value) is not bytes:
             value = as_bytes("The value", value)
         if key is not None and type(key) is not bytes:
@@ -113,25 +100,16 @@ class _Producer(Generic[Handle]):
         """Takes a record without waiting."""
         delivery = self._handle()
         delivery._index = 0
-        self._core.defer(call, delivery, total_bytes([call.key, call.value, *(value for _, value in call.headers)]))
+        self._core.defer(call, delivery, len(call.key or b"") + len(call.value or b"") + headers_bytes(call.headers))
         return delivery
 
     def _defer_many(self, call: SendManyCall, delivery: Bulk) -> Bulk:
-        self._core.defer(call, delivery, total_bytes(call.keys) + total_bytes(call.values) + 16 * len(call.values))
+        self._core.defer(call, delivery, call.rows.total_bytes())
         return delivery
 
-    def _many(
-        self, topic: str, values: Iterable[Data], keys: Iterable[Data] | None, partition: int | None
-    ) -> SendManyCall:
-        call = SendManyCall(
-            check.text("The topic", topic),
-            None if keys is None else all_as_bytes("keys", keys),
-            all_as_bytes("values", values),
-            None if partition is None else check.integer("partition", partition),
-        )
-        if call.keys is not None and len(call.keys) != len(call.values):
-            raise InvalidRecordError(f"There are {len(call.keys)} keys for {len(call.values)} values. Give one each.")
-        return call
+    def _many(self, topic: str, partition: int | None, *columns: object) -> SendManyCall:
+        topic, rows = check.text("The topic", topic), checked_rows(*columns)
+        return SendManyCall(topic, rows, None if partition is None else check.integer("partition", partition))
 
     async def _flush(self, run: RunOnIoThread) -> None:
         core = self._core
@@ -204,10 +182,20 @@ class Producer(_Producer[Delivery]):
         return super()._send_slowly(call) if io_thread.is_current() else finish(self._core.put(call, by_blocking))
 
     def send_many(
-        self, topic: str, values: Iterable[Data], keys: Iterable[Data] | None = None, *, partition: int | None = None
+        self,
+        topic: str,
+        values: Iterable[Data] | Arrow,
+        keys: Iterable[Data] | Arrow | None = None,
+        *,
+        partition: int | None = None,
+        headers: Iterable[HeadersGiven | None] | Arrow | None = None,
+        timestamps_ms: Iterable[int | None] | Arrow | None = None,
     ) -> BulkDelivery:
-        """Like one `send` for each value, but several times as fast. If this raises, no record was written."""
-        call = self._many(topic, values, keys, partition)
+        """Like one `send` for each value, but faster. If this raises, no record was written.
+
+        Keys, headers and timestamps have one item for each value. All four may be lists or Arrow arrays.
+        """
+        call = self._many(topic, partition, values, keys, headers, timestamps_ms)
         if io_thread.is_current():
             return self._defer_many(call, BulkDelivery([]))
         return BulkDelivery(finish(self._core.put_many(call, by_blocking)))
@@ -238,10 +226,22 @@ class AsyncProducer(_Producer[AsyncDelivery]):
     _handle = AsyncDelivery
 
     def send_many(
-        self, topic: str, values: Iterable[Data], keys: Iterable[Data] | None = None, *, partition: int | None = None
+        self,
+        topic: str,
+        values: Iterable[Data] | Arrow,
+        keys: Iterable[Data] | Arrow | None = None,
+        *,
+        partition: int | None = None,
+        headers: Iterable[HeadersGiven | None] | Arrow | None = None,
+        timestamps_ms: Iterable[int | None] | Arrow | None = None,
     ) -> AsyncBulkDelivery:
-        """Like one `send` for each value, but several times as fast. If this raises, no record was written."""
-        return self._defer_many(self._many(topic, values, keys, partition), AsyncBulkDelivery([]))
+        """Like one `send` for each value, but faster. If this raises, no record was written.
+
+        Keys, headers and timestamps have one item for each value. All four may be lists or Arrow arrays.
+        """
+        return self._defer_many(
+            self._many(topic, partition, values, keys, headers, timestamps_ms), AsyncBulkDelivery([])
+        )
 
     async def wait_for_room(self) -> None:
         """Returns once the buffer has taken every record sent so far, which is at once unless it is full."""

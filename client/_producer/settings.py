@@ -1,21 +1,17 @@
-"""A producer's settings, and the checks of what is given to `send`."""
+"""A producer's settings."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from skidway.client import _checks as check
 from skidway.client._credentials import Credentials, Security, credentials_for
-from skidway.client._errors import InvalidArgumentError, InvalidRecordError
-from skidway.client._producer.columns import is_plain
+from skidway.client._errors import InvalidArgumentError
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.compression import Codec
-from skidway.wire.records import Headers
 
-Data = bytes | bytearray | memoryview | str | None
-HeadersGiven = Iterable[tuple[str, Data]] | Mapping[str, Data]
 Acks = Literal[0, 1, "0", "1", "all"]
 Compression = Literal["gzip", "snappy", "lz4", "zstd"] | None
 Partitioner = Literal["round_robin", "sticky"] | Callable[[str, bytes | None, bytes | None, int], int] | None
@@ -73,39 +69,3 @@ def checked_settings(
         buffer_bytes=check.integer("buffer_bytes", buffer_bytes, 1, check.INT64_MAX),
         credentials=credentials_for(security),
     )
-
-
-def as_bytes(name: str, data: object) -> bytes | None:
-    if data is None:
-        return None
-    if isinstance(data, str):
-        try:
-            return data.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRecordError(f"{name} cannot be sent as UTF-8 ({error}). Pass bytes instead.") from None
-    if isinstance(data, bytes | bytearray | memoryview):
-        return bytes(data)
-    raise InvalidRecordError(
-        f"{name} must be bytes, str or None, not {type(data).__name__}. Serialize it first, say with json.dumps."
-    )
-
-
-def all_as_bytes(name: str, items: Any) -> list[bytes | None]:
-    if isinstance(items, str | bytes | bytearray | Mapping) or not isinstance(items, Iterable):
-        raise InvalidRecordError(f"{name} must be a list or another iterable of records, not {type(items).__name__}.")
-    listed = list(items)
-    if is_plain(listed):
-        return listed
-    label = f"Each of the {name}"
-    return [as_bytes(label, item) for item in listed]
-
-
-def as_headers(headers: Any) -> Headers:
-    pairs = headers.items() if isinstance(headers, Mapping) else headers
-    checked = []
-    for pair in pairs if isinstance(pairs, Iterable) else [pairs]:
-        if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
-            raise InvalidRecordError(f'headers must be pairs such as [("name", b"value")], but one is {pair!r:.60}.')
-        as_bytes("A header's name", pair[0])
-        checked.append((pair[0], as_bytes("A header's value", pair[1])))
-    return tuple(checked)

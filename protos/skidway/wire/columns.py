@@ -29,6 +29,10 @@ class Columns(NamedTuple):
     header_value: Strings
 
 
+def keys_or_values(runs: Sequence[Run], *, keys: bool) -> list[bytes | None]:
+    return _kernel.keys_or_values(runs, keys)
+
+
 def columns_of_runs(runs: Sequence[Run]) -> Columns:
     return Columns(*_kernel.columns(runs))
 

@@ -1,10 +1,12 @@
 import random
+import tracemalloc
 
 import pytest
 
 from skidway.client import Delivery, InvalidRecordError
 from skidway.client._producer.accumulator import Accumulator, NoRoom, TopicBuffer
 from skidway.client._producer.delivery import BulkDelivery
+from skidway.client._producer.rows import Rows
 from skidway.client._producer.settings import checked_settings
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.batch import read_header
@@ -22,7 +24,7 @@ def new_buffer(batch_bytes=100_000, buffer_bytes=1 << 30, partitions=3, compacte
 def append_all(accumulator, buffer, partitions, keys, values):
     placements, at = [], 0
     while at < len(values):
-        at = accumulator.append_many(buffer, partitions, keys, values, at, placements)
+        at = accumulator.append_many(buffer, partitions, Rows(keys, values), at, placements)
     return BulkDelivery(placements)
 
 
@@ -59,12 +61,24 @@ def test_each_receipt_names_its_own_record_however_sends_are_mixed(batch_bytes):
 def test_the_short_cut_places_records_as_the_long_way_does():
     (accumulator, buffer), keys = new_buffer(batch_bytes=200), [b"key-%d" % number for number in range(50)]
     accumulator.topics["t"] = buffer
-    short = [accumulator.append_if_usual("t", key, b"v")._batch.partition for key in keys]
-    assert short == [accumulator.append(buffer, key, b"v", (), None, None)._batch.partition for key in keys]
-    turns = [accumulator.append_if_usual("t", None, b"v")._batch.partition for _ in range(60)]
+
+    def send(key):
+        handle = accumulator.add_if_usual("t", key, b"v") or accumulator.append(buffer, key, b"v", (), None, None)
+        return handle._batch.partition
+
+    assert list(map(send, keys)) == [
+        accumulator.append(buffer, key, b"v", (), None, None)._batch.partition for key in keys
+    ]
+    turns = [send(None) for _ in range(60)]
     assert turns == [(turns[0] + number) % 3 for number in range(60)]
-    unusual = [("other", None, b"v"), (b"t", None, b"v"), ("t", "k", b"v"), ("t", None, "v"), ("t", None, bytearray(1))]
-    assert [accumulator.append_if_usual(*call) for call in unusual] == [None] * 5
+    unusual = [
+        ("other", None, b"v"),
+        (b"t", None, b"v"),
+        ("t", 1, b"v"),
+        ("t", None, "\ud800"),
+        ("t", None, bytearray(1)),
+    ]
+    assert [accumulator.add_if_usual(*call) for call in unusual] == [None] * 5
     assert sum(batch.count for batch in accumulator.take_new()) == 160
 
 
@@ -82,8 +96,12 @@ def test_a_batch_gets_a_new_producer_and_keeps_its_records():
 
 def test_small_records_are_not_kept_as_an_object_each():
     accumulator, buffer = new_buffer()
-    append_all(accumulator, buffer, [0] * 10_000, None, [b"v"] * 10_000)
-    assert sum(len(batch.parts) for batch in accumulator.take_new()) < 5000
+    tracemalloc.start()
+    try:
+        append_all(accumulator, buffer, [0] * 10_000, None, [b"v"] * 10_000)
+        assert tracemalloc.get_traced_memory()[0] < 2 * accumulator.used
+    finally:
+        tracemalloc.stop()
 
 
 def test_many_records_stop_at_a_full_buffer():
@@ -91,12 +109,12 @@ def test_many_records_stop_at_a_full_buffer():
     with pytest.raises(NoRoom):
         at = 0
         while True:
-            at = accumulator.append_many(buffer, [0] * 100, None, [bytes(93)] * 100, at, placements)
+            at = accumulator.append_many(buffer, [0] * 100, Rows(None, [bytes(93)] * 100), at, placements)
     assert (sum(len(placement.batches) for placement in placements), accumulator.used) == (9, 9 * 102)
 
 
 def test_many_records_stop_at_one_without_a_key_for_a_compacted_topic():
     (accumulator, buffer), keys, values = new_buffer(compacted=True), [b"a", b"b", None, b"c"], [b"v"] * 4
-    assert [accumulator.append_many(buffer, [0] * 4, keys, values, at, []) for at in (0, 1)] == [1, 2]
+    assert [accumulator.append_many(buffer, [0] * 4, Rows(keys, values), at, []) for at in (0, 1)] == [1, 2]
     with pytest.raises(InvalidRecordError, match="needs a key"):
-        accumulator.append_many(buffer, [0] * 4, keys, values, 2, [])
+        accumulator.append_many(buffer, [0] * 4, Rows(keys, values), 2, [])

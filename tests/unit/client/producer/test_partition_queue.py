@@ -20,7 +20,7 @@ class Story:
         self.queue.producer_id = 7 if idempotent else None
         self.batches = [Batch("t", 0) for _ in range(batches)]
         for batch in self.batches:
-            batch.count = 1
+            batch.begin(b"record", 0, 0)
         self.queue.batches.extend(self.batches)
 
     def send(self, leader_epoch=0, after=1.0):
