@@ -35,6 +35,8 @@ REQUEST_SECONDS = 60.0
 IDLE_SECONDS = 600.0
 LOGIN_SECONDS = 30.0
 
+_METADATA = 3
+_STALE_METADATA_SECONDS = 2.0
 _REQUESTS_PER_TURN = 8
 _ITEM_BYTES = 512  # About what one item of a request's lists takes, decoded and answered.
 
@@ -205,8 +207,16 @@ class Connection(asyncio.Protocol):
         while not self._outbox.is_clear or (self._is_tls and not self._lost):
             await self._wait()
 
+    def _hang_up_if_cut_off(self) -> None:
+        """A Kafka client asks the same broker for as long as it answers, and would never learn of a new leader.
+
+        A new connection is answered, in case the other brokers are really down and this one is all that is left.
+        """
+        if self.session.operations.this_broker.is_cut_off:
+            raise Hangup("it must ask another broker, as this one is cut off from its cluster")
+
     async def _serve(self) -> None:
-        served = 0
+        served, opened_at = 0, self.session.now()
         while (frame := await self._next_frame()) is not None:
             key = read_header(frame)[0]
             handler = self._port.handlers.get(key) or await self._load(key)
@@ -218,6 +228,8 @@ class Connection(asyncio.Protocol):
                 await self._wait()
             if self.session.operations.logins.required and request.key not in BEFORE_LOGIN:
                 await admit(self.session)
+            if request.key == _METADATA and self.session.now() - opened_at > _STALE_METADATA_SECONDS:
+                self._hang_up_if_cut_off()
             reply = await handler.handle(self.session, request)
             if isinstance(reply, DelayedReply):
                 await self._send_in_turn(request, reply)

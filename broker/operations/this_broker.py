@@ -24,6 +24,10 @@ class ThisBroker:
     def is_ready(self) -> bool:
         return self._node.is_ready
 
+    @property
+    def is_cut_off(self) -> bool:
+        return self._node.membership.is_cut_off
+
     def why_not_in_sync(self) -> str:
         """Empty once the broker is well and has caught up, so that another may be stopped."""
         node = self._node

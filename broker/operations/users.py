@@ -95,6 +95,8 @@ class UserOperations:
             salt = hashlib.sha256(f"{node.image.cluster_id} {change.name} {request_id}".encode()).digest()[:16]
             change.verifiers.extend(verifier_records(await node.env.offload(partial(hash_secret, secret, salt))))
         await node.admin.change_user(change, deadline, request_id=request_id)
+        if not await node.membership.outlast_leases(deadline):
+            raise Fault(Code.TIMED_OUT, "the change was made, but a broker that is out of reach may not know of it yet")
 
 
 def _checked(permissions: Sequence[pb.Permission]) -> list[Permission]:

@@ -101,3 +101,14 @@ async def test_one_blocked_link_between_a_leader_and_a_follower_holds_writes_up_
     await t.write()
     cluster.network.reject([follower.node_id], [leader.node_id])
     assert await t.send(t.batch(), leader, seconds=4.5) == 1
+
+
+@story(nodes=3, voters=3)
+async def test_waiting_for_a_change_outlasts_the_lease_of_a_broker_that_cannot_hear_of_it(cluster):
+    deaf, other, _ = cluster.machines.values()
+    await sleep(1)
+    put_up(cluster, "reject in", deaf)
+    await cluster.until(lambda: deaf.node_id not in other.node.image.live_epochs)
+    assert deaf.node.membership.has_lease
+    assert await cluster.client.call(other.node_id, lambda node: node.membership.outlast_leases(node.env.now() + 9), 9)
+    assert not deaf.node.membership.has_lease

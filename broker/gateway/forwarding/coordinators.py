@@ -66,7 +66,8 @@ class CoordinatorRouter:
                 in_doubt = in_doubt or fault.code.outcome_unknown
                 if not fault.code.retriable or (in_doubt and not repeatable):
                     raise
-                if self._node.env.now() + 2 * pause >= deadline:
+                # A node that is cut off will hear of no new coordinator, so its caller should try another node.
+                if self._node.env.now() + 2 * pause >= deadline or self._node.membership.is_cut_off:
                     if in_doubt and not fault.code.outcome_unknown:
                         raise Fault(Code.TIMED_OUT, f"{fault}; an earlier try may have taken effect") from None
                     raise
@@ -90,7 +91,7 @@ class CoordinatorRouter:
         try:
             while not (await asyncio.wait([reply], timeout=_RECHECK_SECONDS))[0]:
                 try:
-                    if await give_up():
+                    if await give_up() or self._is_out_of_reach(node_id):
                         raise lost
                 except Fault:
                     raise lost from None
@@ -99,3 +100,7 @@ class CoordinatorRouter:
             raise lost from None
         finally:
             reply.cancel()
+
+    def _is_out_of_reach(self, node_id: int) -> bool:
+        membership = self._node.membership
+        return membership.is_cut_off and membership.peers.sessions.is_silent(node_id, self._node.env.now())
