@@ -22,6 +22,9 @@ from skidway.broker.node.waiting import start_optional
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.errors import Fault
 
+MAX_FORWARDED_BYTES = 4 * 1024 * 1024
+"""For one fetch from one leader. No budget counts a reply while it is on its way here."""
+
 
 class FetchForwarder:
     def __init__(self, node: Node) -> None:
@@ -35,7 +38,7 @@ class FetchForwarder:
         """Nothing is reserved while the leader waits for records. A reply that does not fit is asked for again."""
         replies, give_up_at = self._node.memory.replies, None
         while True:
-            allowed = min(max_bytes, max(reply_allowance(replies), 1))
+            allowed = min(max_bytes, MAX_FORWARDED_BYTES, max(reply_allowance(replies), 1))
             results = await self._fetch_once(leader, positions, min_bytes, allowed, patience)
             size = sum(len(result.batches) for result in results)
             if not size or replies.has_room(size):
