@@ -31,7 +31,8 @@ async def channel_to(method, behaviour):
 async def refuse(requests, context):
     await anext(requests)
     status = grpc.StatusCode.UNAVAILABLE
-    await context.abort(status, "ask node 2", fault_trailers(Code.NOT_LEADER, "ask node 2", status.value[0]))
+    fault = Fault(Code.NOT_LEADER, "ask node 2")
+    await context.abort(status, fault.message, fault_trailers(fault, fault.message, status.value[0]))
 
 
 async def fail_without_a_fault(requests, context):
