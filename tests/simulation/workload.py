@@ -46,7 +46,7 @@ class Workload:
         if rng.random() < 0.6:
             if rng.random() < 0.95:  # Otherwise the first member has it made, at its full size.
                 await cluster.create_topic(COMMITS_TOPIC, 1, 3, {**_KINDS["compacted"], "segment.bytes": "1024"})
-            kind = rng.choice(("members", "subscribers", "both"))
+            kind = rng.choice(("members", "members", "subscribers", "both"))
             if kind != "subscribers":
                 self._members = [Member(cluster, GROUP, tuple(self.topics), host) for host in CLIENT_HOSTS]
             if kind != "members":
