@@ -35,12 +35,16 @@ def addresses(bootstrap: object) -> tuple[str, ...]:
 
 
 def seconds(name: str, value: object, low: float = 0.0, high: float = _LONGEST_SECONDS) -> float:
+    if (type(value) is float or type(value) is int) and low <= value <= high:  # Every poll comes this way.
+        return float(value)
     if isinstance(value, bool) or not isinstance(value, int | float) or math.isnan(value) or not low <= value <= high:
         raise InvalidArgumentError(f"{name} must be a number of seconds from {low:g} to {high:g}, not {value!r}.")
     return float(value)
 
 
 def integer(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> int:
+    if type(value) is int and low <= value <= high:
+        return value
     if isinstance(value, bool) or not hasattr(value, "__index__") or not low <= operator.index(value) <= high:
         raise InvalidArgumentError(f"{name} must be a whole number from {low:,} to {high:,}, not {value!r}.")
     return operator.index(value)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import sys
+from typing import Annotated
 
-from cyclopts import App
+from cyclopts import App, Parameter
 
+from skidway.broker.platforms import why_no_broker
 from skidway.client.cli.app import build_app, run
+from skidway.client.cli.errors import CommandFailed
 
 _DUMP = """Inspect and check the data directory of a stopped broker.
 
@@ -64,10 +67,15 @@ skidway set-voters --data-dir ./data --voters 1@a:7400,2@b:7400,3@c:7400
 _COMMANDS = {"serve": _SERVE, "dev": _DEV, "dump": _DUMP, "certs": _CERTS, "set_voters": _SET_VOTERS}
 
 
+def _refuse(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True, show=False)]) -> None:
+    raise CommandFailed(why_no_broker())
+
+
 def build_command() -> App:
     app = build_app()
     for name, text in _COMMANDS.items():
-        app.command(f"skidway.broker.commands.{name}:{name}", name=name.replace("_", "-"), help=text)
+        target = _refuse if why_no_broker() and name != "certs" else f"skidway.broker.commands.{name}:{name}"
+        app.command(target, name=name.replace("_", "-"), help=text)
     return app
 
 

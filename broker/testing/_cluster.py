@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
+from skidway.broker.platforms import why_no_broker
 from skidway.broker.testing._ports import reserve_port
 from skidway.broker.testing._process import Broker
 from skidway.broker.testing._secure import secure_settings
@@ -29,6 +30,8 @@ class Cluster:
         auto_create_topics: bool = True,
         secure: bool = False,
     ) -> None:
+        if reason := why_no_broker():
+            raise RuntimeError(reason)
         if brokers < 1:
             raise ValueError(f"a cluster needs at least 1 broker, not {brokers}")
         self._directory = Path(directory).absolute()

@@ -14,6 +14,7 @@ import functools
 import os
 import signal
 import sys
+from collections.abc import Iterator
 from typing import NoReturn
 
 from skidway.client._connection import forking, io_thread, link
@@ -27,16 +28,29 @@ _watched: io_thread.State | None = None
 def close_clients() -> None:
     if not io_thread.started() or io_thread.is_current():
         return
-    state, job = io_thread.state, io_thread.Job(_close_residents())
-    try:
-        job.ended.wait(_EXIT_TIMEOUT)
-    except (KeyboardInterrupt, SystemExit):  # Asked to stop a second time: wait only to learn what is lost.
-        job.cancel()
-        job.ended.wait(_GRACE)
-    finally:
-        state.logs.print_reports()
-    for thread in [*state.callback_threads, state.logs.thread]:
-        thread.caught_up().wait(_GRACE)
+    state = io_thread.state
+    with _deaf_to_sigterm():
+        job = io_thread.Job(_close_residents())
+        try:
+            job.ended.wait(_EXIT_TIMEOUT)
+        except (KeyboardInterrupt, SystemExit):  # Wait only to learn what is lost.
+            job.cancel()
+            job.ended.wait(_GRACE)
+        finally:
+            state.logs.print_reports()
+        for thread in [*state.callback_threads, state.logs.thread]:
+            thread.caught_up().wait(_GRACE)
+
+
+@contextlib.contextmanager
+def _deaf_to_sigterm() -> Iterator[None]:
+    """It asks for what is happening already. Celery sends it to a worker that has said that it is about to exit."""
+    with contextlib.ExitStack() as restore:
+        if (handler := signal.getsignal(signal.SIGTERM)) is not None:  # None is a handler that Python did not set.
+            with contextlib.suppress(ValueError):  # Only the main thread may.
+                signal.signal(signal.SIGTERM, lambda number, frame: None)
+                restore.callback(signal.signal, signal.SIGTERM, handler)
+        yield
 
 
 async def _close_residents() -> None:
@@ -88,8 +102,8 @@ def _close_at_os_exit() -> None:
 
 
 def _close_and_terminate(number: int, frame: object) -> None:
-    signal.signal(number, signal.SIG_DFL)
     try:
         close_clients()
     finally:
+        signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)

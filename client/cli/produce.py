@@ -62,7 +62,7 @@ class _Source:
 
     def _blocks(self, idle: Callable[[], None]) -> Iterator[bytes]:
         while True:
-            while os.name == "posix" and not select.select([self._descriptor], [], [], _IDLE_SECONDS)[0]:
+            while sys.platform != "win32" and not select.select([self._descriptor], [], [], _IDLE_SECONDS)[0]:
                 idle()
             block = os.read(self._descriptor, _BLOCK_BYTES)
             if not block:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import select
 import stat
+import sys
 import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
@@ -20,7 +22,10 @@ class Sink:
         self.error: OSError | None = None
         self._descriptor = descriptor
         self._stopped = stopped
-        self._may_block = os.name == "posix" and not stat.S_ISREG(os.fstat(descriptor).st_mode)
+        # Unlike `os.write`, this shows UTF-8 properly on a Windows console.
+        self._file = open(descriptor, "wb", buffering=0, closefd=False)  # noqa: SIM115
+        # Windows cannot ask whether a pipe is ready.
+        self._may_block = sys.platform != "win32" and not stat.S_ISREG(os.fstat(descriptor).st_mode)
 
     def write(self, lines: Sequence[bytes]) -> int:
         """Returns how many lines were written whole: all of them, unless it was stopped or `error` is set."""
@@ -36,7 +41,7 @@ class Sink:
 
     def look_for_reader(self) -> None:
         """Sets `error` if the pipe has been closed, which otherwise shows only at the next write."""
-        if self._may_block:
+        if sys.platform != "win32" and self._may_block:
             poller = select.poll()
             poller.register(self._descriptor, 0)
             if any(events & (select.POLLERR | select.POLLHUP) for _, events in poller.poll(0)):
@@ -44,15 +49,14 @@ class Sink:
 
     def _write(self, data: memoryview, position: int, end: int, give_up: Callable[[], bool]) -> int:
         # A pipe that is ready takes PIPE_BUF bytes without blocking, so a request to stop is always seen.
-        step = select.PIPE_BUF if self._may_block else end
+        step = select.PIPE_BUF if sys.platform != "win32" and self._may_block else end
         while position < end and not give_up():
             if self._may_block and not select.select([], [self._descriptor], [], _LOOK_SECONDS)[1]:
                 continue
             try:
-                position += os.write(self._descriptor, data[position : min(position + step, end)])
-            except BlockingIOError:
-                continue
+                position += self._file.write(data[position : min(position + step, end)]) or 0
             except OSError as error:
-                self.error = error
+                closed_pipe = sys.platform == "win32" and error.errno == errno.EINVAL
+                self.error = BrokenPipeError() if closed_pipe else error
                 break
         return position
