@@ -73,7 +73,7 @@ def test_a_stored_directory_opens_whole_and_carries_on(tmp_path, name, state):
             for topic, described in seen["topics"].items():
                 receipt = producer.send(topic, b"new", key=b"new", partition=0).result()
                 assert receipt.offset == described["partitions"][0]["end"]
-    assert {json.loads(line)["level"] for line in broker.log().splitlines()}.isdisjoint({"error", "critical"})
+    assert [line for line in broker.log().splitlines() if json.loads(line)["level"] in ("error", "critical")] == []
     assert "repair" not in broker.log() and "rebuilding" not in broker.log()
     assert [path for pattern in UNFINISHED for path in broker.data_dir.glob(pattern)] == []
 
