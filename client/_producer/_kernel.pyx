@@ -16,12 +16,6 @@ from libc.string cimport memcpy
 from skidway.wire.murmur2 cimport murmur2
 from skidway.wire.record_layout cimport Cursor, Span
 
-cdef extern from "Python.h":
-    """
-    #define new_instance(kind) (((PyTypeObject *)(kind))->tp_alloc((PyTypeObject *)(kind), 0))
-    """
-    object new_instance(type kind)
-
 
 # Encoding
 
@@ -133,6 +127,11 @@ cdef class OpenBatches:
         return self.turn - turns
 
 
+cdef class Place:
+    cdef public object _batch
+    cdef public Py_ssize_t _index
+
+
 cdef class Appender:
     cdef public dict topics
     cdef public bint closed
@@ -185,7 +184,7 @@ cdef class Appender:
             view(value, &value_span)
         except UnicodeEncodeError:
             return None
-        handle = new_instance(self.handle)  # First, because making an object may run the garbage collector.
+        cdef Place handle = self.handle()  # First, because making an object may run the garbage collector.
         cdef OpenBatches buffer = self.topics.get(topic)
         if buffer is None or buffer.count < 1 or key is None and buffer.compacted:
             return None

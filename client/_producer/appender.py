@@ -55,6 +55,15 @@ class OpenBatches:
         return self.turn - turns
 
 
+class Place:
+    """Where a record is. Whoever makes one sets its fields: running an `__init__` would cost as much as encoding."""
+
+    __slots__ = ("_batch", "_index")
+
+    _batch: Any
+    _index: int
+
+
 class Appender:
     def __init__(self, capacity: int, handle: type[Any], lock: Mutex) -> None:
         self.topics: dict[str, Any] = {}  # The `OpenBatches` of each.

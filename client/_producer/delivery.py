@@ -18,6 +18,7 @@ from skidway.client._connection.native import monotonic
 from skidway.client._connection.tasks import spawn
 from skidway.client._errors import InvalidArgumentError, SkidwayError, UnavailableError, fresh
 from skidway.client._producer.batch import Batch, Placement
+from skidway.client._producer.loops import Place
 from skidway.client._types import Receipt
 
 # With this many callbacks due, adding another waits for them.
@@ -110,12 +111,10 @@ def _call_on(loop: asyncio.AbstractEventLoop, call: Callable[[], None]) -> None:
         io_thread.warn("a delivery's callback was not called, because its event loop was closed before the producer")
 
 
-class OneRecord(_Handle):
-    __slots__ = ("_batch", "_index")
+class OneRecord(Place, _Handle):
+    __slots__ = ()
 
-    # Set by whoever makes the handle: running an __init__ would cost as much as encoding the record.
     _batch: Batch
-    _index: int
 
     def done(self) -> bool:
         """Whether the outcome is known, so that `result` does not wait."""

@@ -15,15 +15,15 @@ from skidway.wire.records import decode_records, encode_record
 from tests.kernel.cases import NOW, data, headers, randoms
 
 
-class Handle:
-    pass
-
-
 class Topic:
     """One topic with open batches, on either build."""
 
     def __init__(self, build, rooms, capacity=1 << 40, compacted=False):
-        self.build, self.appender, self.buffer = build, build.Appender(capacity, Handle, Mutex()), build.OpenBatches()
+        self.build, self.appender, self.buffer = (
+            build,
+            build.Appender(capacity, build.Place, Mutex()),
+            build.OpenBatches(),
+        )
         self.buffer.open = [None if room is None else build.BatchBody() for room in rooms]
         self.buffer.count, self.buffer.compacted = len(rooms), compacted
         for batch, room in zip(self.buffer.open, rooms, strict=True):
