@@ -14,6 +14,8 @@ from skidway.wire.errors import Code, Fault
 
 MAX_PARTITIONS = 20_000
 """In the whole cluster. It keeps the largest change, which touches them all, within one Raft entry."""
+DELETED_NAMES_KEPT = 1024
+"""Beyond this, one epoch that is high enough for them all stands for every name."""
 
 
 def default_replicas(image: Image) -> int:
@@ -62,7 +64,13 @@ def alter_topic(image: Image, request: pb.AlterTopic) -> Image:
 
 def delete_topic(image: Image, request: pb.DeleteTopic) -> Image:
     topic = image.topic(request.name)
-    return replace(image, topics={name: other for name, other in image.topics.items() if other is not topic})
+    image = replace(image, topics={name: other for name, other in image.topics.items() if other is not topic})
+    if image.feature_level < 2:
+        return image
+    next_epoch = 1 + max(image.first_leader_epoch(topic.name), *(p.leader_epoch for p in topic.partitions))
+    if len(image.first_leader_epochs) < DELETED_NAMES_KEPT:
+        return image.with_first_leader_epochs({topic.name: next_epoch})
+    return image.with_first_leader_epochs({"": max(next_epoch, *image.first_leader_epochs.values())})
 
 
 def _check_replicas(image: Image, name: str, replicas: int) -> None:
@@ -85,7 +93,7 @@ def _grow(image: Image, topic: Topic, partitions: int, replicas: int) -> Topic:
             f"{MAX_PARTITIONS}: ask for fewer, or delete a topic",
         )
     new = [
-        Partition(index, nodes, isr=nodes, leader=None)
+        Partition(index, nodes, isr=nodes, leader=None, leader_epoch=image.first_leader_epoch(topic.name))
         for index, nodes in enumerate(place(image, topic.partitions, added, replicas), start=len(topic.partitions))
     ]
     grown = replace(topic, partitions=(*topic.partitions, *new))

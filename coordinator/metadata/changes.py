@@ -46,6 +46,8 @@ def change_between(old: Image, new: Image) -> pb.Change:
     if new.users is not old.users:
         change.deleted_users.extend(name for name in old.users if name not in new.users)
         change.users.extend(user_record(user) for name, user in new.users.items() if user != old.users.get(name))
+    if new.first_leader_epochs is not old.first_leader_epochs:
+        change.first_leader_epochs.update(dict(new.first_leader_epochs.items() - old.first_leader_epochs.items()))
     for topic in new.topics.values():
         before = old.topics_by_id.get(topic.id)
         if topic is not before:
@@ -83,7 +85,7 @@ def apply_change(image: Image, payload: bytes) -> Image:
     if change.users or change.deleted_users:
         kept = {name: user for name, user in users.items() if name not in change.deleted_users}
         users = kept | {record.name: user_from(record) for record in change.users}
-    return Image(
+    changed = Image(
         version=change.version,
         cluster_id=change.cluster_id,
         brokers=dict(sorted(brokers.items())),
@@ -93,7 +95,9 @@ def apply_change(image: Image, payload: bytes) -> Image:
         move_throttle=change.move_throttle,
         users=users,
         feature_level=max(image.feature_level, change.format),
+        first_leader_epochs=image.first_leader_epochs,
     )
+    return changed.with_first_leader_epochs(change.first_leader_epochs) if change.first_leader_epochs else changed
 
 
 def encode_snapshot(image: Image) -> bytes:

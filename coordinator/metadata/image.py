@@ -123,6 +123,8 @@ class Image:
     users: Mapping[str, User] = field(default_factory=dict)
     feature_level: int = FIRST_LEVEL
     """Every node knows it, and nothing of a higher level may reach Raft, a peer or a disk. It never falls."""
+    first_leader_epochs: Mapping[str, int] = field(default_factory=dict)
+    """By the name of a deleted topic, or by "" for all names. See `first_leader_epoch`."""
 
     @cached_property
     def topics_by_id(self) -> Mapping[str, Topic]:
@@ -141,6 +143,18 @@ class Image:
                 f"there is no topic {name[:300]!r}: check the name, or create it with `skidway topic create`",
             )
         return topic
+
+    def first_leader_epoch(self, name: str) -> int:
+        """Above every epoch of the deleted topics of this name, so that a client never takes a new log for an old one.
+
+        It is 0 if no topic is known to have had the name.
+        """
+        return self.first_leader_epochs.get(name) or self.first_leader_epochs.get("", 0)
+
+    def with_first_leader_epochs(self, changed: Mapping[str, int]) -> Image:
+        merged = {**self.first_leader_epochs, **changed}
+        kept = {name: epoch for name, epoch in sorted(merged.items()) if not name or epoch > merged.get("", 0)}
+        return replace(self, first_leader_epochs=kept)
 
     def partitions(self) -> Iterator[tuple[Topic, Partition]]:
         for topic in self.topics.values():

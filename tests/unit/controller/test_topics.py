@@ -83,3 +83,50 @@ def test_the_largest_change_fits_in_one_raft_entry():
     change = encode_change(image, fenced)
     assert len(change) < MAX_PAYLOAD_BYTES / 2
     assert apply_change(image, change) == fenced
+
+
+def delete(office, name="t"):
+    assert office.ask(delete_topic=pb.DeleteTopic(name=name)).code is None
+
+
+def test_a_topic_that_is_made_again_has_no_leader_epoch_of_the_one_before():
+    office = Office()
+    office.create(partitions=3)
+    office.kill(office.topic.partitions[2].leader)
+    highest = max(p.leader_epoch for p in office.topic.partitions)
+    assert highest > office.partition.leader_epoch
+    delete(office)
+    office.create(partitions=1)
+    office.ask(alter_topic=pb.AlterTopic(name="t", partitions=3))
+    assert [p.leader_epoch for p in office.topic.partitions] == [highest + 1] * 3
+    office.create("other")
+    assert office.image.topics["other"].partitions[0].leader_epoch == 0
+
+
+def test_the_names_of_deleted_topics_are_bounded_and_their_epochs_still_never_return(monkeypatch):
+    monkeypatch.setattr("skidway.coordinator.controller.topics.DELETED_NAMES_KEPT", 3)
+    office, used = Office(), {}
+    for name in "aaabcdabcdefaa":
+        office.create(name)
+        epoch = office.image.topics[name].partitions[0].leader_epoch
+        assert epoch > used.get(name, -1)
+        used[name] = epoch
+        delete(office, name)
+        assert len(office.image.first_leader_epochs) <= 3
+
+
+def test_deleting_a_topic_stores_nothing_new_while_a_broker_is_of_the_first_release():
+    office = Office(level=1)
+    office.create()
+    delete(office)
+    assert (office.image.feature_level, office.image.first_leader_epochs) == (1, {})
+
+
+def test_deleting_by_id_spares_a_new_topic_of_the_same_name():
+    office = Office()
+    office.create()
+    old = office.topic.id
+    assert office.ask(delete_topic=pb.DeleteTopic(name="t", topic_id=old)).code is None
+    office.create()
+    assert office.ask(delete_topic=pb.DeleteTopic(name="t", topic_id=old)).code.name == "UNKNOWN_TOPIC"
+    assert "t" in office.image.topics

@@ -28,6 +28,26 @@ class Change(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class FirstLeaderEpochsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     FORMAT_FIELD_NUMBER: _builtins.int
     BASE_VERSION_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
@@ -39,6 +59,7 @@ class Change(_message.Message):
     OUTCOMES_FIELD_NUMBER: _builtins.int
     REMOVED_BROKERS_FIELD_NUMBER: _builtins.int
     MOVE_THROTTLE_FIELD_NUMBER: _builtins.int
+    FIRST_LEADER_EPOCHS_FIELD_NUMBER: _builtins.int
     USERS_FIELD_NUMBER: _builtins.int
     DELETED_USERS_FIELD_NUMBER: _builtins.int
     format: _builtins.int
@@ -61,6 +82,12 @@ class Change(_message.Message):
     @_builtins.property
     def removed_brokers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
+    def first_leader_epochs(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By the name of a deleted topic, the leader epoch at which a new one of that name begins. The empty name stands for
+        every name, and replaces the entries that are not above it. Only those that are new or changed.
+        """
+
+    @_builtins.property
     def users(self) -> _containers.RepeatedCompositeFieldContainer[_users_pb2.UserRecord]:
         """Only those that are new or changed."""
 
@@ -80,12 +107,13 @@ class Change(_message.Message):
         outcomes: _abc.Iterable[Global___OutcomeRecord] | None = ...,
         removed_brokers: _abc.Iterable[_builtins.int] | None = ...,
         move_throttle: _builtins.int = ...,
+        first_leader_epochs: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         users: _abc.Iterable[_users_pb2.UserRecord] | None = ...,
         deleted_users: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_version", b"base_version", "brokers", b"brokers", "cluster_id", b"cluster_id", "deleted_topic_ids", b"deleted_topic_ids", "deleted_users", b"deleted_users", "format", b"format", "move_throttle", b"move_throttle", "next_producer_id", b"next_producer_id", "outcomes", b"outcomes", "removed_brokers", b"removed_brokers", "topics", b"topics", "users", b"users", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_version", b"base_version", "brokers", b"brokers", "cluster_id", b"cluster_id", "deleted_topic_ids", b"deleted_topic_ids", "deleted_users", b"deleted_users", "first_leader_epochs", b"first_leader_epochs", "format", b"format", "move_throttle", b"move_throttle", "next_producer_id", b"next_producer_id", "outcomes", b"outcomes", "removed_brokers", b"removed_brokers", "topics", b"topics", "users", b"users", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
