@@ -120,9 +120,9 @@ class Admin:
         await self._started(name, len(before.partitions) if before else 0, deadline)
         await self._spread(deadline)
 
-    async def delete_topic(self, name: str, deadline: float, *, request_id: str = "") -> None:
+    async def delete_topic(self, name: str, deadline: float, *, topic_id: str = "", request_id: str = "") -> None:
         check_topic_name(name)
-        request = pb.Request(id=request_id, delete_topic=pb.DeleteTopic(name=name))
+        request = pb.Request(id=request_id, delete_topic=pb.DeleteTopic(name=name, topic_id=topic_id))
         await self._ask(request, f"deleting topic {name!r}", deadline)
         await self._spread(deadline)
 

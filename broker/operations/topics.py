@@ -176,7 +176,10 @@ class TopicOperations:
             raise Fault(Code.INVALID_PARTITIONS, f"topic {name!r} already has {count} partition(s)")
         await self.alter(caller, name, {}, (), deadline, partitions=count, dry_run=dry_run)
 
-    async def delete(self, caller: Caller, name: str, deadline: float, *, request_id: str = "") -> None:
+    async def delete(
+        self, caller: Caller, name: str, deadline: float, *, topic_id: str = "", request_id: str = ""
+    ) -> None:
+        """With `topic_id`, a newer topic of the same name is left alone."""
         self._authorizer.check(caller, Action.ADMIN, Resource.TOPIC, name)
         with self._audit.change(caller, "delete topic", topic=name):
-            await self._node.admin.delete_topic(name, deadline, request_id=request_id)
+            await self._node.admin.delete_topic(name, deadline, topic_id=topic_id, request_id=request_id)

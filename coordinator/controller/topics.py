@@ -64,6 +64,8 @@ def alter_topic(image: Image, request: pb.AlterTopic) -> Image:
 
 def delete_topic(image: Image, request: pb.DeleteTopic) -> Image:
     topic = image.topic(request.name)
+    if request.topic_id not in ("", topic.id):
+        raise Fault(Code.UNKNOWN_TOPIC, f"topic {topic.name!r} was deleted, and the one of that name is a new one")
     image = replace(image, topics={name: other for name, other in image.topics.items() if other is not topic})
     if image.feature_level < 2:
         return image
