@@ -85,6 +85,9 @@ class ClassicGroup:
 
     def sync(self, caller: MemberIdentity, assignments: Mapping[str, bytes], now: float) -> Ticket[bytes]:
         member = self._check(caller)
+        if caller.protocol_type not in (None, self.protocol_type) or caller.protocol not in (None, self.protocol):
+            message = f"group {self.name!r} uses the protocol {self.protocol!r} of type {self.protocol_type!r}"
+            raise Rejected(RejectionReason.NO_COMMON_PROTOCOL, message)
         _renew(member, now)
         if self.phase is Phase.JOINING:
             raise self._rebalancing()
@@ -187,6 +190,8 @@ class ClassicGroup:
             return self._hold_join(member, join, now)
         for other in self.members.values() if leader == before.id else [member]:
             self._store(other)
+        if leader == before.id and join.can_skip_assignment:
+            return Ticket(self.name, member_id, self._joined(member)._replace(skip_assignment=True))
         # It is told the old leader's id, so that it does not work out an assignment that nobody would receive.
         return Ticket(self.name, member_id, Joined(member_id, self._generation, self.protocol, leader))
 

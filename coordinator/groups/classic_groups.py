@@ -33,6 +33,7 @@ MAX_PROTOCOLS = 32
 MAX_MEMBER_BYTES = 384 * 1024
 """Of a member's protocols, and of its assignment. Together they fit in one record of the commits topic."""
 
+_EMPTIED_KEPT = 1000
 _PHASES = {GroupState.EMPTY: Phase.EMPTY, GroupState.REBALANCING: Phase.JOINING, GroupState.STABLE: Phase.STABLE}
 
 
@@ -40,6 +41,8 @@ class ClassicGroups:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._groups: dict[str, ClassicGroup] = {}
+        self.emptied: dict[str, None] = {}
+        """The latest groups to lose their last member. Nothing of them is stored, but clients expect to delete them."""
         self._replayed: dict[tuple[str, str], tuple[Generation, ClassicMember]] = {}
 
     @property
@@ -141,10 +144,13 @@ class ClassicGroups:
         return self._groups.get(name) or ClassicGroup(name, self._journal)
 
     def _keep(self, group: ClassicGroup) -> None:
-        if group.is_vacant:
-            self._groups.pop(group.name, None)
-        else:
+        if not group.is_vacant:
             self._groups[group.name] = group
+            self.emptied.pop(group.name, None)
+        elif self._groups.pop(group.name, None) is not None:
+            self.emptied[group.name] = None
+            if len(self.emptied) > _EMPTIED_KEPT:
+                del self.emptied[next(iter(self.emptied))]
 
 
 def outline(summary: Summary) -> ClassicView:

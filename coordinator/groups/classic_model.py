@@ -47,6 +47,9 @@ class MemberIdentity(NamedTuple):
     member_id: str
     generation: int = -1
     instance_id: str = ""
+    protocol_type: str | None = None
+    protocol: str | None = None
+    """With the type, what a member that syncs believes the generation to use, if it says."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +65,8 @@ class Join:
     client_id: str = ""
     client_host: str = ""
     id_first: bool = True  # A dynamic newcomer is only told its id, so that a lost reply leaves no member behind.
+    can_skip_assignment: bool = False
+    """It understands `Joined.skip_assignment`."""
 
 
 class Candidate(NamedTuple):
@@ -78,6 +83,8 @@ class Joined(NamedTuple):
     protocol: str = ""
     leader: str = ""
     members: tuple[Candidate, ...] = ()  # For the leader alone.
+    skip_assignment: bool = False
+    """It leads, and so watches the topics for new partitions, but the assignment in force stays."""
 
 
 @dataclass(slots=True)

@@ -258,8 +258,10 @@ class Shard:
         return sorted(offsets, key=lambda offset: (offset.topic, offset.partition))
 
     def delete(self, group: str) -> None:
-        self._check_exists(group)
+        if group not in self.classic.emptied:
+            self._check_exists(group)
         self._check_empty(group, "it cannot be deleted")
+        self.classic.emptied.pop(group, None)
         self._membership(group).clear()
         self._forget_if_empty(group)
         self._commits.delete_group(group)

@@ -13,6 +13,7 @@ from skidway.wire.kafka.frames import Request
 from skidway.wire.kafka.messages.join_group import JoinGroupRequest, JoinGroupResponse, JoinGroupResponseMember
 
 _FIRST_WITH_ID_FIRST = 4
+_FIRST_WITH_SKIP_ASSIGNMENT = 9
 _MAX_CLIENT_ID = 100
 
 
@@ -31,6 +32,7 @@ async def handle(session: Session, request: Request[JoinGroupRequest]) -> JoinGr
         client_id=client_id,
         client_host=f"/{session.host}",
         id_first=request.version >= _FIRST_WITH_ID_FIRST,
+        can_skip_assignment=request.version >= _FIRST_WITH_SKIP_ASSIGNMENT,
     )
     try:
         joined = await coordinator(session).join(session.caller, join, session.deadline())
@@ -44,6 +46,7 @@ async def handle(session: Session, request: Request[JoinGroupRequest]) -> JoinGr
         protocol_type=body.protocol_type,
         protocol_name=joined.protocol,
         leader=joined.leader,
+        skip_assignment=joined.skip_assignment,
         member_id=joined.member_id,
         members=[JoinGroupResponseMember(m.member_id, m.instance_id or None, m.metadata) for m in joined.members],
     )

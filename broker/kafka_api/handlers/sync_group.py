@@ -12,9 +12,9 @@ from skidway.wire.kafka.messages.sync_group import SyncGroupRequest, SyncGroupRe
 async def handle(session: Session, request: Request[SyncGroupRequest]) -> SyncGroupResponse:
     body = request.body
     assignments = {given.member_id: given.assignment for given in body.assignments}
+    member = member_of(body)._replace(protocol_type=body.protocol_type, protocol=body.protocol_name)
     try:
-        assignment = await coordinator(session).sync(session.caller, member_of(body), assignments, session.deadline())
+        assignment = await coordinator(session).sync(session.caller, member, assignments, session.deadline())
     except Fault as fault:
         return SyncGroupResponse(error_code=member_error(session, body.group_id, fault))
-    # A generation has one protocol, and the member had these from the reply that began it.
     return SyncGroupResponse(protocol_type=body.protocol_type, protocol_name=body.protocol_name, assignment=assignment)

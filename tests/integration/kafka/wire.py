@@ -16,11 +16,12 @@ PATIENCE = 30
 BY_NAME = {api.name: api for api in APIS.values()}
 
 
-def batch(*values, key=None, timestamp=None, **header):
+def batch(*values, key=None, timestamp=None, keys=None, deltas=None, **header):
     """One record for each value, a millisecond apart. By default from now, so that retention leaves them alone."""
     timestamp = time.time_ns() // 1_000_000 if timestamp is None else timestamp
-    body = b"".join(encode_record(index, index, key, value) for index, value in enumerate(values))
-    return seal_batch(body, len(values), timestamp, timestamp + len(values) - 1, **header)
+    keys, deltas = keys or [key] * len(values), deltas or range(len(values))
+    body = b"".join(encode_record(index, deltas[index], keys[index], value) for index, value in enumerate(values))
+    return seal_batch(body, len(values), timestamp, timestamp + max(deltas), **header)
 
 
 def frame(api, version, correlation_id=1, **fields):
