@@ -80,7 +80,7 @@ class FetchSession:
                 raise Refusal(Error.FETCH_SESSION_ID_NOT_FOUND, "there is no room for the session to grow")
             return list(self._partitions.values())
         self.close()
-        if request.session_epoch == _OPEN and named and self._update(named, request):
+        if request.session_epoch == _OPEN and self._update(named, request):
             self.id, self._next_epoch, self._has_ids = self._shared.new_id(), 1, version >= FIRST_WITH_IDS
             return list(self._partitions.values())
         return named

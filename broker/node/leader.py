@@ -81,8 +81,8 @@ class LeaderReplica:
     def is_replicated(self) -> bool:
         return len(self.leadership.partition.replicas) > 1
 
-    def append(self, batch: bytes, header: BatchHeader, acks: Acks) -> Write:
-        """Store a batch that has been validated."""
+    def append(self, batch: bytes, header: BatchHeader, acks: Acks, any_sequence: bool = False) -> Write:
+        """Store a batch that has been validated. With `any_sequence`, even a new log lets a producer begin anywhere."""
         leadership, log = self.leadership, self.log
         if self.is_handing_over and len(leadership.partition.isr) > 1:
             raise Fault(
@@ -101,7 +101,7 @@ class LeaderReplica:
                 f"{leadership.min_isr}, so this try was refused: start the brokers that are down",
             )
         previous_end = log.end_offset
-        appended = log.append_as_leader(batch, header, self.epoch, self._env.wall_ms())
+        appended = log.append_as_leader(batch, header, self.epoch, self._env.wall_ms(), any_sequence)
         # A repeat waits like its original, which may not be replicated yet either.
         write = Write(self.name, appended.base_offset, appended.next_offset)
         if acks is Acks.NONE:

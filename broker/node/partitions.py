@@ -18,6 +18,7 @@ from skidway.broker.node.repeats import FIRST_UNARY_PRODUCER_ID, check_is_repeat
 from skidway.broker.node.writes import Acks, Write
 from skidway.coordinator.metadata.image import Partition, PartitionKey, Topic
 from skidway.coordinator.metadata.topic_config import is_internal
+from skidway.wire.bad_records import find_bad_records
 from skidway.wire.batch import CODEC_MASK, HEADER_BYTES, BatchHeader, read_header
 from skidway.wire.errors import Code, Fault
 from skidway.wire.validation import Validation, validate_batch
@@ -98,13 +99,18 @@ class Partitions:
         leader = self._writable(topic, partition, internal)
         return leader.append(*self._validation(leader, batch)(), acks)
 
-    async def produce(self, topic: str, partition: int, batch: bytes, acks: Acks) -> Write:
-        """Validate and store a client's batch. The write is yet to be waited for, or holds the refusal."""
+    async def produce(
+        self, topic: str, partition: int, batch: bytes, acks: Acks, topic_id: str = "", may_carry_on: bool = False
+    ) -> Write:
+        """Validate and store a client's batch. The write is yet to be waited for, or holds the refusal.
+
+        With `may_carry_on`, a producer's sequence may go on from where it was in a deleted topic of the same name.
+        """
         began = self._env.now()
         try:
             if self._pacer.spend(1 + len(batch) // _BYTES_PER_ITEM):
                 await self._pacer.give_way()
-            leader = self._writable(topic, partition, internal=False)
+            leader = self._writable(topic, partition, internal=False, topic_id=topic_id)
             if _is_quick_to_validate(batch):
                 config = leader.topic.config
                 validation = Validation(batch, config.max_message_bytes, config.compacts, self._latest_ms())
@@ -117,7 +123,8 @@ class Partitions:
                 validated = await self._validate_in_thread(self._validation(leader, batch))
                 leader = self.leader(topic, partition, leader.topic.id)
             end = leader.log.end_offset
-            write = leader.append(*validated, acks)
+            any_sequence = may_carry_on and not end and self._membership.image.first_leader_epoch(topic) > 0
+            write = leader.append(*validated, acks, any_sequence)
             if records := leader.log.end_offset - end:
                 self.meters.written(topic, records, len(batch))
             elif validated[1].producer_id >= FIRST_UNARY_PRODUCER_ID:
@@ -125,6 +132,13 @@ class Partitions:
         except Fault as fault:
             write = Write.refused(fault)
         return write.time(self.meters.requests["produce"], began)
+
+    async def bad_records(self, topic: str, batch: bytes, limit: int) -> list[tuple[int, str]]:
+        """Of a batch that `produce` has refused."""
+        needs_key, now_ms = self._membership.topic(topic).config.compacts, self._latest_ms()
+        return await self._validate_in_thread(
+            partial(find_bad_records, batch, needs_key=needs_key, now_ms=now_ms, limit=limit)
+        )
 
     async def fetch(
         self, positions: Sequence[Position], min_bytes: int, max_bytes: int, patience: Patience
@@ -191,10 +205,10 @@ class Partitions:
         """When every clock jumps at once, as after a laptop's sleep, the cluster's time lags for a heartbeat."""
         return max(self._membership.clock.latest_ms(), self._membership.clock.own_ms())
 
-    def _writable(self, topic: str, partition: int, internal: bool) -> LeaderReplica:
+    def _writable(self, topic: str, partition: int, internal: bool, topic_id: str = "") -> LeaderReplica:
         if not internal and is_internal(topic):
             raise Fault(Code.INVALID_TOPIC, f"only Skidway itself writes to {topic[:300]!r}: use another topic")
-        return self.leader(topic, partition)
+        return self.leader(topic, partition, topic_id)
 
     def _validation(self, leader: LeaderReplica, batch: bytes) -> Callable[[], tuple[bytes, BatchHeader]]:
         config, now_ms = leader.topic.config, self._latest_ms()

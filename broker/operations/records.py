@@ -80,6 +80,11 @@ class RecordOperations:
         writes = await self._gateway.partitions.produce(allowed, acks, deadline, leader_only=leader_only)
         return await with_refusals(writes, refusals, Write.refused)
 
+    async def bad_records(self, caller: Caller, batch: Batch, limit: int) -> list[tuple[int, str]]:
+        """The index and the fault of up to `limit` of the records that had the batch refused."""
+        self._authorizer.check(caller, Action.WRITE, Resource.TOPIC, batch.topic)
+        return await self._node.partitions.bad_records(batch.topic, batch.data, limit)
+
     async def produce_records(self, caller: Caller, request: pb.ProduceRequest, deadline: float) -> pb.ProduceResponse:
         with in_doubt_if_repeatable(request):
             self._authorizer.check(caller, Action.WRITE, Resource.TOPIC, request.topic)
@@ -196,15 +201,15 @@ class RecordOperations:
             if pacer.spend():
                 await pacer.give_way()
             try:
-                topic = self._check_epoch(position.topic, position.partition, epoch)
+                topic = self._check_epoch(position.topic, position.partition, epoch, position.topic_id)
             except Fault as fault:
                 refusals[index] = fault
             else:
                 pinned[index] = position if position.topic_id else position._replace(topic_id=topic.id)
         return pinned
 
-    def _check_epoch(self, name: str, index: int, leader_epoch: int) -> Topic:
-        topic, partition = self._node.partitions.locate(name, index)
+    def _check_epoch(self, name: str, index: int, leader_epoch: int, topic_id: str = "") -> Topic:
+        topic, partition = self._node.partitions.locate(name, index, topic_id)
         if leader_epoch not in (-1, partition.leader_epoch):
             raise WrongLeaderEpoch(leader_epoch, partition.leader_epoch)
         return topic

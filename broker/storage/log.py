@@ -144,14 +144,16 @@ class Log:
         """The largest known epoch up to `epoch` and where it ends, or (-1, -1) if `epoch` is above all known."""
         return self.state.epochs.end_of(epoch, self.state.start_offset, self.end_offset)
 
-    def append_as_leader(self, batch: bytes, header: BatchHeader, epoch: int, now_ms: int) -> Appended:
+    def append_as_leader(
+        self, batch: bytes, header: BatchHeader, epoch: int, now_ms: int, any_sequence: bool = False
+    ) -> Appended:
         """Stamps and stores a validated batch, unless it is a producer's retry of one that is already here."""
         state = self.state
         if epoch < state.epochs.last:
             raise ValueError(f"leader epoch {epoch} cannot write after a batch of epoch {state.epochs.last}")
         base_offset = self.end_offset
         if header.producer_id >= 0:
-            original = state.producers.check(header, log_is_new=base_offset == 0)
+            original = state.producers.check(header, log_is_new=base_offset == 0 and not any_sequence)
             if original is not None:
                 return Appended(original, original + header.last_offset_delta + 1, True)
         try:

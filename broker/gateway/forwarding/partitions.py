@@ -26,6 +26,9 @@ class Batch(NamedTuple):
     topic: str
     partition: int
     data: bytes
+    topic_id: str = ""
+    may_carry_on: bool = False
+    """These two are as in `Partitions.produce`, and only for `leader_only`."""
 
 
 class OffsetQuery(NamedTuple):
@@ -46,12 +49,13 @@ class PartitionRouter:
     ) -> list[Write]:
         """Hand the batches to their leaders, in order. Pass the result to `settle` for the outcomes."""
         if leader_only:  # The usual case, in which there is nothing to sort.
-            return [await self._node.partitions.produce(*batch, acks) for batch in batches]
+            produce = self._node.partitions.produce
+            return [await produce(b.topic, b.partition, b.data, acks, b.topic_id, b.may_carry_on) for b in batches]
         writes: dict[int, Write] = {}
         for leader, indexes in self._by_leader(batches, leader_only=False).items():
             if leader == self._node.node_id:
                 for index in indexes:
-                    writes[index] = await self._node.partitions.produce(*batches[index], acks)
+                    writes[index] = await self._node.partitions.produce(*batches[index][:3], acks)
                 continue
             forwarder = self._forwarder(leader)
             if not await forwarder.wait_for_room(deadline):
@@ -63,7 +67,7 @@ class PartitionRouter:
             )
             size = _QUEUED_REQUEST_BYTES
             for index in indexes:
-                topic, partition, data = batches[index]
+                topic, partition, data = batches[index][:3]
                 size += len(data)
                 request.batches.add(topic=topic, partition=partition, batch=data)
                 writes[index] = Write(f"partition {partition} of {topic!r}", -1, -1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 
 from skidway.broker.kafka_api.addresses import LeaderHints
@@ -16,6 +15,7 @@ from skidway.wire.compression import Codec
 from skidway.wire.errors import Code, Fault
 from skidway.wire.kafka.frames import Request
 from skidway.wire.kafka.messages.produce import (
+    BatchIndexAndErrorMessage,
     LeaderIdAndEpoch,
     NodeEndpoint,
     PartitionProduceResponse,
@@ -28,8 +28,10 @@ _ACKS = {acks.value: acks for acks in Acks}
 _LENGTH = slice(8, LENGTH_PREFIX_BYTES)
 _FIRST_WITH_BATCHES = 3
 _FIRST_WITH_ZSTD = 7
+_FIRST_WITH_RECORD_ERRORS = 8
 _FIRST_WITH_HINTS = 10
 _FIRST_WITH_IDS = 13
+_MAX_RECORD_ERRORS = 10_000
 
 
 async def handle(session: Session, request: Request[ProduceRequest]) -> DelayedReply | None:
@@ -50,8 +52,10 @@ async def handle(session: Session, request: Request[ProduceRequest]) -> DelayedR
                 answer.error_code = Error.UNKNOWN_TOPIC_ID
             continue
         results += answers
+        topic_id = "" if version < _FIRST_WITH_IDS else topic.topic_id.hex()
         for sent in topic.partition_data:
-            batches.append(Batch(name, sent.index, bytes(sent.records or b"")))
+            # Kafka's clients keep their sequences by a topic's name, also when it is deleted and made again.
+            batches.append(Batch(name, sent.index, bytes(sent.records or b""), topic_id, may_carry_on=True))
             if pacer.spend():
                 await pacer.give_way()
     body.topic_data = []  # Its views would keep the whole request in memory while the reply waits.
@@ -69,10 +73,17 @@ async def handle(session: Session, request: Request[ProduceRequest]) -> DelayedR
         return None
 
     names = [batch.topic for batch in batches]
-    for topic_name, write, result in zip(names, writes, results, strict=True):
-        if write.fault is None:
-            with suppress(Fault):  # The leader may have changed while a later batch was being checked.
-                result.log_start_offset = records.log_start_offset(session.caller, topic_name, result.index)
+    errors_left = _MAX_RECORD_ERRORS if version >= _FIRST_WITH_RECORD_ERRORS else 0
+    for batch, write, result in zip(batches, writes, results, strict=True):
+        try:
+            if write.fault is None:
+                result.log_start_offset = records.log_start_offset(session.caller, batch.topic, batch.partition)
+            elif errors_left and write.fault.code in (Code.INVALID_RECORD, Code.INVALID_TIMESTAMP):
+                bad = await records.bad_records(session.caller, batch, errors_left)
+                result.record_errors = [BatchIndexAndErrorMessage(*error) for error in bad]
+                errors_left -= len(bad)
+        except Fault:  # The leader or the topic may have changed while a later batch was being checked.
+            pass
         if pacer.spend():
             await pacer.give_way()
     return DelayedReply(writes, deadline, partial(_finish, session, version, response, names, writes, results))

@@ -11,7 +11,10 @@ from tests.integration.kafka.wire import Wire, as_dict, batch
 from tests.waiting import wait_for
 
 NOBODYS_ID = bytes(range(16))
-DIFFERENCES = {}
+DIFFERENCES = {
+    "the id of a topic that is only validated": False,
+    "the leader epoch of a topic that is made again": 1,
+}
 
 
 def run(wire, address):
@@ -48,7 +51,7 @@ def _topic_ids(wire, address):
     def described(result):
         settings = [as_dict(c) for c in result.configs or () if c.name in ("retention.ms", "cleanup.policy")]
         shape = result.num_partitions, result.replication_factor, sorted(settings, key=lambda c: c["name"])
-        return result.error_code, result.topic_id != NO_ID, *shape
+        return result.error_code, *shape
 
     def find(*topics, version=13, **fields):
         found = wire.call("Metadata", version, topics=list(topics), allow_auto_topic_creation=False, **fields).topics
@@ -66,6 +69,7 @@ def _topic_ids(wire, address):
         "CreateTopics with a description, only validated",
         described(wire.create("no", 3, version=7, validate_only=True)),
     )
+    yield "the id of a topic that is only validated", wire.create("no", version=7, validate_only=True).topic_id != NO_ID
     yield "CreateTopics with a description, refused", described(wire.create("ids", version=7))
     yield "Metadata by name, with the id", find({"name": "ids"})
     yield "Metadata by id", find({"name": None, "topic_id": topic_id})
