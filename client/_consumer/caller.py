@@ -26,6 +26,14 @@ def on_behalf_of(reader: object) -> object:
     return reader
 
 
+def is_under_main_module() -> bool:
+    """False in a thread or a greenlet, and in an atexit handler."""
+    frame = sys._getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code.co_name in ("<module>", "_run_module_as_main")
+
+
 def is_interrupting() -> bool:
     """Whether this code runs because the program is being stopped, wherever it had got to."""
     if not isinstance(sys.exception(), Exception | None):  # Ctrl-C, sys.exit or a cancelled task.

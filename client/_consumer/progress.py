@@ -42,6 +42,7 @@ class Progress:
         self.returns = 0  # How often the application has come back for more.
         self._subscription = subscription
         self._reader: object = None  # The thread or task that asked for records last.
+        self._read_under_main_module = False
         self._cut_short = False
 
     def come_back(self) -> None:
@@ -49,6 +50,7 @@ class Progress:
         self.returns += 1
         if (reader := caller.current()) is not self._reader:
             self._reader = caller.on_behalf_of(reader)
+            self._read_under_main_module = caller.is_under_main_module()
 
     def passed_nothing(self, state: PartitionState) -> None:
         """The position has moved over offsets that hold no record."""
@@ -83,7 +85,12 @@ class Progress:
             self.put_back()  # So that `position` leaves them out too, for an `on_revoke` that stores it.
 
     def _interrupted(self) -> bool:
-        return bool(self.unfinished) and caller.is_interrupting()
+        if not self.unfinished:
+            return False
+        # With gevent or eventlet, this can be the only sign of an atexit handler.
+        if self._read_under_main_module and self._reader is caller.current() and not caller.is_under_main_module():
+            return True
+        return caller.is_interrupting()
 
     def _finish_all(self) -> None:
         self.streaming = self.polled = None

@@ -1,6 +1,7 @@
 """What the client's tests share."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import textwrap
@@ -41,7 +42,9 @@ def program(source, *arguments, first="", **options):
     preamble = first + "import os, sys, time\nfrom skidway.client import *\nargv = sys.argv[1:]\n"
     command = [sys.executable, "-u", "-c", preamble + textwrap.dedent(source), *map(str, arguments)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, text=True, **pipes | options) as process:
+    # Python 3.12 warns of any fork in a process with threads.
+    environment = options.pop("env", os.environ) | {"PYTHONWARNINGS": "ignore:This process:DeprecationWarning"}
+    with subprocess.Popen(command, text=True, env=environment, **pipes | options) as process:
         try:
             yield process
         finally:
