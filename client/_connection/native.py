@@ -36,14 +36,13 @@ new_reentrant_lock: Callable[[], threading.RLock] = _threads.RLock
 
 
 class Mutex(_queue.SimpleQueue):  # type: ignore[type-arg]
-    """A lock for `with`, which is free while its queue holds a token.
+    """A lock that is taken by reading `token`, and released by assigning that back.
 
-    Python 3.11 allocates a tuple to call a real lock's `__exit__`. That can set off the garbage collector, and with it
-    a `__del__`, before the lock is released. These two methods allocate nothing.
+    Python may run a signal handler or a `__del__` at any call, even those that `with` makes, and one of those would
+    then find the lock held. It runs none at an attribute whose accessors are written in C.
     """
 
-    __enter__: Callable[..., object] = _queue.SimpleQueue.get
-    __exit__: Callable[..., None] = _queue.SimpleQueue.put
+    token: Any = property(_queue.SimpleQueue.get, _queue.SimpleQueue.put)
 
     def __init__(self) -> None:
         self.put(None)

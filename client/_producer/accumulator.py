@@ -159,7 +159,8 @@ class Accumulator(Appender, Generic[Handle]):
         batch.limit = buffer.limit
         batch.full = batch.room <= 0
         batch.callbacks, only, wake = self.callbacks, [batch], False
-        with self._lock:
+        token = self._lock.token
+        try:
             if not self.closed and (not self.used or self.used + size <= self.capacity):
                 previous = buffer.open[partition]
                 if previous is not None:
@@ -171,6 +172,8 @@ class Accumulator(Appender, Generic[Handle]):
                 due = 0.0 if batch.full or previous is not None else batch.created + self._settings.linger
                 if due < self._sender_due:
                     wake, self._sender_due = True, 0.0
+        finally:
+            self._lock.token = token
         try:
             if wake:
                 self.wake()
@@ -207,57 +210,74 @@ class Accumulator(Appender, Generic[Handle]):
 
     def take_new(self) -> list[Batch]:
         empty: list[Batch] = []
-        with self._lock:
+        token = self._lock.token
+        try:
             new, self.new = self.new, empty
             self._sender_due = math.inf
+        finally:
+            self._lock.token = token
         return new
 
     def sleep_until(self, due: float) -> None:
         """The sender promises to look again by then, and so need not be woken for a batch that can wait as long."""
-        with self._lock:
+        token = self._lock.token
+        try:
             if due < self._sender_due:
                 self._sender_due = due
+        finally:
+            self._lock.token = token
 
     def close_batch(self, batch: Batch) -> None:
         if batch.closed:
             return
         buffer = self.topics.get(batch.topic)
-        with self._lock:
+        token = self._lock.token
+        try:
             batch.closed, batch.full, batch.room = True, True, 0
             if buffer is not None and buffer.open[batch.partition] is batch:
                 buffer.open[batch.partition] = None
                 if buffer.sticky % buffer.count == batch.partition and buffer.sticky_bytes:
                     buffer.sticky, buffer.sticky_bytes = buffer.sticky + 1, 0
+        finally:
+            self._lock.token = token
 
     def release(self, batch: Batch) -> None:
         self.close_batch(batch)
-        with self._lock:
+        token = self._lock.token
+        try:
             self.used -= batch.size
+        finally:
+            self._lock.token = token
         batch.drop_records()
 
     def close(self) -> None:
         """Refuses further records."""
-        with self._lock:
-            self.closed = True
+        self.closed = True
 
     # Failures, kept until a flush reports them
 
     def note_failure(self, error: SkidwayError, records: int) -> None:
-        with self._lock:
+        token = self._lock.token
+        try:
             self._first_error = self._first_error or error
             self.last_error, replaced = error, self.last_error
             if error.outcome_unknown:
                 self.ever_unknown += records
             else:
                 self.ever_not_written += records
+        finally:
+            self._lock.token = token
         del replaced  # Its traceback may hold the last reference to something with a `__del__`.
 
     def take_failures(self) -> DeliveryError | None:
-        with self._lock:
+        token = self._lock.token
+        try:
             first, self._first_error = self._first_error, None
             not_written = self.ever_not_written - self._taken_not_written
             unknown = self.ever_unknown - self._taken_unknown
             self._taken_not_written, self._taken_unknown = self.ever_not_written, self.ever_unknown
+        finally:
+            self._lock.token = token
         if first is None:
             return None
         total = not_written + unknown

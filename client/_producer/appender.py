@@ -152,7 +152,8 @@ class Appender:
         if not index % _PACK_RECORDS:
             self._pack(batch, index)
         size, parts = record_parts(index, timestamp - batch.base_timestamp, key, value, headers)
-        with self._lock:
+        token = self._lock.token
+        try:
             if batch.count != index or size > batch.room or self.used + size > self.capacity or self.closed:
                 return False
             batch.parts += parts
@@ -164,14 +165,19 @@ class Appender:
             if timestamp > batch.max_timestamp:
                 batch.max_timestamp = timestamp
             return True
+        finally:
+            self._lock.token = token
 
     def _pack(self, batch: BatchBody, count: int) -> None:
         parts = batch.parts
         joined, empty = [b"".join(parts)], list[bytes]()
-        with self._lock:
+        token = self._lock.token
+        try:
             if batch.count == count and batch.parts is parts and batch.room > 0:
                 batch.packed += joined
                 batch.parts = empty
+        finally:
+            self._lock.token = token
 
 
 def is_plain(items: Sequence[object]) -> bool:

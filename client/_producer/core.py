@@ -201,12 +201,15 @@ class ProducerCore(Generic[Handle]):
             io_thread.state.start()  # If that fails, the call must not be in the backlog.
         while True:
             _point(handle, gate := self._gate, 1)
-            with self._lock:
+            token = self._lock.token
+            try:
                 first, full = not self._backlog, self.backlog_bytes and self.backlog_bytes + size > capacity
                 if gate is self._gate and not full and not accumulator.closed:
                     self._backlog += only
                     self.backlog_bytes += size
                     break
+            finally:
+                self._lock.token = token
             accumulator.require_open()
             if full:
                 raise BufferFullError(
@@ -223,17 +226,23 @@ class ProducerCore(Generic[Handle]):
     async def _work_through_backlog(self) -> None:
         while self._backlog:
             empty, next_gate = list[_Deferred](), self._new_gate()
-            with self._lock:
+            token = self._lock.token
+            try:
                 self._taken_gate = gate = self._gate
                 calls, self._backlog, self._gate = self._backlog, empty, next_gate
+            finally:
+                self._lock.token = token
             if callable(self._settings.partitioner):
                 await self._put_all_elsewhere(calls)
             else:
                 await self._put_all(calls, _already_there)
             size = sum(size for _, _, size in calls)
-            with self._lock:
+            token = self._lock.token
+            try:
                 self.backlog_bytes -= size
                 self._taken_gate = None
+            finally:
+                self._lock.token = token
             gate.settled.set()
         self._working = None
 
@@ -294,8 +303,11 @@ class ProducerCore(Generic[Handle]):
         return None
 
     async def clear_backlog(self) -> None:
-        with self._lock:
+        token = self._lock.token
+        try:
             gate = self._gate if self._backlog else self._taken_gate
+        finally:
+            self._lock.token = token
         if gate is not None:
             if io_thread.is_current():
                 self._start_working()  # Ctrl-C may have kept `defer` from asking for that.

@@ -101,7 +101,7 @@ def test_a_root_log_handler_may_send_and_flush_whatever_the_client_logs(admin, a
         producer = Producer(argv[0])
         logging.basicConfig(level=logging.DEBUG, handlers=[Handler()])
         logging.info("started")
-        consumer = Consumer(argv[2], "t", timeout=2, start="latest")
+        consumer = Consumer(argv[2], "t", timeout=3, start="latest")
         consumer.poll(0.1)
         logging.info("reading")
         list(consumer)

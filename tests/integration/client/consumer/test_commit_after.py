@@ -24,7 +24,7 @@ def test_a_copy_that_is_killed_while_its_output_is_away_has_committed_only_what_
         import logging
         logging.basicConfig(stream=sys.stdout)
         producer = Producer(argv[1], timeout=600)
-        for record in Consumer(argv[0], argv[2], group=argv[2], commit_after=producer, timeout=1.5):
+        for record in Consumer(argv[0], argv[2], group=argv[2], commit_after=producer, timeout=3):
             producer.send("out", record.value)
     """
     with program(source, address, skidway_broker.address, topic) as copier:

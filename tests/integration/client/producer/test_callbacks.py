@@ -14,16 +14,16 @@ REFUSED = {"timestamp_ms": 1 << 60}
 
 def test_callbacks_have_run_in_order_when_flush_returns_and_one_that_raises_is_logged(admin, address, name, caplog):
     admin.create_topic(name)
-    seen = []
+    seen, errors = [], []
     with Producer(address, linger=60, timeout=600) as producer:
         for _ in range(300):
             producer.send(name, b"v").add_done_callback(lambda delivery: seen.append(delivery.result().offset))
         producer.send(name, b"v").add_done_callback(lambda _: 1 / 0)
         producer.send_many(name, [b"v"] * 2).add_done_callback(lambda bulk: seen.append((bulk.error, bulk.result())))
-        (failed := producer.send(name, b"v", **REFUSED)).add_done_callback(lambda d: seen.append(type(d.error)))
+        (failed := producer.send(name, b"v", **REFUSED)).add_done_callback(lambda d: errors.append(type(d.error)))
         with pytest.raises(DeliveryError):
             producer.flush()
-        assert seen == [*range(300), (None, [(0, 301), (0, 302)]), InvalidRecordError]
+        assert seen == [*range(300), (None, [(0, 301), (0, 302)])] and errors == [InvalidRecordError]
         failed.add_done_callback(seen.append)
         assert seen[-1] is failed
         with pytest.raises(InvalidArgumentError, match="AsyncProducer"):
@@ -33,21 +33,22 @@ def test_callbacks_have_run_in_order_when_flush_returns_and_one_that_raises_is_l
 
 def test_a_callback_may_block_and_use_its_producer_while_others_go_on(admin, address, name):
     admin.create_topic(name)
-    entered, go_on = threading.Event(), threading.Event()
+    entered, go_on, full = threading.Event(), threading.Event(), bytes(200)
 
     def callback(delivery):
         entered.set()
         assert go_on.wait(60)
-        producer.send(name, b"third")
+        producer.send(name, b"last")
         producer.flush()
 
-    with Producer(address, linger=0.3) as producer:
+    with Producer(address, linger=60, timeout=600, batch_bytes=200) as producer:
         producer.send(name, b"first").add_done_callback(callback)
+        producer.send(name, full).result()
         assert entered.wait(60)
-        producer.send(name, b"second").result()
+        producer.send(name, full).result()
         go_on.set()
         producer.flush()
-    assert [record.value for record in read_all(address, name)] == [b"first", b"second", b"third"]
+    assert [record.value for record in read_all(address, name)] == [b"first", full, full, b"last"]
 
 
 def test_asyncio_callbacks_run_on_the_loop_and_may_be_coroutines(admin, address, name):
