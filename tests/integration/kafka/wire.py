@@ -26,8 +26,23 @@ def batch(*values, key=None, timestamp=None, keys=None, deltas=None, **header):
 
 def frame(api, version, correlation_id=1, **fields):
     """Nested structures are dicts; what is left out takes the schema's default."""
-    body = _build(BY_NAME[api].request_type(), fields)
+    body = build(api, **fields)
     return b"".join(write_request(Request(BY_NAME[api].key, version, correlation_id, "wire", body)))
+
+
+def build(api, **fields):
+    return _build(BY_NAME[api].request_type(), fields)
+
+
+def error_codes(reply):
+    """All of them, however deep, in what `as_dict` gives."""
+    if isinstance(reply, list):
+        return {code for item in reply for code in error_codes(item)}
+    if isinstance(reply, dict):
+        return {0, *(code for name, code in reply.items() if name.endswith("error_code"))} | error_codes(
+            list(reply.values())
+        )
+    return set()
 
 
 def as_dict(value):

@@ -16,7 +16,7 @@ import pytest
 from skidway.broker.kafka_api.apis import SERVED
 from skidway.broker.security.trial import make_credentials
 from skidway.v1 import access_pb2, group_pb2
-from tests.integration.kafka.wire import Wire, as_dict, batch
+from tests.integration.kafka.wire import Wire, as_dict, batch, error_codes
 from tests.integration.security.support import PATIENCE, SECRET, produce
 from tests.waiting import wait_for
 
@@ -106,15 +106,6 @@ def is_dropped(connection, *request, **fields):
         return True
 
 
-def error_codes(reply):
-    """All of them, however deep."""
-    if isinstance(reply, list):
-        return {code for item in reply for code in error_codes(item)}
-    if isinstance(reply, dict):
-        return {reply.get("error_code", 0)} | error_codes(list(reply.values()))
-    return set()
-
-
 T, G = "kafka-walk", {"group_id": "kafka-walk"}
 READ, WRITE, OWN, MEMBER, OWNER = (
     f"{what} {T}*" for what in ("read topic", "write topic", "admin topic", "read group", "admin group")
@@ -164,9 +155,9 @@ def ask(cluster, stubs):
     with connect(cluster, 1, user(MEMBER)) as connection:
         node = connection.call("FindCoordinator", 2, key=T).node_id
 
-    def ask(permissions, api, **fields):
+    def ask(permissions, api, version=None, **fields):
         with connect(cluster, node, user(*permissions)) as connection:
-            return connection.call(api, NEWEST[api], **fields)
+            return connection.call(api, NEWEST[api] if version is None else version, **fields)
 
     return ask
 
@@ -200,6 +191,38 @@ def test_a_request_takes_each_of_its_permissions_and_no_other(ask, api):
     if api not in ONLY_DESCRIBE.split():
         assert denials([other for other in (READ, WRITE, OWN, MEMBER, OWNER, "read cluster") if other != needs[0]])
     assert not denials(needs)
+
+
+def test_a_topics_id_gives_no_more_than_its_name(ask):
+    by_id = {"topic_id": ask([READ], "Metadata", topics=[{"name": T}]).topics[0].topic_id}
+    requests = [
+        ("Metadata", 13, {"topics": [by_id | {"name": None}]}),
+        ("Produce", 13, {"acks": 1, "topic_data": [by_id | {"partition_data": [{"records": b""}]}]}),
+        ("Fetch", 18, {"topics": [by_id | {"partitions": [{"last_fetched_epoch": 7}]}]}),
+        ("OffsetCommit", 10, G | {"topics": [by_id | {"partitions": [{}]}]}),
+        ("OffsetFetch", 10, {"groups": [G | {"topics": [by_id | {"partition_indexes": [0]}]}]}),
+        ("DeleteTopics", 6, {"topics": [by_id]}),
+    ]
+    for api, version, fields in requests:
+        reply = ask([MEMBER], api, version, **fields)
+        assert error_codes(as_dict(reply)) - {0} == {TOPIC}, api
+        assert api not in ("Metadata", "DeleteTopics") or T not in str(reply)
+
+
+def test_authorised_operations_are_the_callers_own(ask):
+    def operations(bits):
+        names = "read write create delete alter describe cluster describe-configs alter-configs idempotent"
+        return " ".join(name for bit, name in enumerate(names.split(), 3) if bits >> bit & 1)
+
+    def of_topic_and_cluster(*permissions):
+        both = {"include_topic_authorized_operations": True, "include_cluster_authorized_operations": True}
+        reply = ask(permissions, "Metadata", 10, topics=[{"name": T}], **both)
+        return operations(reply.topics[0].topic_authorized_operations), operations(reply.cluster_authorized_operations)
+
+    assert of_topic_and_cluster(READ) == ("read describe describe-configs", "")
+    assert of_topic_and_cluster(WRITE) == ("write describe describe-configs", "idempotent")
+    (group,) = ask([MEMBER], "DescribeGroups", groups=[T], include_authorized_operations=True).groups
+    assert operations(group.authorized_operations) == "read describe describe-configs"
 
 
 def test_listings_show_only_what_the_caller_may_see(ask):

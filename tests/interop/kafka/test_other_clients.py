@@ -77,7 +77,7 @@ def test_a_client_copies_records_exactly_and_resumes_from_its_commits(cluster, a
 @pytest.mark.parametrize(
     ("program", "errors"),
     [
-        (kafkajs, ["The version of API is not supported", "Failed to find group coordinator"]),
+        (kafkajs, ["Transactional Id authorization failed", "Failed to find group coordinator"]),
         (franz_go, ["UNSUPPORTED_VERSION"]),
         (java_client, ["Skidway does not support transactions", "group.protocol=classic"]),
     ],

@@ -24,7 +24,7 @@ from skidway.broker.operations import Operations
 from skidway.broker.security.config import SecurityConfig
 from skidway.broker.security.guard import Guard
 from skidway.broker.security.keyring import Keyring
-from tests.integration.kafka.wire import batch, frame
+from tests.integration.kafka.wire import batch, build, frame
 
 
 class Transport:
@@ -214,6 +214,18 @@ async def test_earlier_writes_are_answered_before_a_bad_request_closes_the_conne
     port.writes[0].finish()
     await run_until_idle()
     assert (transport.answered(), len(port.writes), transport.closed) == ([1], 1, True)
+
+
+@with_port
+async def test_a_fetch_session_ends_with_its_connection(port):
+    transport, connection = port.connect()
+    asked = [{"topic": "t", "partitions": [{"partition": 0}]}]
+    connection.session.fetch_session.apply(build("Fetch", session_epoch=0, topics=asked), 12)
+    await run_until_idle()
+    assert port.server.memory.requests.used_bytes > 0
+    transport.abort()
+    await run_until_idle()
+    assert port.server.memory.requests.used_bytes == 0
 
 
 @with_port

@@ -123,6 +123,12 @@ def test_none_is_written_as_empty_in_a_version_without_null():
     assert names == ["", None]
 
 
+@pytest.mark.parametrize("size", [2**bits + more for bits in (7, 14, 21) for more in (-2, -1)])
+def test_a_length_on_either_side_of_each_varint_boundary_comes_back(size):
+    batch = PartitionProduceData(0, bytes(size))
+    assert read(PartitionProduceData, 9, memoryview(to_bytes(batch, 9)))[0] == batch
+
+
 @pytest.mark.parametrize("version", [8, 13])
 def test_batches_are_not_copied_in_either_direction(version):
     records = b"batches"

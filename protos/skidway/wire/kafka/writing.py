@@ -18,7 +18,7 @@ from skidway.wire.varint import encode_unsigned
 Piece = bytes | memoryview
 _Writer = Callable[[Any, Callable[[Piece], None]], None]
 
-_ONE_BYTE_LENGTHS = [encode_unsigned(length + 1) for length in range(127)]
+_TWO_BYTES, _THREE_BYTES = struct.Struct("BB").pack, struct.Struct("BBB").pack
 
 
 def write(message: Struct, version: int, pieces: list[Piece]) -> None:
@@ -30,6 +30,15 @@ def to_bytes(message: Struct, version: int) -> bytes:
     pieces: list[Piece] = []
     write(message, version, pieces)
     return b"".join(pieces)
+
+
+def _long_length(number: int) -> bytes:
+    """`encode_unsigned` from 128 up, made quick for the sizes of batches."""
+    if number < 1 << 14:
+        return _TWO_BYTES(number & 0x7F | 0x80, number >> 7)
+    if number < 1 << 21:
+        return _THREE_BYTES(number & 0x7F | 0x80, number >> 7 & 0x7F | 0x80, number >> 14)
+    return encode_unsigned(number)
 
 
 def _tagged(fields: Iterable[tuple[bool, int, _Writer, object]]) -> bytes:
@@ -59,9 +68,7 @@ class _Builder:
         self._version = version
         self._is_flexible = is_flexible
         self._run: list[tuple[str, str]] = []
-        self.source = Source(
-            "value, add", varint=encode_unsigned, LENGTHS=_ONE_BYTE_LENGTHS, tagged=_tagged, pack=struct.pack
-        )
+        self.source = Source("value, add", long_length=_long_length, tagged=_tagged, pack=struct.pack)
 
     def value(self, value: str, kind: Kind, is_list: bool = False, is_nullable: bool = False) -> None:
         source = self.source
@@ -116,8 +123,14 @@ class _Builder:
 
     def _length(self, name: str, fixed_format: str) -> None:
         if self._is_flexible:
-            self.flush()
-            self.source.line(f"add(LENGTHS[n] if (n := len({name})) < 127 else varint(n + 1))")
+            before = self._run.copy()
+            with self.source.block(f"if (n := len({name}) + 1) < 128"):
+                self._run.append(("b", "n"))
+                self.flush()
+            with self.source.block("else"):
+                self._run = before
+                self.flush()
+                self.source.line("add(long_length(n))")
         else:
             self._run.append((fixed_format, f"len({name})"))
             self.flush()
