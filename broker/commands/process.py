@@ -24,6 +24,7 @@ from skidway.broker.commands.ports import check_port
 from skidway.broker.commands.settings import Settings
 from skidway.broker.commands.watchdog import watchdog
 from skidway.broker.config import NodeError
+from skidway.broker.direct_api.server import DirectServer
 from skidway.broker.gateway import Gateway
 from skidway.broker.grpc_api.server import GrpcServer
 from skidway.broker.kafka_api.server import KafkaServer
@@ -61,6 +62,8 @@ def run_broker(settings: Settings, on_start: Callable[[Node], None] | None = Non
         check_port(settings.http_listen, "--http-listen")
     if settings.kafka_listen is not None:
         check_port(settings.kafka_listen, "--kafka-listen")
+    if settings.direct_listen is not None:
+        check_port(settings.direct_listen, "--direct-listen")
     try:
         settings.data_dir.mkdir(parents=True, exist_ok=True)
         with locked(settings.data_dir):
@@ -112,8 +115,11 @@ async def _serve(settings: Settings, keyring: Keyring, on_start: Callable[[Node]
     node.tasks.spawn(keyring.run())
     server = GrpcServer(operations)
     kafka = KafkaServer(operations)
+    direct = DirectServer(operations)
     console = None
     try:
+        if settings.direct_listen is not None:
+            await direct.start(settings.direct_listen, settings.direct_advertise or settings.direct_listen)
         # The port opens first, so that a node that takes long to recover is seen to be alive.
         await server.start(settings.listen)
         if settings.http_listen is not None:
@@ -144,7 +150,7 @@ async def _serve(settings: Settings, keyring: Keyring, on_start: Callable[[Node]
         if console is not None:
             await console.stop()
         await kafka.stop()
-        await server.stop()
+        await asyncio.gather(direct.stop(), server.stop())
         await node.close()
         await network.close()
         # gRPC's tasks for the calls that it has just ended outlive `stop`, and print a traceback if they are cancelled.

@@ -26,6 +26,8 @@ def serve(
     http_listen: str | None = None,
     kafka_listen: str | None = None,
     kafka_advertise: str | None = None,
+    direct_listen: str | None = None,
+    direct_advertise: str | None = None,
     tls_cert: str | None = None,
     tls_key: str | None = None,
     tls_ca: str | None = None,
@@ -67,6 +69,11 @@ def serve(
         HOST:PORT for Kafka clients, such as 127.0.0.1:9092. Default: no Kafka port.
     kafka_advertise
         HOST:PORT to which Kafka clients are sent. Default: --kafka-listen, with the host of --advertise for 0.0.0.0.
+    direct_listen
+        HOST:PORT for the direct port, a faster way for the Python client's records and for replication, such as
+        127.0.0.1:7500. Default: no direct port.
+    direct_advertise
+        HOST:PORT at which others reach it. Default: --direct-listen, with the host that each has dialled for 0.0.0.0.
     tls_cert
         This node's certificate, in PEM. Turns TLS on for every listener and between nodes. Re-read when it changes,
         as are the four files below.
@@ -100,6 +107,8 @@ def serve(
         "http-listen": http_listen,
         "kafka-listen": kafka_listen,
         "kafka-advertise": kafka_advertise,
+        "direct-listen": direct_listen,
+        "direct-advertise": direct_advertise,
         "tls-cert": tls_cert,
         "tls-key": tls_key,
         "tls-ca": tls_ca,

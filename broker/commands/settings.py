@@ -40,6 +40,8 @@ NAMES = (
     "http-listen",
     "kafka-listen",
     "kafka-advertise",
+    "direct-listen",
+    "direct-advertise",
     "log-level",
     *SECURITY_NAMES,
 )
@@ -58,6 +60,8 @@ class Settings:
     security: SecurityConfig
     kafka_listen: Address | None = None
     http_listen: Address | None = None
+    direct_listen: Address | None = None
+    direct_advertise: Address | None = None
 
 
 def from_environment(environment: Mapping[str, str]) -> dict[str, str]:
@@ -145,7 +149,25 @@ def resolve(values: Mapping[str, str]) -> Settings:
     if http_listen is not None and http_listen in (listen, kafka_listen):
         raise NodeError(f"--http-listen is {http_listen}, which another listener has: give each its own port")
     data_dir = Path(values.get("data-dir", "skidway-data")).expanduser()
-    return Settings(data_dir, listen, log_level, node, secured, kafka_listen, http_listen)
+    direct = _direct_addresses(values, listen, kafka_listen, http_listen)
+    return Settings(data_dir, listen, log_level, node, secured, kafka_listen, http_listen, *direct)
+
+
+def _direct_addresses(values: Mapping[str, str], *others: Address | None) -> tuple[Address | None, Address | None]:
+    if "direct-listen" not in values:
+        if "direct-advertise" in values:
+            raise NodeError("--direct-advertise needs --direct-listen: give the address on which to open that port")
+        return None, None
+    direct = parse_address(values["direct-listen"], "--direct-listen")
+    for other in filter(None, others):
+        if other.port == direct.port and (other.host == direct.host or other.is_wildcard or direct.is_wildcard):
+            raise NodeError(f"--direct-listen is {direct}, whose port another listener has: give each its own")
+    if "direct-advertise" not in values:
+        return direct, None
+    advertised = parse_address(values["direct-advertise"], "--direct-advertise")
+    if advertised.is_wildcard:
+        raise NodeError(f"--direct-advertise is {advertised}: give an address that clients can connect to")
+    return direct, advertised
 
 
 def _kafka_addresses(values: Mapping[str, str], listen: Address, advertise: Address) -> tuple[Address | None, str]:

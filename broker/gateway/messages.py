@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from skidway.broker.node.pacing import Pacer
 from skidway.broker.node.partitions import Fetched, Offsets, Position
@@ -51,10 +50,10 @@ def position_from(message: pb.FetchPosition, max_bytes: int) -> Position:
     return Position(message.topic, message.partition, message.offset, max_bytes, message.topic_id, last_epoch)
 
 
-def add_fetched(response: pb.FetchStreamResponse, fetched: Fetched) -> None:
+def add_fetched(response: pb.FetchStreamResponse, fetched: Fetched, *, with_batches: bool = True) -> None:
     """In place, because appending a message would copy its batches once more."""
     result = response.results.add(
-        batches=fetched.batches,
+        batches=fetched.batches if with_batches else None,
         high_watermark=fetched.high_watermark,
         log_start_offset=fetched.log_start_offset,
         error=error_message(fetched.fault),
@@ -75,7 +74,7 @@ async def encode_fetched(request_id: int, results: Iterable[Fetched]) -> bytes:
             add_fetched(response, fetched)
             continue
         rest = pb.FetchStreamResponse()
-        add_fetched(rest, replace(fetched, batches=b""))
+        add_fetched(rest, fetched, with_batches=False)
         result = [*delimited(_BATCHES, [fetched.batches]), rest.results[0].SerializeToString()]
         pieces += [response.SerializeToString(), *delimited(_RESULTS, result)]
         response.Clear()

@@ -16,9 +16,9 @@ import grpc
 from google.protobuf import descriptor_pool
 from google.protobuf.message import Message
 
+from skidway.broker.front_end.decoding import RequestDecoder
 from skidway.broker.grpc_api.calls import Context, abort
 from skidway.broker.grpc_api.capacity import Capacity
-from skidway.broker.grpc_api.decoding import RequestDecoder
 from skidway.broker.operations import SMALL_BYTES, Offload, Reservation
 from skidway.wire.errors import Code, Fault
 from skidway.wire.fields import serialize

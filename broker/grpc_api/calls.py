@@ -13,14 +13,12 @@ import grpc
 import structlog
 from google.protobuf.message import Message
 
+from skidway.broker.front_end.streams import DEFAULT_TIMEOUT, MAX_TIMEOUT
 from skidway.broker.operations import Caller, Operations, Origin
 from skidway.wire.errors import Code, Fault
 from skidway.wire.status import fault_trailers
 
 Context = grpc.aio.ServicerContext[Any, Any]
-
-DEFAULT_TIMEOUT = 30.0
-MAX_TIMEOUT = 300.0
 
 _MAX_MESSAGE_CHARACTERS = 1500  # The message travels in the trailers, twice, and clients cap those at 8 KiB.
 _Status = grpc.StatusCode

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator
 
-from skidway.broker.grpc_api.calls import DEFAULT_TIMEOUT, Context, Servicer, caller_of, deadline_of, handler
+from skidway.broker.front_end.streams import DEFAULT_TIMEOUT
+from skidway.broker.grpc_api.calls import Context, Servicer, caller_of, deadline_of, handler
 from skidway.v1 import group_pb2 as pb
 from skidway.wire.errors import Code, Fault
 

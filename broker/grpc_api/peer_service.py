@@ -17,4 +17,4 @@ class PeerServicer(Servicer):
 
     @handler
     async def Replicate(self, requests: AsyncIterator[replication_pb2.ReplicateRequest], context: Context) -> None:
-        await self.operations.nodes.replicate(caller_of(context), requests, context.write)
+        await self.operations.nodes.replicate(caller_of(context), requests, lambda reply: context.write(reply.encode()))

@@ -8,12 +8,12 @@ import resource
 import structlog
 
 from skidway.broker.config import Address, NodeError
+from skidway.broker.front_end.handshakes import Handshakes
 from skidway.broker.kafka_api.advertised import Advertised
 from skidway.broker.kafka_api.apis import Handler
 from skidway.broker.kafka_api.connection import Connection
 from skidway.broker.kafka_api.fetch_sessions import FetchSession, FetchSessions
 from skidway.broker.kafka_api.session import Session
-from skidway.broker.kafka_api.tls import Handshakes
 from skidway.broker.operations import Caller, LogLimiter, Offload, Operations, Origin
 
 MAX_CONNECTIONS = 10_000
@@ -35,7 +35,11 @@ class KafkaServer:
         self.compute: Offload = broker.compute
         self.handlers: dict[int, Handler] = {}
         self._handshakes = broker.tls and Handshakes(
-            broker.tls, lambda: Connection(self), self.hung_up, client_certificates=operations.logins.required
+            broker.tls,
+            lambda: Connection(self),
+            self.hung_up,
+            client_certificates=operations.logins.required,
+            how_to_use_tls="set security.protocol=SASL_SSL or SSL",
         )
         self._connections: dict[Connection, asyncio.Task[None]] = {}
         self._listener: asyncio.Server | None = None

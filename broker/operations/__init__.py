@@ -9,7 +9,7 @@ The values that operations take and return are exported here too, since a front 
 
 from skidway.broker.gateway.forwarding.partitions import Batch
 from skidway.broker.gateway.limits import MAX_WAIT, check_not_negative
-from skidway.broker.gateway.messages import acks_from, encode_fetched, error_message, position_from
+from skidway.broker.gateway.messages import acks_from, add_fetched, encode_fetched, error_message, position_from
 from skidway.broker.node.memory import SMALL_BYTES, MemoryBudget, Reservation
 from skidway.broker.node.pacing import Pacer, paced, paced_map
 from skidway.broker.node.partitions import MAX_FETCH_BYTES, Fetched, Patience, Position
@@ -24,9 +24,11 @@ from skidway.broker.operations.parts import attempt_each, check_count
 from skidway.broker.operations.records import EARLIEST, LATEST, WrongLeaderEpoch
 from skidway.broker.operations.this_broker import ThisBroker
 from skidway.broker.peers.channels import MAX_MESSAGE_BYTES
+from skidway.broker.replication.replicate_reply import ReplicateReply
 from skidway.broker.security.caller import Caller, Origin
 from skidway.broker.security.guard import Denied
 from skidway.broker.storage.disk import Offload
+from skidway.coordinator.controller.topics import MAX_PARTITIONS
 from skidway.coordinator.groups import Offset
 from skidway.coordinator.groups.classic_model import ClassicView, Join, MemberIdentity, Rejected, RejectionReason
 from skidway.coordinator.metadata.access import Action, Resource
@@ -38,6 +40,7 @@ __all__ = [
     "LATEST",
     "MAX_FETCH_BYTES",
     "MAX_MESSAGE_BYTES",
+    "MAX_PARTITIONS",
     "MAX_WAIT",
     "SASL_MECHANISMS",
     "SETTINGS",
@@ -68,6 +71,7 @@ __all__ = [
     "Position",
     "Rejected",
     "RejectionReason",
+    "ReplicateReply",
     "Reservation",
     "Resource",
     "SaslLogin",
@@ -77,6 +81,7 @@ __all__ = [
     "Write",
     "WrongLeaderEpoch",
     "acks_from",
+    "add_fetched",
     "attempt_each",
     "broker_messages",
     "check_count",

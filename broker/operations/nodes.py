@@ -12,6 +12,7 @@ import structlog
 from skidway.broker.node.node import Node
 from skidway.broker.operations.authorizer import Authorizer
 from skidway.broker.peers.checks import objection
+from skidway.broker.replication.replicate_reply import ReplicateReply
 from skidway.broker.security.caller import Caller
 from skidway.internal.v1.peer_pb2 import LinkRequest
 from skidway.v1.replication_pb2 import ReplicateRequest
@@ -39,9 +40,12 @@ class NodeOperations:
                 )
 
     async def replicate(
-        self, caller: Caller, requests: AsyncIterator[ReplicateRequest], write: Callable[[bytes], Awaitable[None]]
+        self,
+        caller: Caller,
+        requests: AsyncIterator[ReplicateRequest],
+        write: Callable[[ReplicateReply], Awaitable[None]],
     ) -> None:
-        """Writes one encoded `ReplicateResponse` for each request."""
+        """Writes one reply for each request."""
         self._authorizer.check_member(caller, "Replicate")
         async for request in requests:
-            await write((await self._node.replicate(request)).encode())
+            await write(await self._node.replicate(request))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from skidway.broker.node.node import Node
 from skidway.broker.security.tls import Tls
+from skidway.v1.broker_pb2 import DirectPort
 from skidway.wire.errors import Fault
 
 
@@ -18,6 +19,8 @@ class ThisBroker:
         self.compute = node.compute
         self.memory = node.memory
         self.spawn = node.tasks.spawn
+        self.direct_port: DirectPort | None = None
+        """Set once that port listens."""
         self._node = node
 
     @property

@@ -2,22 +2,27 @@
 
 Each address gets two connections: one for control messages, and one for records and forwarded requests. So a heartbeat
 never queues behind a megabyte of batches. Both are closed once no control message has gone there for a while.
+Replication moves to a third, on the direct port, if the other node has one.
 """
 
 from __future__ import annotations
 
 import asyncio
+from functools import partial
+from typing import Any
 
 import grpc
 
 from skidway.broker.node.environment import LinkWatcher, Stream
-from skidway.broker.node.rpc import Method, Reply, Request
+from skidway.broker.node.rpc import REPLICATE, Method, Reply, Request
 from skidway.broker.node.waiting import Tasks
 from skidway.broker.peers import calls
 from skidway.broker.peers.channels import open_channel
+from skidway.broker.peers.direct import ReplicationStream
 from skidway.broker.peers.link import ControlLink
 from skidway.broker.security.keyring import Keyring
 from skidway.internal.v1 import peer_pb2
+from skidway.wire.direct.dialling import Failures
 
 _DRAIN_SECONDS = 65.0
 """How long a replaced channel's calls may go on: longer than a fetch can wait."""
@@ -29,6 +34,7 @@ class GrpcNetwork:
         keyring.on_change(self._use_new_credentials)
         self._links: dict[str, ControlLink] = {}
         self._data_channels: dict[str, grpc.aio.Channel] = {}
+        self._direct_failures = Failures()
         self._watchers: list[LinkWatcher] = [self]
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks(lambda error: self._loop.call_exception_handler({"exception": error}))
@@ -43,7 +49,11 @@ class GrpcNetwork:
         return await calls.call(self._data_channel(address), method, request, deadline - self._loop.time())
 
     async def open_stream(self, address: str, method: Method[Request, Reply]) -> Stream[Request, Reply]:
-        return await calls.open_stream(self._data_channel(address), method)
+        stream: Stream[Any, Any] = await calls.open_stream(self._data_channel(address), method)
+        if method is REPLICATE:
+            channel = partial(self._data_channel, address)
+            stream = ReplicationStream(address, stream, channel, self._keyring, self._direct_failures)
+        return stream
 
     async def close(self) -> None:
         await self._tasks.cancel()

@@ -20,6 +20,7 @@ class Cluster:
 
     The first three brokers are voters; with fewer than three, the first is. Data and logs go under `directory`.
     With `secure`, TLS and authentication are on, and what `skidway certs` makes is in `credentials_dir`.
+    With `direct=False`, or SKIDWAY_TESTING_DIRECT=0 where it is not given, the brokers open no direct port.
     """
 
     def __init__(
@@ -29,11 +30,14 @@ class Cluster:
         *,
         auto_create_topics: bool = True,
         secure: bool = False,
+        direct: bool | None = None,
     ) -> None:
         if reason := why_no_broker():
             raise RuntimeError(reason)
         if brokers < 1:
             raise ValueError(f"a cluster needs at least 1 broker, not {brokers}")
+        if direct is None:
+            direct = os.environ.get("SKIDWAY_TESTING_DIRECT", "0") != "0"
         self._directory = Path(directory).absolute()
         self.credentials_dir = self._directory / "credentials" if secure else None
         self._reservations: list[socket.socket] = []
@@ -48,6 +52,7 @@ class Cluster:
             node: self._broker(
                 {**shared, "node-id": str(node), "listen": address, "data-dir": str(self._directory / f"node-{node}")}
                 | {"http-listen": self._http_address(node), "kafka-listen": self._kafka_address(node)}
+                | ({"direct-listen": self._free_address()} if direct else {})
             )
             for node, address in addresses.items()
         }

@@ -250,6 +250,8 @@ class Cluster:
                 return None
             self._ever_answered = True
             link.node_id, link.answered_at = reply.node_id, monotonic()
+            if reply.HasField("direct_port") and not link.retired:
+                link.direct_port = reply.direct_port
             endpoint.failures, endpoint.fault = 0, None
             self._backoff.answered_in(link.answered_at - at)
             if reply.version < self._version:

@@ -125,12 +125,14 @@ class Link:
 
     def __init__(self, address: str, credentials: Credentials | None) -> None:
         self.address = address
-        self._credentials = credentials
+        self.credentials = credentials
+        self.direct_port: broker_pb2.DirectPort | None = None
         self.node_id: int | None = None
         self.answered_at = 0.0
         self.retired = False
         self._channel: grpc.aio.Channel | None = None
         self._users = 0
+        self._borrowers: set[asyncio.Task[None]] = set()
         if not _holding_back:
             with native.real_threads_in(cygrpc):  # The first channel starts gRPC's polling thread.
                 self._channel = open_channel(address, credentials)
@@ -168,6 +170,13 @@ class Link:
             self._release()
         raise fault
 
+    def lend_to(self, task: asyncio.Task[None]) -> None:
+        """For a task with a connection of its own. The link stays open for it, and closing the link cancels it."""
+        self._users += 1
+        self._borrowers.add(task)
+        task.add_done_callback(self._borrowers.discard)
+        task.add_done_callback(lambda _: self._release())
+
     def retire(self) -> None:
         """Takes no more work, and closes once the calls and streams on it have ended."""
         self.retired = True
@@ -179,11 +188,14 @@ class Link:
         self.retired = True
         channel, self._channel = self._channel, None
         _open_links.discard(self)
+        self.direct_port = None
+        for task in self._borrowers:
+            task.get_loop().call_soon(task.cancel)  # One more turn lets it begin, so that it can tell its owner.
         if channel is not None:
             await channel.close(None)
 
     def _metadata(self) -> tuple[tuple[str, str], ...] | None:
-        return None if self._credentials is None else self._credentials.metadata(self.address)
+        return None if self.credentials is None else self.credentials.metadata(self.address)
 
     def _require_channel(self) -> grpc.aio.Channel:
         if self._channel is None:

@@ -9,13 +9,15 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from skidway.client._connection import io_thread
 from skidway.client._connection.backoff import RETRY_PAUSE
 from skidway.client._connection.cluster import Cluster, Route
-from skidway.client._connection.link import Lost, Stream
+from skidway.client._connection.link import Lost
 from skidway.client._connection.native import monotonic
+from skidway.client._connection.record_stream import RecordStream
 from skidway.client._connection.tasks import Scheduler
 from skidway.client._consumer.settings import Settings
 from skidway.client._consumer.subscription import Chunk, FetchBuffer, PartitionState, Subscription
@@ -29,7 +31,7 @@ from skidway.client._errors import (
     worth_retrying,
 )
 from skidway.v1 import broker_pb2 as pb
-from skidway.wire.batch import CODEC_MASK, iter_batches
+from skidway.wire.batch import CODEC_MASK, Bytes, iter_batches
 from skidway.wire.errors import Code, Fault
 
 _TICK = 0.25
@@ -50,7 +52,7 @@ class _Asked(NamedTuple):
 class _FetchStream(NamedTuple):
     """A stream, and its unanswered requests with the time by which each should be answered."""
 
-    stream: Stream[pb.FetchStreamResponse]
+    stream: RecordStream[pb.FetchStreamResponse]
     requests: deque[tuple[float, list[_Asked]]]
 
 
@@ -117,7 +119,7 @@ class Fetcher:
         route, settings = stream_id[1], self._settings
         if (fetch := self._streams.get(stream_id)) is None:
             on_reply, on_end = functools.partial(self._on_reply, stream_id), functools.partial(self._on_end, stream_id)
-            stream = Stream(route.link, pb.FetchStreamRequest, pb.FetchStreamResponse, on_reply, on_end)
+            stream = RecordStream(route.link, pb.FetchStreamRequest, pb.FetchStreamResponse, on_reply, on_end)
             fetch = self._streams[stream_id] = _FetchStream(stream, deque())
         wait = settings.max_wait
         if settings.min_bytes == 1 and not settings.to_end and not any(state.failing_since for state in states):
@@ -172,20 +174,21 @@ class Fetcher:
                     self._retry_later(state, fault)
         self.poke()
 
-    def _on_reply(self, stream_id: _StreamId, reply: pb.FetchStreamResponse) -> None:
+    def _on_reply(self, stream_id: _StreamId, reply: pb.FetchStreamResponse, beside: Sequence[Bytes] | None) -> None:
         if (fetch := self._streams.get(stream_id)) is None:
             return
-        if not fetch.requests or len(reply.results) != len(fetch.requests[0][1]):
+        payloads = [result.batches for result in reply.results] if beside is None else beside
+        if not fetch.requests or not len(reply.results) == len(payloads) == len(fetch.requests[0][1]):
             self._on_end(stream_id, Lost(fetch.stream.link.address, "its reply does not match the request"))
             return
         news = self._settings.to_end
-        for asked, result in zip(fetch.requests.popleft()[1], reply.results, strict=True):
+        for asked, result, batches in zip(fetch.requests.popleft()[1], reply.results, payloads, strict=True):
             state = asked.state
             outcome: list[Chunk] | SkidwayError
             try:
                 if result.HasField("error"):
                     raise Fault.from_proto(result.error)
-                outcome = self._take(asked, result)
+                outcome = self._take(asked, result, batches)
             except Fault as fault:
                 if worth_retrying(fault):
                     self._cluster.refresh_soon()
@@ -201,10 +204,10 @@ class Fetcher:
             self._subscription.tell()
         self.poke()
 
-    def _take(self, asked: _Asked, result: pb.FetchedBatches) -> list[Chunk]:
+    def _take(self, asked: _Asked, result: pb.FetchedBatches, batches: Bytes) -> list[Chunk]:
         _, buffer, offset = asked
         starts = [(result.last_epoch, offset - 1)] if result.HasField("last_epoch") else []
-        chunks = split(result.batches, offset, starts)
+        chunks = split(batches, offset, starts)
         if (chunks or starts) and buffer.next_offset == offset:
             next_offset = chunks[-1].next_offset if chunks else offset
             buffer.epochs.extend(offset, starts, next_offset)
@@ -283,7 +286,7 @@ def report_stall(settings: Settings, subscription: Subscription, cluster: Cluste
         io_thread.warn(f"cannot {what}; still trying", cause=causes)
 
 
-def split(batches: bytes, offset: int, epochs: list[tuple[int, int]] | None = None) -> list[Chunk]:
+def split(batches: Bytes, offset: int, epochs: list[tuple[int, int]] | None = None) -> list[Chunk]:
     """Cuts a reply into chunks. A compressed batch ends its chunk, since nothing says how far it expands.
 
     Each leader epoch that begins in them is added to `epochs`, with its first offset.
@@ -298,8 +301,8 @@ def split(batches: bytes, offset: int, epochs: list[tuple[int, int]] | None = No
         if epochs is not None and (not epochs or header.leader_epoch != epochs[-1][0]):
             epochs.append((header.leader_epoch, header.base_offset))
         if end - start >= _CHUNK_BYTES or header.attributes & CODEC_MASK:
-            chunks.append(Chunk(batches[start:end], next_offset))
+            chunks.append(Chunk(bytes(batches[start:end]), next_offset))
             start = end
     if start < len(batches):
-        chunks.append(Chunk(batches[start:], next_offset))
+        chunks.append(Chunk(bytes(batches[start:]), next_offset))
     return chunks

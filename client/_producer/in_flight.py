@@ -6,24 +6,22 @@ Every batch handed in is handed back exactly once, with the broker's result or w
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from skidway.client._connection.cluster import Cluster, Route
-from skidway.client._connection.link import Link, Lost, Stream
+from skidway.client._connection.link import Link, Lost
 from skidway.client._connection.native import monotonic
+from skidway.client._connection.record_stream import RecordStream
 from skidway.client._producer.batch import Batch
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.batch import Bytes
 from skidway.wire.errors import Code, Fault
-from skidway.wire.fields import delimited, tag
 
 # After this long without a reply, ask the other brokers whether the leader is still the leader.
 _OVERDUE = 0.4
 # Time for a broker's own "timed out" to arrive.
 _GRACE = 2.0
-_BATCHES_TAG = tag(pb.ProduceStreamRequest.BATCHES_FIELD_NUMBER)
-_BATCH_TAG = tag(pb.PartitionBatch.BATCH_FIELD_NUMBER)
 
 
 @dataclass(slots=True)
@@ -31,15 +29,14 @@ class Request:
     id: int
     route: Route
     leader: int
-    pieces: list[Bytes] = field(default_factory=list)  # The encoded batches, until they are sent.
+    sealed: list[tuple[bytes, bytes]] = field(default_factory=list)  # The encoded batches, until they are sent.
     batches: list[Batch] = field(default_factory=list)
     size: int = 0
     sent_at: float = 0.0
     timeout: float = 0.0
 
     def add(self, batch: Batch, sealed: tuple[bytes, bytes]) -> None:
-        where = pb.PartitionBatch(topic=batch.topic, partition=batch.partition).SerializeToString()
-        self.pieces += delimited(_BATCHES_TAG, [where, *delimited(_BATCH_TAG, sealed)])
+        self.sealed.append(sealed)
         self.batches.append(batch)
         self.size += sum(map(len, sealed))
 
@@ -52,21 +49,30 @@ class InFlightRequests:
         self._cluster = cluster
         self._idempotent = idempotent
         self._on_result = on_result
-        self._streams: dict[Link, Stream[pb.ProduceStreamResponse]] = {}
+        self._streams: dict[Link, RecordStream[pb.ProduceStreamResponse]] = {}
 
     def send(self, request: Request, acks: pb.Acks.ValueType, timeout: float) -> None:
         link = request.route.link
         if (stream := self._streams.get(link)) is None:
             on_end = functools.partial(self._drop_stream, link)
-            stream = Stream(link, pb.ProduceStreamRequest, pb.ProduceStreamResponse, self._on_reply, on_end)
+            stream = RecordStream(
+                link,
+                pb.ProduceStreamRequest,
+                pb.ProduceStreamResponse,
+                self._on_reply,
+                on_end,
+                repeatable=self._idempotent,
+            )
             self._streams[link] = stream
-        head = pb.ProduceStreamRequest(
+        message = pb.ProduceStreamRequest(
             request_id=request.id, acks=acks, leader_only=request.route.direct, timeout_ms=max(1, round(timeout * 1000))
         )
-        message, request.pieces = b"".join([head.SerializeToString(), *request.pieces]), []
+        for batch in request.batches:
+            message.batches.add(topic=batch.topic, partition=batch.partition)
+        sealed, request.sealed = request.sealed, []
         request.sent_at, request.timeout = monotonic(), timeout
         self.unanswered[request.id] = request
-        stream.send(message, functools.partial(_sent_is_done, request) if acks == pb.ACKS_NONE else None)
+        stream.send(message, sealed, functools.partial(_sent_is_done, request) if acks == pb.ACKS_NONE else None)
 
     def watch(self, now: float) -> None:
         """Gives up on requests that will not be answered, or not as soon as they would be elsewhere."""
@@ -96,7 +102,7 @@ class InFlightRequests:
             self._streams.popitem()[1].close()
         self.unanswered.clear()
 
-    def _on_reply(self, reply: pb.ProduceStreamResponse) -> None:
+    def _on_reply(self, reply: pb.ProduceStreamResponse, _: Sequence[Bytes] | None) -> None:
         request = self.unanswered.get(reply.request_id)
         if request is None:
             return

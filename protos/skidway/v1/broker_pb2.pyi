@@ -697,6 +697,7 @@ class MetadataResponse(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     BROKERS_FIELD_NUMBER: _builtins.int
     TOPICS_FIELD_NUMBER: _builtins.int
+    DIRECT_PORT_FIELD_NUMBER: _builtins.int
     cluster_id: _builtins.str
     node_id: _builtins.int
     """The broker that answered."""
@@ -708,6 +709,10 @@ class MetadataResponse(_message.Message):
     def topics(self) -> _containers.RepeatedCompositeFieldContainer[Global___TopicMetadata]:
         """One for each topic asked for, in order."""
 
+    @_builtins.property
+    def direct_port(self) -> Global___DirectPort:
+        """The direct port of the broker that answered, if it has one open."""
+
     def __init__(
         self,
         *,
@@ -716,14 +721,74 @@ class MetadataResponse(_message.Message):
         version: _builtins.int = ...,
         brokers: _abc.Iterable[Global___Broker] | None = ...,
         topics: _abc.Iterable[Global___TopicMetadata] | None = ...,
+        direct_port: Global___DirectPort | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["direct_port", b"direct_port"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["brokers", b"brokers", "cluster_id", b"cluster_id", "node_id", b"node_id", "topics", b"topics", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["brokers", b"brokers", "cluster_id", b"cluster_id", "direct_port", b"direct_port", "node_id", b"node_id", "topics", b"topics", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___MetadataResponse: _TypeAlias = MetadataResponse  # noqa: Y015
+
+@_typing.final
+class DirectPort(_message.Message):
+    """A port that carries ProduceStream, FetchStream and Replicate faster than gRPC does. No client needs it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    INSTANCE_FIELD_NUMBER: _builtins.int
+    host: _builtins.str
+    """Empty: the host at which the caller reached the gRPC port."""
+    port: _builtins.int
+    instance: _builtins.str
+    """Random, and new with each start of the broker."""
+    def __init__(
+        self,
+        *,
+        host: _builtins.str = ...,
+        port: _builtins.int = ...,
+        instance: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "instance", b"instance", "port", b"port"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DirectPort: _TypeAlias = DirectPort  # noqa: Y015
+
+@_typing.final
+class DirectHello(_message.Message):
+    """The first frame on a connection to a direct port."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    METHOD_FIELD_NUMBER: _builtins.int
+    INSTANCE_FIELD_NUMBER: _builtins.int
+    AUTHORIZATION_FIELD_NUMBER: _builtins.int
+    method: _builtins.str
+    """"ProduceStream", "FetchStream" or "Replicate"."""
+    instance: _builtins.str
+    """That of the DirectPort. Any other broker refuses the connection."""
+    authorization: _builtins.str
+    """What a gRPC call would have in its header of this name."""
+    def __init__(
+        self,
+        *,
+        method: _builtins.str = ...,
+        instance: _builtins.str = ...,
+        authorization: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["authorization", b"authorization", "instance", b"instance", "method", b"method"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DirectHello: _TypeAlias = DirectHello  # noqa: Y015
 
 @_typing.final
 class Broker(_message.Message):

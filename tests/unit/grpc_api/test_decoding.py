@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from skidway.broker.grpc_api import decoding
+from skidway.broker.front_end import decoding
 from skidway.v1 import admin_pb2
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.errors import Code, Fault

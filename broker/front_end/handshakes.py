@@ -1,11 +1,11 @@
-"""TLS on the Kafka port. It is begun here, not by the listener, so that handshakes are counted and failures logged."""
+"""TLS on a plain port. It is begun here, not by the listener, so that handshakes are counted and failures logged."""
 
 from __future__ import annotations
 
 import asyncio
 import ssl
 from collections.abc import Callable
-from typing import cast
+from typing import Protocol, cast
 
 from skidway.broker.security.tls import Tls
 
@@ -15,22 +15,31 @@ MAX_HANDSHAKES = 256
 
 _SHUTDOWN_SECONDS = 5.0
 _CAUSES = {
-    "WRONG_VERSION_NUMBER": "it speaks plaintext, and this port is TLS: set security.protocol=SASL_SSL or SSL",
     "CERTIFICATE_VERIFY_FAILED": "its certificate is not a current client certificate from --tls-ca",
     "TLSV1_ALERT_UNKNOWN_CA": "it does not trust this node's certificate: give it the CA",
 }
+
+
+class _Served(Protocol):
+    def connection_made(self, transport: asyncio.BaseTransport) -> None: ...
+
+    def data_received(self, data: bytes) -> None: ...
 
 
 class Handshakes:
     def __init__(
         self,
         tls: Tls,
-        serve: Callable[[], asyncio.Protocol],
+        serve: Callable[[], _Served],
         hung_up: Callable[[str, str], None],
         *,
         client_certificates: bool,
+        how_to_use_tls: str,
     ) -> None:
         self._context = tls.server_context(client_certificates=client_certificates)
+        self._causes = _CAUSES | {
+            "WRONG_VERSION_NUMBER": f"it speaks plaintext, and this port is TLS: {how_to_use_tls}"
+        }
         self._serve = serve
         self._hung_up = hung_up
         self._running: dict[asyncio.Task[None], None] = {}
@@ -72,12 +81,12 @@ class Handshakes:
             )
         except OSError as error:  # A bare connection that closes again is a port check, and no news.
             if isinstance(error, ssl.SSLError):
-                self._hung_up(host, _CAUSES.get(error.reason, f"its TLS handshake failed with {error.reason}"))
+                self._hung_up(host, self._causes.get(error.reason, f"its TLS handshake failed with {error.reason}"))
             return
         if secured is None or secured.is_closing():
             return
         connection = self._serve()
-        secured.set_protocol(connection)
+        secured.set_protocol(cast(asyncio.BaseProtocol, connection))
         connection.connection_made(secured)
         for data in early.received:
             connection.data_received(data)

@@ -1,0 +1,1 @@
+"""The direct port: `ProduceStream`, `FetchStream` and `Replicate` in plain frames, without gRPC."""
