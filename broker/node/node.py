@@ -91,7 +91,7 @@ class Node:
 
     @property
     def is_in_sync(self) -> bool:
-        """Whether the node is ready and has caught up since it started, so that another may now be stopped."""
+        """Whether the node is ready and has caught up since it last went live, so that another may be stopped."""
         return self.is_ready and self.replicas.has_caught_up
 
     def logs(self) -> Collection[Log]:

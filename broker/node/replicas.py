@@ -18,7 +18,7 @@ from skidway.broker.node.waiting import Tasks
 from skidway.broker.replication.disk_standing import Condition
 from skidway.broker.storage.log import Log
 from skidway.broker.storage.store import LogStore
-from skidway.coordinator.metadata.image import Image, Partition, PartitionKey, Topic
+from skidway.coordinator.metadata.image import BrokerState, Image, Partition, PartitionKey, Topic
 from skidway.internal.v1 import peer_pb2 as pb
 
 _TICK_SECONDS = 0.5
@@ -30,13 +30,14 @@ class Replicas:
     def __init__(self, node_id: int, env: Environment, membership: Membership, tasks: Tasks) -> None:
         self.leaders: dict[PartitionKey, LeaderReplica] = {}
         self.has_caught_up = False
-        """Only stepping aside ends it, or a lagging follower would take its broker out of a load balancer."""
+        """Being fenced or stepping aside ends it. Lag does not, or it would take a broker out of a load balancer."""
         self.follower_sessions = FollowerSessions(env, self.leaders, lambda: membership.image)
         self._node_id = node_id
         self._env = env
         self._membership = membership
         self._tasks = tasks
         self._held: dict[PartitionKey, Partition] = {}
+        self._version = 0
         self._leaderless: list[PartitionKey] = []
         self._fetchers: dict[int, Fetcher] = {}
         self._followed: dict[int, dict[PartitionKey, Followed]] = {}
@@ -76,9 +77,10 @@ class Replicas:
         self._followed = followed
         self._follow()
         self._leaderless = [key for key, partition in self._held.items() if partition.leader is None]
-        if not self.has_caught_up and self._node_id in image.live_epochs and not self._membership.steps_aside:
-            own = (p for p in self._held.values() if p.leader is not None and self._node_id in (p.origin or p.replicas))
-            self.has_caught_up = all(self._node_id in partition.isr for partition in own)
+        if self._may_have_been_fenced(image, before):
+            self.has_caught_up = False
+        self._version = image.version
+        self._check_caught_up()
         for key in [key for key in self._store.logs if key not in self._held]:
             self._resign(key)
             self._repairs.discard(key)
@@ -129,6 +131,7 @@ class Replicas:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
+            self._check_caught_up()  # A disk can recover with no change to the metadata.
             has_lease, sessions = self._membership.has_lease, self._membership.peers.sessions
             silent = [node for node in sessions.nodes() if sessions.is_silent(node, self._env.now())]
             for key, leader in self.leaders.items():
@@ -148,6 +151,22 @@ class Replicas:
 
     def proposed(self) -> None:
         self._membership.beat_soon()
+
+    def _may_have_been_fenced(self, image: Image, before: dict[PartitionKey, Partition]) -> bool:
+        """A snapshot can skip the versions in which it was, and then shows only the in-sync sets that it has left."""
+        node_id = self._node_id
+        if node_id not in image.live_epochs:
+            return True
+        return image.version > self._version + 1 and any(
+            node_id not in partition.isr and key in before and node_id in before[key].isr
+            for key, partition in self._held.items()
+        )
+
+    def _check_caught_up(self) -> None:
+        membership = self._membership
+        if not self.has_caught_up and membership.state is BrokerState.LIVE and not membership.steps_aside:
+            own = (p for p in self._held.values() if p.leader is not None and self._node_id in (p.origin or p.replicas))
+            self.has_caught_up = all(self._node_id in partition.isr for partition in own)
 
     def _begin_epoch(self, image: Image, topic: Topic, partition: Partition, log: Log) -> None:
         key = (topic.id, partition.index)
