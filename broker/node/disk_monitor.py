@@ -171,7 +171,8 @@ class DiskMonitor:
         troubles = self._troubles
         self.space = await self._offload(self._write_and_read)
         self.review()
-        if self._needs_restoring and self._troubles == troubles:
+        # A full disk, which does not count as failing, may have cut the last attempt short.
+        if (self._needs_restoring or self._store.has_logs_to_restore()) and self._troubles == troubles:
             try:
                 await self._store.restore()
             except OSError as error:

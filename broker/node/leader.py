@@ -207,7 +207,9 @@ class LeaderReplica:
         log = self.log
         if self.cannot_read:
             self.leadership.excuse_followers(self._env.now())
-        if self.leadership.review(log.high_watermark, log.end_offset, self._env.now(), damaged=log.damage is not None):
+        # A follower could never copy an unreadable tail, and so could never take over.
+        damaged = log.damage is not None or (self.cannot_read and self.is_handing_over)
+        if self.leadership.review(log.high_watermark, log.end_offset, self._env.now(), damaged=damaged):
             self._events.proposed()
 
     def _advance(self) -> None:
@@ -218,6 +220,9 @@ class LeaderReplica:
             if not self._flushing:
                 self._flushing = True
                 self._tasks.spawn(self._flush())
+        own_progress = min(own_progress, log.unchecked_from)
+        if log.damage is not None and len(self.leadership.partition.isr) == 1:
+            self._fail_damaged_writes()
         self._unflushed.release(own_progress)
         watermark = self.leadership.watermark(log.high_watermark, own_progress, log.end_offset, self._env.now())
         if watermark > log.high_watermark:
@@ -225,6 +230,15 @@ class LeaderReplica:
             self._events.offsets_moved(self.key)
             self._wake_watchers()
         self._unreplicated.release(watermark)
+
+    def _fail_damaged_writes(self) -> None:
+        """A sync that works after the disk has lost a batch must not acknowledge it, nor a repeat of it."""
+        fault = Fault(
+            Code.OUTCOME_UNKNOWN, f"the only in-sync copy of this write to {self.name} is damaged: check the disk"
+        )
+        for start_offset, end_offset in self.log.state.damage:
+            self._unflushed.fail_within(start_offset, end_offset, fault)
+            self._unreplicated.fail_within(start_offset, end_offset, fault)
 
     async def _flush(self) -> None:
         """One sync covers every batch that arrived during the one before."""

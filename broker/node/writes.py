@@ -101,6 +101,11 @@ class WaitingWrites:
         while heap and (heap[0].next_offset <= offset or heap[0].done):
             heapq.heappop(heap).finish()
 
+    def fail_within(self, start_offset: int, end_offset: int, fault: Fault) -> None:
+        for write in self._heap:
+            if write.base_offset < end_offset and start_offset < write.next_offset:
+                write.finish(fault)
+
     def fail(self, fault: Fault) -> None:
         heap, self._heap = self._heap, []
         for write in heap:

@@ -15,15 +15,15 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from skidway.broker.storage.cold_reads import CachedOnly, ColdReads
+from skidway.broker.storage.copies import accept_copies
 from skidway.broker.storage.disk import Disk, NotCached
 from skidway.broker.storage.durability import Durability
 from skidway.broker.storage.reader import Reader
 from skidway.broker.storage.reserve import DISK_FULL, Reserve
-from skidway.broker.storage.scan import MAX_STORED_BATCH_BYTES
-from skidway.broker.storage.segment import Segment, fillers, is_filler
+from skidway.broker.storage.segment import Segment
 from skidway.broker.storage.state import CutPoint, Damage, LogState
 from skidway.coordinator.metadata.topic_config import TopicConfig
-from skidway.wire.batch import BatchHeader, Bytes, iter_batches, read_header, stamp, verify_checksum
+from skidway.wire.batch import BatchHeader, Bytes, iter_batches, stamp
 from skidway.wire.errors import Code, Fault
 
 __all__ = ["Appended", "CutNotCached", "Damage", "Log", "NotCached", "Shared"]
@@ -32,7 +32,6 @@ T = TypeVar("T")
 
 DEFAULT_CONFIG = TopicConfig()
 _MIN_RETENTION_ROLL_BYTES = 1024 * 1024
-_MAX_GAP_OFFSETS = 2**44
 _NOWHERE = 2**63
 _OWN_WRITE_BYTES = 64 * 1024  # From here on, a system call costs less than copying.
 
@@ -71,9 +70,10 @@ class Log:
         self.state = state
         self.durability = durability
         self.reader = Reader(CachedOnly(shared.disk), state, lambda: shared.on_damage(self))
+        self.unchecked_from = _NOWHERE
+        """From here on a failed sync may have lost batches, which `restore` has yet to look for."""
         self._shared = shared
         self._disk = shared.disk
-        self._unchecked_from = _NOWHERE
 
     @property
     def start_offset(self) -> int:
@@ -106,6 +106,10 @@ class Log:
     def failed(self) -> bool:
         """Whether a sync failed. Writes are then refused until the unflushed tail is cut, or until `restore`."""
         return self.durability.sync_failure is not None
+
+    @property
+    def needs_restoring(self) -> bool:
+        return self.failed or self.unchecked_from != _NOWHERE
 
     @property
     def last_epoch(self) -> int:
@@ -170,41 +174,12 @@ class Log:
         """
         accepted: list[tuple[BatchHeader, Bytes]] = []
         try:
-            self._accept(batches, max_epoch, accepted)
+            accept_copies(self.state, batches, max_epoch, accepted)
         finally:
             try:
                 self._write_copies(accepted, now_ms, written_ms or now_ms)
             except OSError as error:
                 raise self._storage_failed("write to", error) from error
-
-    def _accept(self, batches: Bytes, max_epoch: int, accepted: list[tuple[BatchHeader, Bytes]]) -> None:
-        offset, epoch = self.end_offset, self.last_epoch
-        for position, header in iter_batches(batches):
-            if header.leader_epoch > max_epoch:
-                return
-            verify_checksum(batches, position, header)
-            base_offset, next_offset = header.base_offset, header.next_offset
-            # Compaction on the leader merges fillers, and its log may start in the middle of a batch.
-            may_overlap = not accepted and (is_filler(header) or offset == self.state.start_offset)
-            if (
-                next_offset <= max(offset, base_offset)
-                or not (0 if may_overlap else offset) <= base_offset <= offset + _MAX_GAP_OFFSETS
-                or header.leader_epoch < max(epoch, 0)
-                or header.size > MAX_STORED_BATCH_BYTES
-            ):
-                raise Fault(
-                    Code.CORRUPT_BATCH,
-                    f"a batch at offset {base_offset} in epoch {header.leader_epoch} cannot follow "
-                    f"offset {offset} in epoch {epoch} of {self.state.name}",
-                )
-            if base_offset > offset:
-                gap = fillers(offset, base_offset, header.leader_epoch if epoch < 0 else epoch)
-                accepted += ((read_header(filler), filler) for filler in gap)
-            if base_offset < offset and is_filler(header):
-                accepted += ((read_header(rest), rest) for rest in fillers(offset, next_offset, header.leader_epoch))
-            else:
-                accepted.append((header, batches[position : position + header.size]))
-            offset, epoch = next_offset, header.leader_epoch
 
     def _write_copies(self, batches: list[tuple[BatchHeader, Bytes]], now_ms: int, written_ms: int) -> None:
         first = 0
@@ -384,15 +359,15 @@ class Log:
         short = await durability.replace_lost_files()
         self._note_damage([(segment.base_offset, segment.next_offset) for segment in short if state.holds(segment)])
         if self.failed:
-            self._unchecked_from = min(durability.flushed_offset, self._unchecked_from)
+            self.unchecked_from = min(durability.flushed_offset, self.unchecked_from)
             await durability.rewrite_unflushed()
         try:
-            while (offset := self._unchecked_from) < self.end_offset:
-                self._unchecked_from = await self._on_worker(offset, partial(Reader.check_from, offset=offset))
+            while (offset := self.unchecked_from) < self.end_offset:
+                self.unchecked_from = await self._on_worker(offset, partial(Reader.check_from, offset=offset))
         except Fault as fault:
             if not durability.retired:
                 raise OSError(errno.EIO, fault.message) from fault
-        self._unchecked_from = _NOWHERE
+        self.unchecked_from = _NOWHERE
 
     def advance_start(self, offset: int) -> None:
         """Raises the start, at most to the high watermark. It is durable after the store's next `maintain`."""

@@ -92,6 +92,9 @@ class LogStore:
         self._damaged = {log: None for log in self._damaged if log.damage and not log.durability.retired}
         return list(self._damaged)
 
+    def has_logs_to_restore(self) -> bool:
+        return any(log.needs_restoring for log in self._logs.values())
+
     def check_epochs(self, log: Log, newest_epoch: int) -> None:
         """A batch's checksum leaves out its epoch, so in a tail replayed after a crash only the metadata checks it."""
         if log.state.disown_epochs_after(newest_epoch):
@@ -179,7 +182,7 @@ class LogStore:
         """For when a disk that has failed seems to work again. Raises OSError if it does not."""
 
         async def restore(log: Log) -> None:
-            failed = log.failed
+            failed = log.needs_restoring
             await log.restore()
             if failed:
                 await log.durability.flush()

@@ -1,6 +1,7 @@
 """One broker of three has a disk that fails, hangs or is slow. Each broker leads one topic and follows two."""
 
 import asyncio
+import errno
 from asyncio import sleep
 from functools import partial
 from itertools import pairwise
@@ -15,7 +16,7 @@ from skidway.coordinator.metadata.image import BrokerState
 from skidway.wire.errors import Code
 from tests.simulation import clients
 from tests.simulation.loop import Violation
-from tests.simulation.sick_disk import FAULTS
+from tests.simulation.sick_disk import FAULTS, DiskFault
 from tests.simulation.story import code_of, logged, names, new_partition, story
 
 three_brokers = story(nodes=3, voters=3)
@@ -140,6 +141,58 @@ async def test_records_whose_sync_failed_are_written_again_or_copied_again(clust
     await cluster.until(lambda: b.logs)
     if t.log(b).damage or t.held_by(b) != names(*written):
         raise Violation("lost record", f"{b} was in sync, and its disk lacks what it had synced")
+
+
+@story(nodes=1)
+async def test_a_record_that_a_failed_sync_lost_is_not_acknowledged(cluster):
+    t = await new_partition(cluster, replicas=1, flush_messages=1)
+    (a,) = t.replicas
+    await t.write_many(3)
+    await sleep(2)
+    a.sicken_disk("failed syncs")
+    lost = t.batch()
+    waiting = t.send(lost, a)
+    await cluster.until(lambda: t.log(a).failed)
+    cluster.checker.log_damaged(a, t.ledger.key)
+    a.disk.evict_pages(next(iter(a.segments(t.ledger.key))))
+    a.heal_disk()
+    assert code_of(await waiting) is Code.OUTCOME_UNKNOWN
+    await cluster.until(lambda: not a.node.health.ailments)
+    assert code_of(await t.send(lost, a)) is Code.OUTCOME_UNKNOWN
+    after = await t.write(t.plain_batch())
+    assert await t.delete_before(after.base_offset, a) == after.base_offset  # The one way past the damage.
+
+
+@story(nodes=1)
+async def test_a_log_that_a_full_disk_kept_from_being_restored_is_restored_later(cluster, monkeypatch):
+    monkeypatch.setitem(FAULTS, "no room to overwrite", DiskFault(frozenset({"write"}), errno.ENOSPC))
+    t = await new_partition(cluster, replicas=1)
+    (a,) = t.replicas
+    await t.write()
+    a.sicken_disk("failed syncs")
+    await cluster.until(lambda: t.log(a).failed)
+    a.sicken_disk("no room to overwrite")
+    await sleep(10)
+    a.heal_disk()
+    await t.write()
+
+
+@story
+async def test_brokers_that_recover_take_over_from_the_last_to_fall_sick(cluster):
+    t = await new_partition(cluster)
+    a, b, c = t.replicas
+    written = await t.write_many(3)
+    for follower, rest in ((c, [a, b]), (b, [a])):
+        follower.sicken_disk("failed reads")
+        await t.in_sync(*rest)
+    await t.write_unreplicated(a)
+    a.sicken_disk("failed reads")
+    await sleep(2 * MAX_LAG_SECONDS)
+    b.heal_disk()
+    c.heal_disk()
+    written.append(await t.write())
+    assert await t.read(t.leader) == names(*written)
+    a.heal_disk()
 
 
 @story(nodes=2)
