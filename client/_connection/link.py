@@ -46,10 +46,12 @@ _KNOWN_CAUSES = {
     "socket closed": "connection closed",
     "http/1": "it speaks HTTP, not gRPC",
 }
+_WRONG_HOST = "its certificate does not bear this host, so dial it by a name that it does"
 _TLS_CAUSES = {
     "certificate has expired": "its certificate has expired, so renew it",
     "certificate_verify_failed": "its certificate is not trusted, so give this client the CA that signed it",
-    "verification check failed": "its certificate does not bear this host, so dial it by a name that it does",
+    "verification check failed": _WRONG_HOST,
+    "not in peer certificate": _WRONG_HOST,  # As older releases of gRPC put it.
     "wrong_version_number": "it does not use TLS, so leave out the CA and the credentials or turn TLS on there",
 }
 
