@@ -73,16 +73,25 @@ class ArrowColumn(Sequence[bytes | None]):
 
 
 def is_array(items: object) -> bool:
-    """A pandas series offers Arrow too, but may mix bytes and text, so it is read as any other iterable is."""
+    """Two kinds of series offer Arrow too, but are read as any other iterable is.
+
+    One of pandas may mix bytes and text. One of polars with the type Object gives Arrow the objects' addresses.
+    """
     offers = hasattr(items, "__arrow_c_array__") or hasattr(items, "__arrow_c_stream__")
-    return offers and not hasattr(items, "iloc") and find_spec("pyarrow") is not None
+    if not offers or hasattr(items, "iloc") or str(getattr(items, "dtype", "")) == "Object":
+        return False
+    return find_spec("pyarrow") is not None
 
 
 def _array(name: str, items: object) -> Any:
     pa = _pyarrow()
     try:
         array = pa.chunked_array(items if hasattr(items, "__arrow_c_stream__") else [pa.array(items)])
-        return array.cast(array.type.value_type) if pa.types.is_dictionary(array.type) else array
+        if not pa.types.is_dictionary(array.type):
+            return array
+        if str(array.type.value_type) in ("string_view", "binary_view"):  # pyarrow cannot look values up in these.
+            array = array.cast(pa.dictionary(array.type.index_type, pa.large_binary()))
+        return array.cast(array.type.value_type)
     except pa.ArrowException as error:
         raise InvalidRecordError(f"{name} cannot be read as an Arrow array: {error}") from None
 
