@@ -114,13 +114,21 @@ class ConsumerCore:
     async def poll_batch(self, timeout: float | None = 1.0, max_records: int | None = None) -> RecordBatch:
         """As `poll`, but makes no object for each record. A batch holds up to about 4 MiB, and may be empty."""
         wait, limit = _poll_limits(timeout, max_records)
-        take = functools.partial(take_batch, self._subscription, self._progress, limit, _POLL_BYTES)
-        came_back = self._progress.returns
+        may_have_taken = False
+
+        def take() -> RecordBatch | None:
+            nonlocal may_have_taken
+            may_have_taken = True
+            taken = take_batch(self._subscription, self._progress, limit, _POLL_BYTES)
+            may_have_taken = taken is not None
+            return taken
+
         try:
             batch = self._progress.polled = await self._wait_for_records(wait, take) or RecordBatch()
             return batch
-        except BaseException:
-            if self._progress.returns != came_back:  # Or the unfinished records are those of an earlier call.
+        except BaseException as error:
+            # Our own errors come before any record is taken. Putting back then would undo a seek by `on_assign`.
+            if may_have_taken and not isinstance(error, SkidwayError):
                 self._progress.put_back()
             raise
 

@@ -39,7 +39,6 @@ class Progress:
         self.unfinished: set[PartitionState] = set()  # Those whose `position` may be ahead of `finished`.
         self.streaming: PartitionState | None = None  # The one that gave the iterator its last record.
         self.polled: Polled | RecordBatch | None = None
-        self.returns = 0  # How often the application has come back for more.
         self._subscription = subscription
         self._reader: object = None  # The thread or task that asked for records last.
         self._read_under_main_module = False
@@ -47,7 +46,6 @@ class Progress:
 
     def come_back(self) -> None:
         self._finish_all()
-        self.returns += 1
         if (reader := caller.current()) is not self._reader:
             self._reader = caller.on_behalf_of(reader)
             self._read_under_main_module = caller.is_under_main_module()

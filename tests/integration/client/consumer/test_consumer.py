@@ -292,3 +292,31 @@ def test_polling_again_after_an_interrupt_skips_nothing(admin, address, name, mo
         write(address, name, 1, first=1200)
         records += take(consumer, 1201 - len(records))
     assert [int(record.value) for record in records] == list(range(1201))
+
+
+def test_a_poll_batch_that_raises_keeps_the_seek_of_its_on_assign(admin, address, name):
+    admin.create_topic(name)
+    write(address, name, 10)
+    with Consumer(address, name, start=0, on_assign=lambda _: consumer.seek(name, 0, 50)) as consumer:
+        with pytest.raises(OffsetOutOfRangeError):
+            consumer.poll_batch(30)
+        assert consumer.position(name, 0) == 50
+
+
+def test_a_poll_batch_that_is_cancelled_keeps_the_seek_of_its_on_assign(admin, address, name):
+    admin.create_topic(name)
+    write(address, name, 10)
+
+    async def main():
+        async def skip_all(_):
+            await consumer.seek(name, 0, 10)
+            moved.set()
+
+        async with AsyncConsumer(address, name, start=0, on_assign=skip_all) as consumer:
+            moved, polling = asyncio.Event(), asyncio.create_task(consumer.poll_batch(30))
+            await asyncio.wait_for(moved.wait(), 30)
+            polling.cancel()
+            await asyncio.wait([polling])
+            return await consumer.position(name, 0)
+
+    assert asyncio.run(main()) == 10
