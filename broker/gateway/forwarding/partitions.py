@@ -13,7 +13,7 @@ from skidway.broker.gateway.forwarding.leaders import REPLY_SECONDS, is_fenced, 
 from skidway.broker.gateway.forwarding.writes import ProduceForwarder
 from skidway.broker.node import rpc
 from skidway.broker.node.node import Node
-from skidway.broker.node.pacing import paced, paced_map
+from skidway.broker.node.pacing import Pacer, paced, paced_map
 from skidway.broker.node.partitions import Fetched, Offsets, Patience, Position
 from skidway.broker.node.writes import Acks, Write
 from skidway.v1 import broker_pb2 as pb
@@ -65,8 +65,10 @@ class PartitionRouter:
             request = pb.ProduceStreamRequest(
                 acks=messages.acks_message(acks), timeout_ms=max(1, ms_until(self._node, deadline)), leader_only=True
             )
-            size = _QUEUED_REQUEST_BYTES
+            size, pacer = _QUEUED_REQUEST_BYTES, Pacer()
             for index in indexes:
+                if pacer.spend():
+                    await pacer.give_way()
                 topic, partition, data = batches[index][:3]
                 size += len(data)
                 request.batches.add(topic=topic, partition=partition, batch=data)

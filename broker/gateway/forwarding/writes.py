@@ -16,6 +16,7 @@ from contextlib import closing
 from skidway.broker.node import rpc
 from skidway.broker.node.environment import Stream
 from skidway.broker.node.node import Node
+from skidway.broker.node.pacing import Pacer
 from skidway.broker.node.waiting import Signal
 from skidway.broker.node.writes import Write
 from skidway.v1 import broker_pb2 as pb
@@ -121,6 +122,10 @@ class ProduceForwarder:
     async def _receive_replies(self, stream: _ProduceStream) -> None:
         while True:
             response = await stream.receive()
-            for write, result in zip(self._sent.pop(response.request_id), response.results, strict=True):
+            pacer = Pacer()
+            for write, result in zip(self._sent[response.request_id], response.results, strict=True):
+                if pacer.spend():
+                    await pacer.give_way()
                 write.base_offset = result.base_offset
                 write.finish(Fault.from_proto(result.error) if result.HasField("error") else None)
+            del self._sent[response.request_id]  # Only now, so that a `close` meanwhile answers the rest.

@@ -1,7 +1,11 @@
 """Writes and reads through a broker that does not lead the partition."""
 
 import asyncio
+import itertools
 
+from skidway.broker.gateway.forwarding.partitions import Batch
+from skidway.broker.node.pacing import ITEMS_PER_TURN
+from skidway.broker.node.writes import Acks, settle
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.errors import Code
 from tests.simulation.gateway.peer import gateway_of
@@ -73,3 +77,31 @@ async def test_a_forwarded_fetch_that_waits_follows_its_partition_to_a_new_leade
     t.replicas[0].kill()
     batch = await t.write()
     assert [record.value for record in (await answer).records] == [batch.records[0].name]
+
+
+@story
+async def test_a_forwarded_write_of_many_batches_is_sent_and_answered_a_turn_at_a_time(cluster):
+    await new_partition(cluster)
+    count, taken, done = 8 * ITEMS_PER_TURN, [0], [0]
+
+    class Counted(list):
+        def __getitem__(self, index):
+            taken[-1] += 1
+            return super().__getitem__(index)
+
+    async def forward(node):
+        batches, deadline = Counted([Batch("t", 0, b"no batch")] * count), cluster.now + 20
+        sending = asyncio.create_task(gateway_of(node).partitions.produce(batches, Acks.ALL, deadline))
+        while not sending.done():
+            await asyncio.sleep(0)
+            taken.append(0)
+        writes = sending.result()
+        await settle(writes[:1], deadline)
+        while done[-1] < count:
+            done.append(sum(write.done for write in writes))
+            await asyncio.sleep(0)
+        return {write.fault.code for write in writes}
+
+    assert await cluster.client.call(GATEWAY, forward, 20) == {Code.CORRUPT_BATCH}
+    assert sum(taken) >= count and max(taken) <= 2 * ITEMS_PER_TURN
+    assert max(after - before for before, after in itertools.pairwise(done)) <= 3 * ITEMS_PER_TURN
