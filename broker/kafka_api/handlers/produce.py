@@ -9,7 +9,7 @@ from skidway.broker.kafka_api.addresses import LeaderHints
 from skidway.broker.kafka_api.errors import Error, Refusal, error_of, message_of
 from skidway.broker.kafka_api.framing import Hangup
 from skidway.broker.kafka_api.session import DelayedReply, Session
-from skidway.broker.operations import Acks, Batch, Pacer, Write
+from skidway.broker.operations import Acks, Batch, Denied, Pacer, Write
 from skidway.wire.batch import CHECKED_FROM, CODEC_MASK, HEADER_BYTES, LENGTH_PREFIX_BYTES
 from skidway.wire.compression import Codec
 from skidway.wire.errors import Code, Fault
@@ -106,6 +106,8 @@ def _finish(
         result.error_code, result.error_message = error_of(fault), message_of(fault)
         if version >= _FIRST_WITH_IDS and fault.code is Code.UNKNOWN_TOPIC:
             result.error_code = Error.UNKNOWN_TOPIC_ID
+        if version >= _FIRST_WITH_IDS and isinstance(fault, Denied):  # Its own message would give the name away.
+            result.error_message = "you may not write to the topic with this id: ask an administrator"
         if version >= _FIRST_WITH_HINTS and (leader := hints.leader(name, result.index, result.error_code)):
             result.current_leader = LeaderIdAndEpoch(*leader)
     response.node_endpoints = [NodeEndpoint(*endpoint) for endpoint in hints.endpoints.values()]

@@ -244,6 +244,13 @@ def test_listings_show_only_what_the_caller_may_see(ask):
     assert [reply.topics[0].error_code for reply in created] == [TOPIC, 0]
 
 
+def test_a_write_by_id_that_is_denied_does_not_give_the_name_away(cluster, stubs, ask):
+    (topic,) = ask([READ], "Metadata", topics=[{"name": T}]).topics
+    with connect(cluster, 1, stubs.user()) as connection:
+        refused = connection.produce(topic.topic_id, batch(b"v"), version=13)
+    assert refused.error_code == TOPIC and T not in refused.error_message
+
+
 def test_revoking_reaches_an_open_connection_and_its_waiting_fetch(cluster, stubs, name):
     leader, user = stubs.topic(name), stubs.user(f"read topic {name}", f"write topic {name}")
     with connect(cluster, leader, user) as connection:
