@@ -1,6 +1,6 @@
 """Keeps each key's newest record in the closed segments below the high watermark.
 
-A pass maps the keys of the uncompacted part, up to a fixed number of them, and then rewrites the segments up to there,
+A pass maps the keys of the uncompacted part, as many as fit in its map, and then rewrites the segments up to there,
 oldest first, so that a tombstone never goes before the records that it deletes. Each rewritten segment is committed
 by saving the log's state. The work is done off the loop in steps of a few milliseconds, which is how it shares the
 interpreter, and any truncation voids it.
@@ -16,15 +16,13 @@ from skidway.broker.storage.disk import Disk
 from skidway.broker.storage.epochs import Epochs
 from skidway.broker.storage.files import remove_if_present
 from skidway.broker.storage.log import Log
-from skidway.broker.storage.record_filter import RECORDS_PER_PAUSE, RecordFilter, Tombstones, emptied, entries
+from skidway.broker.storage.record_filter import RecordFilter, Tombstones, emptied
 from skidway.broker.storage.reserve import reserve_bytes
 from skidway.broker.storage.scan import Batch, walk_segment
 from skidway.broker.storage.segment import Segment, fillers
 from skidway.broker.storage.work import Worker
 from skidway.coordinator.metadata.topic_config import TopicConfig
-from skidway.wire.batch import read_body, read_header
-
-MAX_KEYS = 250_000
+from skidway.wire.batch import read_header
 
 # Work is counted in records; these are the other costs in that unit.
 _STEP_WORK = 1000
@@ -158,7 +156,7 @@ class Compaction:
 
     async def abandon(self) -> None:
         self.finished = True
-        await self._worker.run(self._remove_output)
+        await self._worker.run(self._discard)
 
     def _is_void(self) -> bool:
         log, state = self.log, self.log.state
@@ -185,6 +183,7 @@ class Compaction:
         if segment.next_offset >= self._filter.mapped_below:
             state.note_compacted(self._filter.mapped_below)
             self.finished = True
+            self._steps.close()  # It refers to this object, so the key map would stay until a garbage collection.
         if output.changed or self.finished:
             await self.log.durability.save()
 
@@ -199,7 +198,7 @@ class Compaction:
             work += result
         return work, None
 
-    def _run(self) -> Iterator[int | _Output]:
+    def _run(self) -> Generator[int | _Output, None, None]:
         yield from self._map_keys()
         sources = [segment for segment in self._segments if segment.base_offset < self._filter.mapped_below]
         sources.reverse()
@@ -224,23 +223,18 @@ class Compaction:
                     yield Batch(item.position, read_header(filler), filler)
 
     def _map_keys(self) -> Generator[int, None, None]:
-        record_filter, newest = self._filter, self._filter.newest
         for segment in self._segments:
             if segment.next_offset <= self._compacted_below:
                 continue
-            for _, header, data in self._batches(segment):
+            for batch in self._batches(segment):
+                header = batch.header
                 if header.count and header.next_offset > self._compacted_below:
-                    for number, entry in enumerate(entries(read_body(data, 0, header), header), 1):
-                        if entry.key is not None and entry.offset >= self._compacted_below:
-                            if len(newest) >= MAX_KEYS and entry.key not in newest:
-                                record_filter.mapped_below = entry.offset
-                                return
-                            newest[entry.key] = entry.offset
-                        if not number % RECORDS_PER_PAUSE:
-                            yield RECORDS_PER_PAUSE
-                    yield header.count % RECORDS_PER_PAUSE
+                    full_at = yield from self._filter.map_keys(batch, self._compacted_below)
+                    if full_at is not None:
+                        self._filter.mapped_below = full_at
+                        return
                 yield _BATCH_WORK + header.size // _BYTES_PER_WORK
-        record_filter.mapped_below = self._segments[-1].next_offset
+        self._filter.mapped_below = self._segments[-1].next_offset
 
     def _copy(self, source: Segment, output: _Output) -> Generator[int, None, None]:
         output.sources.append(source)
@@ -269,6 +263,10 @@ class Compaction:
         segment.last_write_ms = max(source.last_write_ms for source in sources)
         self._disk.sync(segment.path)
         self._disk.sync_dir(segment.directory)
+
+    def _discard(self) -> None:
+        self._steps.close()
+        self._remove_output()
 
     def _remove_output(self) -> None:
         if self._output is not None:

@@ -2,23 +2,26 @@
 
 A batch keeps its base offset, last offset delta, epoch and producer, and each surviving record its offset, timestamp
 and bytes. A tombstone's deadline is set by the first compaction that sees it, and is stored as the base timestamp.
+
+In a compiled build, the kernel takes each run of ordinary records, and the Python code the record after it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field
-from hashlib import blake2b
+from collections.abc import Generator
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from skidway.broker.storage.key_map import LONGEST_PLAIN_KEY, PureKeyMap, digest, new_key_map
 from skidway.broker.storage.scan import Batch
 from skidway.coordinator.metadata.topic_config import MAX_BATCH_BYTES
 from skidway.wire.batch import DELETE_HORIZON, HEADER_BYTES, MAX_DECOMPRESSED_BYTES, BatchHeader, assemble, read_body
 from skidway.wire.compression import compress
 from skidway.wire.varint import encode_varint, read_varint
 
-RECORDS_PER_PAUSE = 500
-_LONGEST_PLAIN_KEY = 31
+_WORK_PER_PAUSE = 500  # The unit is a record that Python reads.
+_COMPILED_RECORDS_PER_WORK = 16
+_COMPILED_RECORDS_AT_ONCE = 4096
 _LATEST_HORIZON_MS = 2**62
 
 
@@ -27,31 +30,34 @@ class Entry(NamedTuple):
 
     offset: int
     timestamp_ms: int
-    key: bytes | None  # A long key is replaced by a digest, which is longer than any key that is not.
+    key: bytes | None  # Or the digest of a long one.
     is_tombstone: bool
-    start: int
     after_timestamp: int
     end: int
 
 
-def entries(body: bytes, header: BatchHeader) -> Iterator[Entry]:
-    end = 0
-    for _ in range(header.count):
-        start = end
-        length, at = read_varint(body, start)
-        end = at + length
-        timestamp_delta, after_timestamp = read_varint(body, at + 1, 10)
-        offset_delta, at = read_varint(body, after_timestamp)
-        length, at = read_varint(body, at)
-        key = None
-        if length >= 0:
-            key = body[at : at + length]
-            at += length
-            if length > _LONGEST_PLAIN_KEY:
-                key = blake2b(key, digest_size=_LONGEST_PLAIN_KEY + 1).digest()
-        is_tombstone = key is not None and read_varint(body, at)[0] < 0
-        offset, timestamp_ms = header.base_offset + offset_delta, header.base_timestamp + timestamp_delta
-        yield tuple.__new__(Entry, (offset, timestamp_ms, key, is_tombstone, start, after_timestamp, end))
+def _read_entry(body: bytes, start: int, header: BatchHeader) -> Entry:
+    length, at = read_varint(body, start)
+    end = at + length
+    timestamp_delta, after_timestamp = read_varint(body, at + 1, 10)
+    offset_delta, at = read_varint(body, after_timestamp)
+    length, at = read_varint(body, at)
+    key = None
+    if length >= 0:
+        key = body[at : at + length]
+        at += length
+        if length > LONGEST_PLAIN_KEY:
+            key = digest(key)
+    is_tombstone = key is not None and read_varint(body, at)[0] < 0
+    offset, timestamp_ms = header.base_offset + offset_delta, header.base_timestamp + timestamp_delta
+    return tuple.__new__(Entry, (offset, timestamp_ms, key, is_tombstone, after_timestamp, end))
+
+
+class _Survivors(NamedTuple):
+    body: bytes
+    records: int
+    max_timestamp: int
+    has_waiting_tombstone: bool
 
 
 @dataclass(slots=True)
@@ -63,14 +69,33 @@ class Tombstones:
     first_held: int | None = None
 
 
-@dataclass(slots=True)
 class RecordFilter:
-    now_ms: int
-    expiry_ms: int
-    delete_retention_ms: int
-    keep_tombstones_from: int | None
-    newest: dict[bytes, int] = field(default_factory=dict)  # The last offset of each key below `mapped_below`.
-    mapped_below: int = 0
+    def __init__(self, now_ms: int, expiry_ms: int, delete_retention_ms: int, keep_tombstones_from: int | None) -> None:
+        self.mapped_below = 0
+        self._now_ms = now_ms
+        self._expiry_ms = expiry_ms
+        self._delete_retention_ms = delete_retention_ms
+        self._keep_tombstones_from = keep_tombstones_from
+        self._newest = new_key_map()  # The last offset of each key below `mapped_below`.
+
+    def map_keys(self, batch: Batch, from_offset: int) -> Generator[int, None, int | None]:
+        """Returns the offset of the first record for which the map has no room, if any. Yields the work done."""
+        header, newest = batch.header, self._newest
+        body = read_body(batch.data, 0, header)
+        position, left, work = 0, header.count, 0
+        while left > 0:
+            if not isinstance(newest, PureKeyMap):
+                limit = min(left - 1, _COMPILED_RECORDS_AT_ONCE)
+                position, passed = newest.put_records(body, position, limit, header.base_offset, from_offset)
+                left, work = left - passed, work + passed // _COMPILED_RECORDS_PER_WORK
+            entry = _read_entry(body, position, header)
+            if entry.key is not None and entry.offset >= from_offset and not newest.put(entry.key, entry.offset):
+                return entry.offset
+            position, left, work = entry.end, left - 1, work + 1
+            if work >= _WORK_PER_PAUSE or not left:
+                yield work
+                work = 0
+        return None
 
     def apply(self, batch: Batch, tombstones: Tombstones) -> Generator[int, None, bytes | None]:
         """Returns the batch as it should be, or None if no record survives. Yields the work done along the way."""
@@ -79,61 +104,79 @@ class RecordFilter:
             return None
         if header.base_offset >= self.mapped_below:
             return batch.data
-        body = read_body(batch.data, 0, header)
-        has_horizon = bool(header.attributes & DELETE_HORIZON)
-        overdue = has_horizon and header.base_timestamp <= self.expiry_ms
-        kept: list[Entry] = []
-        waiting = False
-        for number, entry in enumerate(entries(body, header), 1):
-            if not number % RECORDS_PER_PAUSE:
-                yield RECORDS_PER_PAUSE
-            if entry.key is not None and entry.offset < self.mapped_below:
-                if self.newest.get(entry.key, -1) > entry.offset:
-                    continue
-                if entry.is_tombstone:
-                    if not overdue:
-                        waiting = True
-                    elif self.keep_tombstones_from is None or entry.offset < self.keep_tombstones_from:
-                        tombstones.purged_below = entry.offset + 1
-                        continue
-                    elif tombstones.first_held is None:
-                        tombstones.first_held = entry.offset
-            kept.append(entry)
-        yield header.count % RECORDS_PER_PAUSE
-        if not kept:
+        kept = yield from self._sift(read_body(batch.data, 0, header), header, tombstones)
+        if not kept.records:
             return None
-        if waiting:
-            horizon = header.base_timestamp
+        if kept.has_waiting_tombstone:
+            has_horizon, horizon = bool(header.attributes & DELETE_HORIZON), header.base_timestamp
             if not has_horizon:
-                horizon = min(self.now_ms + self.delete_retention_ms, _LATEST_HORIZON_MS)
-            stamped = None if has_horizon else _with_horizon(header, body, kept, horizon)
+                horizon = min(self._now_ms + self._delete_retention_ms, _LATEST_HORIZON_MS)
+            stamped = None if has_horizon else (yield from _with_horizon(header, kept, horizon))
             if has_horizon or stamped:
                 due_ms = tombstones.next_due_ms
                 tombstones.next_due_ms = horizon if due_ms is None else min(due_ms, horizon)
             if stamped:
                 return stamped
-        if len(kept) == header.count:
-            return batch.data
-        return _rebuild(header, kept, b"".join(body[entry.start : entry.end] for entry in kept))
+        return batch.data if kept.records == header.count else _rebuild(header, kept)
+
+    def _sift(self, body: bytes, header: BatchHeader, tombstones: Tombstones) -> Generator[int, None, _Survivors]:
+        newest, base, mapped_below = self._newest, header.base_offset, self.mapped_below
+        overdue = bool(header.attributes & DELETE_HORIZON) and header.base_timestamp <= self._expiry_ms
+        pieces: list[bytes] = []
+        timestamps: list[int] = []
+        position, left, work, records, waiting = 0, header.count, 0, 0, False
+        while left > 0:
+            if not isinstance(newest, PureKeyMap):
+                limit = min(left - 1, _COMPILED_RECORDS_AT_ONCE)
+                position, passed, piece, kept, latest = newest.sift(body, position, limit, base, mapped_below)
+                left, work = left - passed, work + passed // _COMPILED_RECORDS_PER_WORK
+                if kept:
+                    pieces.append(piece)
+                    timestamps.append(header.base_timestamp + latest)
+                    records += kept
+            entry, survives = _read_entry(body, position, header), True
+            if entry.key is not None and entry.offset < mapped_below:
+                survives = newest.get(entry.key) <= entry.offset
+                if survives and entry.is_tombstone:
+                    if not overdue:
+                        waiting = True
+                    elif self._keep_tombstones_from is None or entry.offset < self._keep_tombstones_from:
+                        tombstones.purged_below, survives = entry.offset + 1, False
+                    elif tombstones.first_held is None:
+                        tombstones.first_held = entry.offset
+            if survives:
+                pieces.append(body[position : entry.end])
+                timestamps.append(entry.timestamp_ms)
+                records += 1
+            position, left, work = entry.end, left - 1, work + 1
+            if work >= _WORK_PER_PAUSE or not left:
+                yield work
+                work = 0
+        return _Survivors(b"".join(pieces), records, max(timestamps, default=0), waiting)
 
 
 def emptied(header: BatchHeader) -> bytes:
     return assemble(header._replace(attributes=0, base_timestamp=header.max_timestamp, count=0), b"")
 
 
-def _rebuild(header: BatchHeader, kept: list[Entry], body: bytes) -> bytes:
-    max_timestamp = max(entry.timestamp_ms for entry in kept)
-    return assemble(header._replace(count=len(kept), max_timestamp=max_timestamp), compress(header.codec, body))
+def _rebuild(header: BatchHeader, kept: _Survivors) -> bytes:
+    header = header._replace(count=kept.records, max_timestamp=kept.max_timestamp)
+    return assemble(header, compress(header.codec, kept.body))
 
 
-def _with_horizon(header: BatchHeader, body: bytes, kept: list[Entry], horizon: int) -> bytes | None:
+def _with_horizon(header: BatchHeader, kept: _Survivors, horizon: int) -> Generator[int, None, bytes | None]:
     """None if the longer timestamp deltas would make the batch too large to read; its tombstones then stay."""
-    rebased = bytearray()
-    for entry in kept:
-        record = b"\x00" + encode_varint(entry.timestamp_ms - horizon) + body[entry.after_timestamp : entry.end]
+    rebased, position = bytearray(), 0
+    for number in range(1, kept.records + 1):
+        entry = _read_entry(kept.body, position, header)
+        record = b"\x00" + encode_varint(entry.timestamp_ms - horizon) + kept.body[entry.after_timestamp : entry.end]
         rebased += encode_varint(len(record)) + record
+        position = entry.end
+        if not number % _WORK_PER_PAUSE:
+            yield _WORK_PER_PAUSE
+    yield kept.records % _WORK_PER_PAUSE
     if len(rebased) > MAX_DECOMPRESSED_BYTES:
         return None
     header = header._replace(attributes=header.attributes | DELETE_HORIZON, base_timestamp=horizon)
-    batch = _rebuild(header, kept, bytes(rebased))
+    batch = _rebuild(header, kept._replace(body=bytes(rebased)))
     return batch if len(batch) <= MAX_BATCH_BYTES + HEADER_BYTES else None

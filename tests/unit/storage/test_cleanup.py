@@ -3,7 +3,7 @@
 import pytest
 from kafka.record import MemoryRecords
 
-from skidway.broker.storage import compaction, store
+from skidway.broker.storage import key_map, store
 from skidway.wire.batch import read_header, seal_batch
 from skidway.wire.compression import Codec
 from skidway.wire.errors import Code
@@ -186,7 +186,7 @@ def test_a_follower_built_from_a_compacted_log_learns_its_epochs_end_and_produce
 
 
 def test_more_keys_than_fit_in_memory_take_several_passes(table, monkeypatch):
-    monkeypatch.setattr(compaction, "MAX_KEYS", 7)
+    monkeypatch.setattr(key_map, "MAX_KEYS", 7)
     for value in (b"old", b"new"):
         table.append(*[(b"%d" % key, value) for key in range(20)])
     table.maintain(1000)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skidway.broker.storage import compaction, segment
+from skidway.broker.storage import key_map, segment
 from skidway.wire.compression import Codec
 from skidway.wire.errors import Code, Fault
 from skidway.wire.records import decode_records
@@ -172,7 +172,7 @@ def table(records):
 def test_a_log_matches_its_model_through_crashes_and_disk_errors(new_rig, policy, seed):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(segment, "INDEX_INTERVAL_BYTES", 200)
-        patch.setattr(compaction, "MAX_KEYS", 5)
+        patch.setattr(key_map, "MAX_KEYS", 5)
         history = History(new_rig, seed, policy)
         for _ in range(100):
             history.step()
