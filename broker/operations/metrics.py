@@ -12,18 +12,19 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from skidway.broker.gateway import Gateway
+from skidway.broker.gateway.groups.lag import measure_lag
 from skidway.broker.node.health import Ailment
 from skidway.broker.node.meters import BUCKET_SECONDS, Timings
 from skidway.broker.node.node import Node
 from skidway.broker.node.pacing import Pacer, paced
 from skidway.broker.operations.activity import Activity
 from skidway.broker.version import VERSION
+from skidway.coordinator.groups import GroupView
 from skidway.coordinator.metadata.image import BrokerState
-from skidway.v1 import admin_pb2
 from skidway.wire.errors import Fault
 
-_GROUPS_AT_ONCE = 8
 _GROUPS_SECONDS = 5.0
+_SUMS_PER_TURN = 4096
 
 _Samples = Mapping[tuple[str, ...], float]
 
@@ -157,27 +158,27 @@ async def _group_lag(node: Node, gateway: Gateway) -> Sequence[Metric]:
     members: dict[tuple[str, ...], float] = {}
     complete, deadline = node.is_ready, node.env.now() + _GROUPS_SECONDS
 
-    async def describe(names: Iterator[str]) -> None:
+    async def measure(groups: list[GroupView]) -> None:
+        """Groups that stand at one offset of a partition have one lag, which is measured once."""
         nonlocal complete
-        for name in names:
-            try:
-                group = await gateway.groups.describe(admin_pb2.DescribeGroupRequest(name=name), deadline)
-            except Fault:
-                complete = False
-                continue
-            members[name,] = len(group.members)
-            for partition in group.partitions:
-                key = (name, partition.topic)
-                complete &= partition.HasField("lag") and partition.HasField("lag_seconds")
-                records[key] = records.get(key, 0) + partition.lag
-                seconds[key] = max(seconds.get(key, 0), partition.lag_seconds)
+        members.update({(group.summary.name,): len(group.members) for group in groups})
+        places, pacer = {}, Pacer(_SUMS_PER_TURN)
+        async for p in paced((p for group in groups for p in group.partitions), pacer):
+            places[p.topic_id, p.partition, p.committed_offset] = p
+        measured = await measure_lag(node, gateway.partitions, list(places.values()), deadline)
+        lags = {}
+        async for place, lag in paced(zip(places, measured, strict=True), pacer):
+            complete &= lag.HasField("lag") and lag.HasField("lag_seconds")
+            lags[place] = lag.lag, lag.lag_seconds
+        async for name, p in paced(((group.summary.name, p) for group in groups for p in group.partitions), pacer):
+            key, (behind, age) = (name, p.topic), lags[p.topic_id, p.partition, p.committed_offset]
+            records[key], seconds[key] = records.get(key, 0) + behind, max(seconds.get(key, 0), age)
 
     if complete:
         try:
             async with asyncio.timeout(_GROUPS_SECONDS):
-                own = await gateway.groups.list_groups(admin_pb2.ListGroupsRequest(leader_only=True), deadline)
-                names = iter([group.name for group in own.groups])
-                await asyncio.gather(*(describe(names) for _ in range(_GROUPS_AT_ONCE)))
+                async for groups in node.groups.views(deadline):
+                    await measure(groups)
         except (Fault, TimeoutError):
             complete = False
     return [

@@ -7,7 +7,8 @@ that cannot be measured is left unset beside an error, and is never given as 0.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from skidway.broker.gateway.forwarding.partitions import OffsetQuery, PartitionRouter
@@ -27,16 +28,22 @@ _REPLY_MARGIN = 0.2
 async def measure_lag(
     node: Node, router: PartitionRouter, partitions: Sequence[PartitionView], deadline: float
 ) -> list[pb.GroupPartition]:
-    found = await router.list_offsets([OffsetQuery(p.topic, p.partition) for p in partitions])
-    pairs = zip(partitions, found, strict=True)
-    messages = [_lag_in_records(partition, offsets) async for partition, offsets in paced(pairs)]
-    behind = ((message, p.topic_id) for message, p in zip(messages, partitions, strict=True) if message.lag)
+    """The partitions may be those of many groups. Each is asked for its offsets once, and no batch is read twice."""
+    queries = list({(p.topic, p.partition): None async for p in paced(partitions)})
+    found = dict(zip(queries, await router.list_offsets([OffsetQuery(*query) for query in queries]), strict=True))
+    messages = []
+    behind: dict[tuple[str, int], list[pb.GroupPartition]] = defaultdict(list)
+    async for p in paced(partitions):
+        messages.append(message := _lag_in_records(p, found[p.topic, p.partition]))
+        if message.lag:
+            behind[p.topic_id, p.partition].append(message)
+    unread = iter(behind.items())
 
     async def add_seconds() -> None:
-        async for message, topic_id in paced(behind, Pacer(ITEMS_PER_TURN // _READS_AT_ONCE)):
-            await _add_lag_seconds(node, router, message, topic_id, deadline)
+        async for (topic_id, _), readers in paced(unread, Pacer(ITEMS_PER_TURN // _READS_AT_ONCE)):
+            await _add_lag_seconds(node, router, readers, topic_id, deadline)
 
-    await asyncio.gather(*(add_seconds() for _ in range(min(_READS_AT_ONCE, len(partitions)))))
+    await asyncio.gather(*(add_seconds() for _ in range(min(_READS_AT_ONCE, len(behind)))))
     return messages
 
 
@@ -68,11 +75,17 @@ def _lag_in_records(partition: PartitionView, offsets: Offsets) -> pb.GroupParti
 
 
 async def _add_lag_seconds(
-    node: Node, router: PartitionRouter, message: pb.GroupPartition, topic_id: str, deadline: float
+    node: Node, router: PartitionRouter, readers: list[pb.GroupPartition], topic_id: str, deadline: float
 ) -> None:
-    env, offset = node.env, message.high_watermark - message.lag
-    while offset < message.high_watermark:  # Compaction may have emptied the first batches.
-        position = Position(message.topic, message.partition, offset, 1, topic_id)
+    """The readers are behind in one partition, and have one high watermark."""
+    env, end, pacer = node.env, readers[0].high_watermark, Pacer()
+    waiting = deque(sorted(readers, key=lambda reader: -reader.lag))
+    wanted = deque(end - reader.lag for reader in waiting)
+    offset = 0
+    while waiting and (offset := max(offset, wanted[0])) < end:  # Compaction may have emptied the first batches.
+        if pacer.spend():
+            await pacer.give_way()
+        position = Position(readers[0].topic, readers[0].partition, offset, 1, topic_id)
         try:
             if env.now() >= deadline - _REPLY_MARGIN:
                 raise Fault(Code.TIMED_OUT, "there was no time left to read the record: allow the call more")
@@ -80,16 +93,29 @@ async def _add_lag_seconds(
             if fetched.fault is not None:
                 raise fetched.fault
             with node.memory.replies.reserve(len(fetched.batches)):
-                timestamp_ms = await node.compute(partial(_timestamp_at, fetched.batches, offset))
+                timestamps = await node.compute(partial(_timestamps_at, fetched.batches, wanted))
         except Fault as fault:
-            message.error.CopyFrom(Fault(fault.code, f"the lag in seconds is unknown: {fault}").to_proto())
-            return
-        if timestamp_ms is not None:
-            message.lag_seconds = max(0, env.wall_ms() - timestamp_ms) / 1000
-            return
-        offset = max((h.next_offset for _, h in iter_batches(fetched.batches)), default=message.high_watermark)
-    message.lag_seconds = 0
+            error = Fault(fault.code, f"the lag in seconds is unknown: {fault}").to_proto()
+            while wanted and wanted[0] <= offset:
+                wanted.popleft()
+                waiting.popleft().error.CopyFrom(error)
+            continue
+        for timestamp_ms in timestamps:
+            wanted.popleft()
+            waiting.popleft().lag_seconds = max(0, env.wall_ms() - timestamp_ms) / 1000
+        offset = max((header.next_offset for _, header in iter_batches(fetched.batches)), default=end)
+    for reader in waiting:
+        reader.lag_seconds = 0
 
 
-def _timestamp_at(batches: bytes, offset: int) -> int | None:
-    return next((record.timestamp_ms for record in iter_records(batches) if record.offset >= offset), None)
+def _timestamps_at(batches: bytes, offsets: Iterable[int]) -> list[int]:
+    """Of the first record at or after each of these rising offsets, as far as the batches reach."""
+    records, timestamps = iter_records(batches), []
+    record = next(records, None)
+    for offset in offsets:
+        while record is not None and record.offset < offset:
+            record = next(records, None)
+        if record is None:
+            break
+        timestamps.append(record.timestamp_ms)
+    return timestamps

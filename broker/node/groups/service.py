@@ -5,10 +5,12 @@ A group belongs to the partition of the commits topic that its name hashes to, w
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from skidway.broker.node.groups.classic import ClassicCalls, each_group
+from skidway.broker.node.pacing import Pacer
 from skidway.broker.node.runtime import ActiveShard, CoordinatorRuntime, MachineDefinition
 from skidway.coordinator.groups import (
     PROBE,
@@ -26,6 +28,9 @@ from skidway.wire.errors import Fault
 
 if TYPE_CHECKING:
     from skidway.broker.node.node import Node
+
+_PARTITIONS_PER_PAGE = 20_000
+_PARTITIONS_PER_ITEM = 16  # Viewing so many costs about as much as viewing a group.
 
 
 class Groups:
@@ -96,6 +101,30 @@ class Groups:
         shards = self._runtime.shards()
         return {index: await each_group(active, Shard.summaries, deadline) for index, active in shards.items()}
 
+    async def views(self, deadline: float) -> AsyncIterator[list[GroupView]]:
+        """The groups that this node coordinates, in pages. It waits for replication once a page, not once a group."""
+        shards, pacer = list(self._runtime.shards().values()), Pacer()
+        page: list[GroupView] = []
+        size = 0
+
+        async def replicated(page: list[GroupView]) -> list[GroupView]:
+            for active in shards:
+                await active.await_replication(deadline)
+            return page
+
+        for active in shards:
+            for name in await active.decide(Shard.group_names, deadline):
+                if (view := await active.decide(partial(_view_if_present, name), deadline)) is None:
+                    continue
+                page.append(view)
+                size += 1 + len(view.partitions)
+                if size >= _PARTITIONS_PER_PAGE:
+                    yield await replicated(page)
+                    page, size = [], 0
+                if pacer.spend(1 + len(view.partitions) // _PARTITIONS_PER_ITEM):
+                    await pacer.give_way()
+        yield await replicated(page)
+
     def _shard_of(self, group: str) -> ActiveShard[Shard]:
         check_group_name(group)
         return self._runtime.shard_of(group)
@@ -105,3 +134,7 @@ class Groups:
         if topics != self._topics:
             self._topics = topics
             self._runtime.broadcast(lambda shard: shard.set_topics(topics, self._node.env.now()))
+
+
+def _view_if_present(group: str, shard: Shard) -> GroupView | None:
+    return shard.describe(group) if shard.summaries([group]) else None
