@@ -3,7 +3,7 @@
 import pytest
 from kafka.record import MemoryRecords
 
-from skidway.broker.storage import key_map, store
+from skidway.broker.storage import compaction, key_map, store
 from skidway.wire.batch import read_header, seal_batch
 from skidway.wire.compression import Codec
 from skidway.wire.errors import Code
@@ -223,6 +223,7 @@ def test_a_running_compaction_gives_way(table, monkeypatch, event):
         table.append(*[(b"k", b"v")] * 1000)
     with monkeypatch.context() as patch:
         patch.setattr(store, "_COMPACTION_WORK_PER_CALL", 1)
+        patch.setattr(compaction, "_STEP_WORK", 100)  # Or a compiled build would finish in one step.
         table.maintain(5000)
         while not table.paths(".swap"):
             table.maintain()
