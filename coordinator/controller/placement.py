@@ -13,7 +13,11 @@ def place(image: Image, existing: Sequence[Partition], count: int, replicas: int
     """The replicas, preferred leader first, of `count` partitions to be added to `existing`."""
     spread = Spread(image, candidates(image, replicas))
     topic = TopicRows([[] for _ in range(count)], Counter(node for p in existing for node in p.destination))
-    leads = Counter(p.destination[0] for _, p in image.partitions())
+    leads: Counter[int] = Counter()
+    heirs: Counter[tuple[int, ...]] = Counter()
+    for nodes, partitions in spread.layouts.items():
+        leads[nodes[0]] += partitions
+        heirs[nodes[:2]] += partitions
     topic_leads = Counter(p.destination[0] for p in existing)
     for row in topic.rows:
         leader = min(spread.nodes, key=lambda node: (topic_leads[node], leads[node], spread.holds[node]))
@@ -25,7 +29,6 @@ def place(image: Image, existing: Sequence[Partition], count: int, replicas: int
             spread.add(topic, row, spread.best(topic, row))
     spread.even_topic(topic, keep_leaders=True)
     # The second replica inherits the lead, so vary it: a dead broker's partitions should not all go to one other.
-    heirs = Counter(p.destination[:2] for _, p in image.partitions())
     for row in topic.rows:
         row[1:] = sorted(row[1:], key=lambda node: heirs[row[0], node])
         heirs[tuple(row[:2])] += 1

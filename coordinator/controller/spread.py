@@ -26,7 +26,12 @@ class Spread:
     def __init__(self, image: Image, nodes: Sequence[int]) -> None:
         """`nodes` are the brokers that may be given replicas."""
         self.nodes = nodes
-        self.holds = Counter(node for _, p in image.partitions() for node in p.destination)
+        self.layouts = Counter([p.destination for topic in image.topics.values() for p in topic.partitions])
+        """How many of the image's partitions have each list of replicas."""
+        self.holds: Counter[int] = Counter()
+        for layout, partitions in self.layouts.items():
+            for node in layout:
+                self.holds[node] += partitions
         # A broker that names no rack is a rack of its own.
         self._racks = {node: broker.rack or node for node, broker in image.brokers.items()}
 
