@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.leader import LeaderReplica
@@ -26,6 +27,7 @@ _PARTITION_BYTES = 2 * 1024 * 1024
 _MAX_WAIT_SECONDS = 5.0
 _THROTTLE_SECONDS = 0.02
 _COLD_READS_SECONDS = 0.05  # How long reads from the disk may hold up the rest of a reply.
+_NEW_LOGS_PER_REPLY = 64  # The follower makes a directory and a file for each, while the session's other logs wait.
 
 
 @dataclass(slots=True)
@@ -53,6 +55,8 @@ class _Session:
     """They have batches to copy for a move, and wait for the throttle."""
     unreadable: dict[PartitionKey, None] = field(default_factory=dict)
     """Their last read failed. They are tried again with the next reply, which they do not hasten."""
+    new_logs: dict[PartitionKey, None] = field(default_factory=dict)
+    """The follower has none of their records, and earlier replies had their fill of such; the oldest first."""
     credited: dict[PartitionKey, tuple[int, int]] = field(default_factory=dict)
     """The leader epoch and the bytes appended in it, as of the last throttled read."""
     signal: Signal = field(default_factory=Signal)
@@ -81,7 +85,9 @@ class FollowerSessions:
         deadline = self._env.now() + min(request.max_wait_ms / 1000, _MAX_WAIT_SECONDS)
         if session.throttled:
             deadline = min(deadline, self._env.now() + _THROTTLE_SECONDS)
-        await session.signal.until(lambda: session.urgent or self._sessions[session.follower] is not session, deadline)
+        await session.signal.until(
+            lambda: session.urgent or session.new_logs or self._sessions[session.follower] is not session, deadline
+        )
         if self._sessions[session.follower] is not session:
             return ReplicateReply.session_lost()
         return await self._respond(session)
@@ -157,6 +163,7 @@ class FollowerSessions:
         response = pb.ReplicateResponse()
         payloads: list[bytes] = []
         room, cold_until = _RESPONSE_BYTES, self._env.now() + _COLD_READS_SECONDS
+        _ration_new_logs(session)
         session.urgent |= session.throttled | session.unreadable
         session.throttled.clear()
         session.unreadable.clear()
@@ -199,12 +206,22 @@ class FollowerSessions:
             if (
                 key not in session.urgent
                 and key not in session.throttled
+                and key not in session.new_logs
                 and (match := self._match(session, key)) is not None
             ):
                 _add_update(response, session.follower, *match, b"")
                 payloads.append(b"")
         session.stale.clear()
         return ReplicateReply(response, payloads)
+
+
+def _ration_new_logs(session: _Session) -> None:
+    """Leaves only a few of them among the urgent, where they keep their places. The others wait for later replies."""
+    new = [key for key in session.urgent if (position := session.positions.get(key)) and not position.offset]
+    for key in new[_NEW_LOGS_PER_REPLY:]:
+        session.new_logs[key] = session.urgent.pop(key)
+    for key in list(islice(session.new_logs, max(0, _NEW_LOGS_PER_REPLY - len(new)))):
+        session.urgent[key] = session.new_logs.pop(key)
 
 
 def _add_update(
