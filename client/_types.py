@@ -90,7 +90,7 @@ class ClusterDescription:
 
     `feature_level` rises by itself once the brokers in `feature_level_waits_for` are upgraded and live. The topics in
     `topics_with_fewer_replicas` have fewer than `default_replicas`, which a new topic gets. If the broker that answered
-    runs Skidway 0.1, `default_replicas` is None and those two lists are empty.
+    runs Skidway 0.1, `default_replicas` is None and the lists of node ids and topics are empty.
     """
 
     cluster_id: str
@@ -105,6 +105,7 @@ class ClusterDescription:
     feature_level_waits_for: list[int]
     default_replicas: int | None
     topics_with_fewer_replicas: list[str]
+    brokers_with_sick_disks: list[int]
 
 
 @dataclass(frozen=True, slots=True)

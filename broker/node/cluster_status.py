@@ -25,6 +25,13 @@ def level_waits_for(node: Node) -> list[int]:
     return list(upgrades.awaited(node.image, node.membership.peers.sessions, level + 1, node.env.now()))
 
 
+def brokers_with_sick_disks(node: Node) -> list[int]:
+    """The last word of a broker that has since stopped or gone silent does not count."""
+    sessions, now = node.membership.peers.sessions, node.env.now()
+    running = [n for n in node.image.brokers if not sessions.is_refusing(n) and not sessions.is_silent(n, now)]
+    return [n for n in running if (session := sessions.get(n)) is not None and session.status.disk_trouble]
+
+
 def topics_with_fewer_replicas(image: Image) -> list[str]:
     """Than a new topic would get. Skidway's own topics gain replicas by themselves."""
     default = default_replicas(image)

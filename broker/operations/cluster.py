@@ -57,6 +57,7 @@ class ClusterOperations:
             feature_level_waits_for=cluster_status.level_waits_for(self._node),
             default_replicas=default_replicas(image),
             topics_with_fewer_replicas=cluster_status.topics_with_fewer_replicas(image),
+            brokers_with_sick_disks=cluster_status.brokers_with_sick_disks(self._node),
         )
 
     async def topic_defaults(self, caller: Caller, deadline: float) -> TopicDefaults:

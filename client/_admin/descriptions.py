@@ -79,6 +79,7 @@ def cluster(reply: admin_pb2.DescribeClusterResponse) -> types.ClusterDescriptio
         feature_level_waits_for=list(reply.feature_level_waits_for),
         default_replicas=reply.default_replicas or None,
         topics_with_fewer_replicas=list(reply.topics_with_fewer_replicas),
+        brokers_with_sick_disks=list(reply.brokers_with_sick_disks),
     )
 
 

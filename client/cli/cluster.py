@@ -69,6 +69,8 @@ def status(*, json: Json = False, connection: Connection = DEFAULT_CONNECTION) -
 def _advice(cluster: ClusterDescription) -> Iterator[str]:
     if cluster.default_replicas is None:
         yield "The broker that answered runs Skidway 0.1, which reports no versions: ask an upgraded one."
+    for node in cluster.brokers_with_sick_disks:
+        yield f"Broker {node} has trouble with its disk, and rejoins once that works: its log and /readyz say more."
     if waits_for := cluster.feature_level_waits_for:
         yield f"The feature level rises once these brokers are upgraded and live: {', '.join(map(str, waits_for))}."
     if topics := cluster.topics_with_fewer_replicas:

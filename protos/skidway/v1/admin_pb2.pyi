@@ -408,6 +408,7 @@ class DescribeClusterResponse(_message.Message):
     FEATURE_LEVEL_WAITS_FOR_FIELD_NUMBER: _builtins.int
     DEFAULT_REPLICAS_FIELD_NUMBER: _builtins.int
     TOPICS_WITH_FEWER_REPLICAS_FIELD_NUMBER: _builtins.int
+    BROKERS_WITH_SICK_DISKS_FIELD_NUMBER: _builtins.int
     cluster_id: _builtins.str
     controller: _builtins.int
     """A node id. Unset while the broker that answered knows of none."""
@@ -437,6 +438,10 @@ class DescribeClusterResponse(_message.Message):
     def topics_with_fewer_replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of the topics that have fewer, sorted."""
 
+    @_builtins.property
+    def brokers_with_sick_disks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The node ids of the brokers that report a disk that is failing, slow or on trial after a fault."""
+
     def __init__(
         self,
         *,
@@ -452,10 +457,11 @@ class DescribeClusterResponse(_message.Message):
         feature_level_waits_for: _abc.Iterable[_builtins.int] | None = ...,
         default_replicas: _builtins.int = ...,
         topics_with_fewer_replicas: _abc.Iterable[_builtins.str] | None = ...,
+        brokers_with_sick_disks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_controller", b"_controller", "controller", b"controller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_controller", b"_controller", "brokers", b"brokers", "cluster_id", b"cluster_id", "controller", b"controller", "default_replicas", b"default_replicas", "feature_level", b"feature_level", "feature_level_waits_for", b"feature_level_waits_for", "leaderless_partitions", b"leaderless_partitions", "moving_partitions", b"moving_partitions", "partitions", b"partitions", "topics", b"topics", "topics_with_fewer_replicas", b"topics_with_fewer_replicas", "under_replicated_partitions", b"under_replicated_partitions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_controller", b"_controller", "brokers", b"brokers", "brokers_with_sick_disks", b"brokers_with_sick_disks", "cluster_id", b"cluster_id", "controller", b"controller", "default_replicas", b"default_replicas", "feature_level", b"feature_level", "feature_level_waits_for", b"feature_level_waits_for", "leaderless_partitions", b"leaderless_partitions", "moving_partitions", b"moving_partitions", "partitions", b"partitions", "topics", b"topics", "topics_with_fewer_replicas", b"topics_with_fewer_replicas", "under_replicated_partitions", b"under_replicated_partitions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__controller: _TypeAlias = _typing.Literal["controller"]  # noqa: Y015
     _WhichOneofArgType__controller: _TypeAlias = _typing.Literal["_controller", b"_controller"]  # noqa: Y015

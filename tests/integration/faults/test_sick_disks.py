@@ -1,6 +1,5 @@
 """Real brokers whose disk calls fail, hang or lag. How soon the others take over is checked in the simulator."""
 
-
 import pytest
 
 from skidway.client import Admin, Consumer, Producer
@@ -52,6 +51,7 @@ def check_fault(cluster, topic, node, strike, reason, words):
                 assert sorted(record.value for record in take(consumer, len(written))) == sorted(written)
             status, text = get(f"{broker.console_url}/readyz")
             assert status == 503 and words in text, text
+            assert admin.describe_cluster().brokers_with_sick_disks == [node]
             assert total(samples(broker), "unhealthy", reason=reason) == 1
             assert f'"reason": "{reason}"' in broker.log()
         finally:
