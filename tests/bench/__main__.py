@@ -90,7 +90,7 @@ def main():
             return 130
         finally:
             session.close()
-    print(report.tables(results))
+    print(report.tables(results, with_targets=True))
     return int(any("failed" in run for runs in results["runs"].values() for run in runs))
 
 

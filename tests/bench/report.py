@@ -1,6 +1,7 @@
 """Turns the benchmark's JSON into the tables and the chart of docs/performance.md.
 
 `python -m tests.bench.report [RESULTS.json [PAGE.md]]` rewrites what lies between the page's two markers.
+The page is for users, so it has figures and ratios. The project's targets show only in the benchmark's own output.
 """
 
 import json
@@ -13,7 +14,7 @@ from tests.bench.chart import Bar, draw
 
 DOCS = Path(__file__).parents[2] / "docs"
 BEGIN, END = "<!-- results: written by make bench-report -->", "<!-- end of results -->"
-FAILED = "failed"
+FAILED, NOT_MEASURED = "failed", "not measured"
 
 
 class Line(NamedTuple):
@@ -67,7 +68,7 @@ THREE_BROKERS = [
 ]
 ONE_BROKER = _throughput(1)
 ITSELF = [
-    _ceiling("4. 10 KiB records, against the gRPC ceiling", 3),
+    _ceiling("4. 10 KiB records, against bare gRPC", 3),
     _ceiling("4. The same on one broker", 1),
     _against_itself("10. `flush.messages=1`, against row 2", "records/s", "flushed/3", "bulk/3", "per_s", 0.6),
     _against_itself("1,000 partitions: writing, against row 2", "records/s", "wide/3", "bulk/3", "per_s", 0.5),
@@ -83,11 +84,11 @@ ITSELF = [
         "200 consumers: broker CPU per delivery, against 20", "ms", "many/3", "few/3", "cpu_ms_per_delivery", 1.25, True
     ),
     Line(
-        "Producer's p99 with an old reader, against without",
+        "Producer's p99 beside a reader of old records, against alone",
         *("ms", "old-reader/3/skidway p99_ms", ("old-reader/3/skidway alone_p99_ms",), 2, True),
     ),
     Line("Five minutes of saturation: elections", "", "saturation/3/skidway elections", (), 0, True),
-    Line("Five minutes of saturation: ISR changes", "", "saturation/3/skidway isr_changes", (), 0, True),
+    Line("Five minutes of saturation: in-sync set changes", "", "saturation/3/skidway isr_changes", (), 0, True),
 ]
 _COSTS = (
     ("1. One `send` each", "send/3", ""),
@@ -121,7 +122,7 @@ def judge(results, line):
     if FAILED in (ours, other):
         return Verdict(ours, other, None, FAILED)
     if ours is None or (line.others and (other is None or other <= 0)):
-        return Verdict(ours, other, None, "not measured")
+        return Verdict(ours, other, None, NOT_MEASURED)
     judged = ours / other if line.others else ours
     met = judged <= line.target if line.at_most else judged >= line.target
     return Verdict(ours, other, judged if line.others else None, "met" if met else "**missed**")
@@ -137,16 +138,20 @@ def _table(heads, rows):
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (heads, ["---"] * len(heads), *rows))
 
 
-def _comparison(results, lines, other_name):
+def _comparison(results, lines, other_name, with_targets):
     with_nats, rows = any(line.nats for line in lines), []
     for line in lines:
         ours, other, ratio, outcome = judge(results, line)
-        target = f"{'≤' if line.at_most else '≥'} {line.target:g}{'x' if line.others else ''}"
-        figures = [_number(ours, line.unit), _number(other), *[_number(figure(results, line.nats))] * with_nats]
-        rows.append(
-            [line.label, *figures, "" if ratio is None else f"{ratio:.{2 if ratio >= 0.1 else 3}f}x", target, outcome]
-        )
-    return _table(["Work", "Skidway", other_name, *["NATS"] * with_nats, "Ratio", "Target", "Result"], rows)
+        row = [line.label, _number(ours, line.unit) or NOT_MEASURED, _number(other)]
+        row += [_number(figure(results, line.nats))] * with_nats
+        row.append("" if ratio is None else f"{ratio:.{2 if ratio >= 0.1 else 3}f}x")
+        if with_targets:
+            row += [f"{'≤' if line.at_most else '≥'} {line.target:g}{'x' if line.others else ''}", outcome]
+        else:
+            row.append("lower" if line.at_most else "higher")
+        rows.append(row)
+    last = ["Target", "Result"] if with_targets else ["Better is"]
+    return _table(["Work", "Skidway", other_name, *["NATS"] * with_nats, "Ratio", *last], rows)
 
 
 def _costs(results):
@@ -168,13 +173,13 @@ def _costs(results):
     return _table(heads, rows)
 
 
-def tables(results):
+def tables(results, with_targets=False):
     versions = ", ".join(f"{name} {version}" for name, version in sorted(results["versions"].items()))
     build = "compiled" if results["compiled"] else "pure Python"
     sections = {
-        "Three brokers": _comparison(results, THREE_BROKERS, "Kafka"),
-        "One broker": _comparison(results, ONE_BROKER, "Kafka"),
-        "Skidway against itself": _comparison(results, ITSELF, "Baseline"),
+        "Three brokers": _comparison(results, THREE_BROKERS, "Kafka", with_targets),
+        "One broker": _comparison(results, ONE_BROKER, "Kafka", with_targets),
+        "Skidway against itself": _comparison(results, ITSELF, "Baseline", with_targets),
         "CPU time and memory, with three brokers": _costs(results),
     }
     return "\n\n".join(
@@ -190,8 +195,7 @@ def chart(results):
     bars = []
     for line in THREE_BROKERS:
         if ratio := judge(results, line).ratio:
-            better = (1 / ratio, 1 / line.target) if line.at_most else (ratio, line.target)
-            bars.append(Bar(line.label.replace("`", ""), *better))
+            bars.append(Bar(line.label.replace("`", ""), 1 / ratio if line.at_most else ratio))
     return draw("Skidway against Kafka: how many times better (Kafka is 1x)", bars)
 
 

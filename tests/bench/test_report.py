@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.bench import report
+from tests.bench import chart, report
 from tests.bench.session import Scale, Session
 
 
@@ -33,8 +33,33 @@ def launches(*seconds):
     ],
 )
 def test_a_row_is_judged_by_its_medians_unless_a_run_failed(ours, cells):
-    text = report.tables(results(launch_1_skidway=ours, launch_1_kafka=launches(7, 8, 9)))
+    text = report.tables(results(launch_1_skidway=ours, launch_1_kafka=launches(7, 8, 9)), with_targets=True)
     assert row(text, "8.")[-len(cells) :] == cells
+
+
+@pytest.mark.parametrize(
+    ("ours", "cells"),
+    [
+        (launches(3, 0.1, 3), ["3 s", "8", "", "0.38x", "lower"]),
+        ([*launches(1, 1), {"failed": "no"}], ["failed", "8", "", "", "lower"]),
+        ([], ["not measured", "8", "", "", "lower"]),
+    ],
+)
+def test_the_page_has_figures_and_ratios_but_no_targets(ours, cells, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"{report.BEGIN}\n{report.END}\n")
+    report.rewrite(results(launch_1_skidway=ours, launch_1_kafka=launches(7, 8, 9)), page)
+    assert row(page.read_text(), "8.") == cells
+    written = (page.read_text() + (tmp_path / "page.svg").read_text()).lower()
+    assert "target" not in written and "miss" not in written
+
+
+@pytest.mark.parametrize(
+    ("seconds", "colour"), [(4, chart.AHEAD), (7, chart.LEVEL), (9, chart.LEVEL), (16, chart.BEHIND)]
+)
+def test_a_bar_is_coloured_by_who_is_ahead(seconds, colour):
+    drawn = report.chart(results(launch_1_skidway=launches(seconds), launch_1_kafka=launches(8)))
+    assert [each for each in (chart.AHEAD, chart.LEVEL, chart.BEHIND) if each in drawn] == [colour]
 
 
 def test_bulk_writes_are_compared_with_kafkas_faster_way():
