@@ -11,10 +11,10 @@ from skidway.broker.operations import (
     MAX_WAIT,
     Batch,
     Caller,
+    FetchDeadline,
     Fetched,
     Operations,
     Pacer,
-    Patience,
     Write,
     acks_from,
     check_count,
@@ -85,7 +85,7 @@ async def fetch_stream(
 ) -> None:
     records, now = operations.records, operations.this_broker.now
 
-    async def answer(request: pb.FetchStreamRequest, deadline: Patience) -> None:
+    async def answer(request: pb.FetchStreamRequest, deadline: FetchDeadline) -> None:
         max_bytes = min(request.max_bytes or _STREAM_FETCH_BYTES, MAX_FETCH_BYTES)
         each = request.partition_max_bytes or max_bytes
         positions = await paced_map(lambda position: position_from(position, each), request.positions)
@@ -97,14 +97,14 @@ async def fetch_stream(
         await send(response)
 
     async with _Replies() as replies:
-        current: tuple[asyncio.Task[None], Patience] | None = None
+        current: tuple[asyncio.Task[None], FetchDeadline] | None = None
         async for request in requests:
             if current is not None and not current[0].done():
-                current[1].give_up()
+                current[1].expire()
                 await asyncio.wait([current[0]])
             check_not_negative(request, "min_bytes", "max_wait_ms", "max_bytes", "partition_max_bytes")
             check_count(len(request.positions), "positions")
-            deadline = Patience(now() + min(request.max_wait_ms / 1000, MAX_WAIT))
+            deadline = FetchDeadline(now() + min(request.max_wait_ms / 1000, MAX_WAIT))
             current = (replies.create_task(answer(request, deadline)), deadline)
 
 

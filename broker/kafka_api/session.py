@@ -10,7 +10,7 @@ import structlog
 
 from skidway.broker.kafka_api.advertised import Advertised
 from skidway.broker.kafka_api.fetch_sessions import FetchSession
-from skidway.broker.operations import Caller, LogLimiter, Operations, Patience, SaslLogin, Write
+from skidway.broker.operations import Caller, FetchDeadline, LogLimiter, Operations, SaslLogin, Write
 from skidway.wire.kafka.schema import Struct
 
 DEFAULT_TIMEOUT = 10.0
@@ -38,7 +38,7 @@ class Session:
     """Why the connection ends once the reply in hand is sent."""
     gone: bool = False
     """It will send no more, so no fetch should wait for it."""
-    fetch_deadline: Patience | None = None
+    fetch_deadline: FetchDeadline | None = None
     """That of the fetch that is waiting."""
 
     @property
@@ -67,7 +67,7 @@ class Session:
     def leave(self) -> None:
         self.gone = True
         if self.fetch_deadline is not None:
-            self.fetch_deadline.give_up()
+            self.fetch_deadline.expire()
 
 
 class DelayedReply(NamedTuple):

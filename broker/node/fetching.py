@@ -54,17 +54,17 @@ class Fetched:
     """For a position that has none."""
 
 
-class Patience:
+class FetchDeadline:
     """How long a fetch may wait for records. Its owner can cut that short."""
 
-    __slots__ = ("deadline", "signal")
+    __slots__ = ("at", "signal")
 
-    def __init__(self, deadline: float) -> None:
-        self.deadline = deadline
+    def __init__(self, at: float) -> None:
+        self.at = at
         self.signal = Signal()
 
-    def give_up(self) -> None:
-        self.deadline = float("-inf")
+    def expire(self) -> None:
+        self.at = float("-inf")
         self.signal.notify()
 
 
@@ -203,24 +203,24 @@ class Fetch:
             self.held.resize(self.held.size - max_bytes)
             self._disk_seconds += now() - began
 
-    async def wait(self, min_bytes: int, patience: Patience, began: float) -> None:
-        """Reads on until there are `min_bytes`, a position fails, or patience ends."""
+    async def wait(self, min_bytes: int, fetch_deadline: FetchDeadline, began: float) -> None:
+        """Reads on until there are `min_bytes`, a position fails, or the deadline passes."""
         pool, loop = self.held.pool, asyncio.get_running_loop()
         # The first read may have left something behind for want of room, or missed what came while it gave way.
         woken = dict.fromkeys(self._leaders if self._gave_way else self.records)
 
         def wake(index: int) -> None:
             woken[index] = None
-            patience.signal.notify()
+            fetch_deadline.signal.notify()
 
         def wake_with_memory() -> None:
             woken.update(self._without_memory)
-            patience.signal.notify()
+            fetch_deadline.signal.notify()
 
         def deadline() -> float:
-            if self.lacks_memory and patience.deadline > -math.inf:
-                return max(patience.deadline, began + MEMORY_WAIT_SECONDS)
-            return patience.deadline
+            if self.lacks_memory and fetch_deadline.at > -math.inf:
+                return max(fetch_deadline.at, began + MEMORY_WAIT_SECONDS)
+            return fetch_deadline.at
 
         watchers: list[tuple[LeaderReplica, Callable[[], None]]] = []
         self.held.resize(self.held.size + _WAITING_POSITION_BYTES * len(self._positions))
@@ -237,14 +237,14 @@ class Fetch:
                 if self.lacks_memory:
                     pool.call_when_free(wake_with_memory)
                 elif self.held.size > SMALL_BYTES or self._total:
-                    self.held.reclaim_with(patience.give_up)
-                if not await patience.signal.wait(deadline()):
+                    self.held.reclaim_with(fetch_deadline.expire)
+                if not await fetch_deadline.signal.wait(deadline()):
                     break
         finally:
             pool.cancel_call(wake_with_memory)
             for leader, watcher in watchers:
                 del leader.watchers[watcher]
-        if self.lacks_memory and not self._finished and patience.deadline > -math.inf:
+        if self.lacks_memory and not self._finished and fetch_deadline.at > -math.inf:
             refusal = pool.refusal()
             for index in self._without_memory:
                 self.results[index].fault = refusal

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from skidway.broker.node.environment import Environment
-from skidway.broker.node.fetching import MAX_FETCH_BYTES, Fetch, Fetched, Patience, Position, end_unknown
+from skidway.broker.node.fetching import MAX_FETCH_BYTES, Fetch, FetchDeadline, Fetched, Position, end_unknown
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.membership import Membership
 from skidway.broker.node.memory import Pool
@@ -23,7 +23,7 @@ from skidway.wire.batch import CODEC_MASK, HEADER_BYTES, BatchHeader, read_heade
 from skidway.wire.errors import Code, Fault
 from skidway.wire.validation import Validation, validate_batch
 
-__all__ = ["MAX_FETCH_BYTES", "Fetched", "Offsets", "Partitions", "Patience", "Position"]
+__all__ = ["MAX_FETCH_BYTES", "FetchDeadline", "Fetched", "Offsets", "Partitions", "Position"]
 
 MAX_WAITING_FETCHES = 10_000
 _VALIDATE_INLINE_BYTES = 1_100_000
@@ -141,24 +141,24 @@ class Partitions:
         )
 
     async def fetch(
-        self, positions: Sequence[Position], min_bytes: int, max_bytes: int, patience: Patience
+        self, positions: Sequence[Position], min_bytes: int, max_bytes: int, fetch_deadline: FetchDeadline
     ) -> list[Fetched]:
-        """Committed batches for each position, once there are `min_bytes`, a position fails, or patience ends."""
+        """Committed batches for each position, once there are `min_bytes`, a position fails, or the deadline passes."""
         began = self._env.now()
         fetch = Fetch(self.leader, self.may_be_replaced, self._replies, positions, max_bytes)
         with fetch.held:  # From here on, the caller counts the batches for as long as it keeps them.
             await fetch.read(range(len(positions)))
-            may_wait = fetch.lacks_memory or patience.deadline > self._env.now()
+            may_wait = fetch.lacks_memory or fetch_deadline.at > self._env.now()
             if positions and may_wait and not fetch.satisfies(min_bytes):
                 if self._waiting_fetches >= MAX_WAITING_FETCHES:
                     limit = f"{MAX_WAITING_FETCHES} fetches are waiting: use fewer consumers"
                     return [Fetched(fault=Fault(Code.LIMIT_EXCEEDED, limit)) for _ in positions]
                 self._waiting_fetches += 1
                 try:
-                    await fetch.wait(min_bytes, patience, began)
+                    await fetch.wait(min_bytes, fetch_deadline, began)
                 finally:
                     self._waiting_fetches -= 1
-            if fetch.refuses_an_offset() or (fetch.tells_end() and patience.deadline > -math.inf):
+            if fetch.refuses_an_offset() or (fetch.tells_end() and fetch_deadline.at > -math.inf):
                 await self.confirm_leadership(began)
                 await fetch.read(fetch.doubtful())
         for index, records in fetch.records.items():

@@ -12,7 +12,7 @@ from skidway.broker.gateway.limits import MAX_WAIT, check_not_negative
 from skidway.broker.gateway.messages import acks_from, add_fetched, encode_fetched, error_message, position_from
 from skidway.broker.node.memory import SMALL_BYTES, MemoryBudget, Reservation
 from skidway.broker.node.pacing import Pacer, paced, paced_map
-from skidway.broker.node.partitions import MAX_FETCH_BYTES, Fetched, Patience, Position
+from skidway.broker.node.partitions import MAX_FETCH_BYTES, FetchDeadline, Fetched, Position
 from skidway.broker.node.writes import Acks, Write, settle
 from skidway.broker.operations.audit import LogLimiter
 from skidway.broker.operations.classic_groups import ClassicGroupOperations, InvalidGroupName
@@ -54,6 +54,7 @@ __all__ = [
     "ClassicGroupOperations",
     "ClassicView",
     "Denied",
+    "FetchDeadline",
     "Fetched",
     "InvalidGroupName",
     "Join",
@@ -67,7 +68,6 @@ __all__ = [
     "Origin",
     "Pacer",
     "Partition",
-    "Patience",
     "Position",
     "Rejected",
     "RejectionReason",

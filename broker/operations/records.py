@@ -17,7 +17,7 @@ from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.log_bounds import delete_records_before, epoch_at
 from skidway.broker.node.node import Node
 from skidway.broker.node.pacing import Pacer, paced, paced_map
-from skidway.broker.node.partitions import Fetched, Offsets, Patience, Position
+from skidway.broker.node.partitions import FetchDeadline, Fetched, Offsets, Position
 from skidway.broker.node.writes import Acks, Write
 from skidway.broker.operations.audit import AuditLog
 from skidway.broker.operations.authorizer import Authorizer
@@ -98,7 +98,7 @@ class RecordOperations:
         positions: Sequence[Position],
         min_bytes: int,
         max_bytes: int,
-        deadline: Patience,
+        deadline: FetchDeadline,
         *,
         leader_only: bool,
         leader_epochs: Sequence[int] = (),
@@ -108,7 +108,7 @@ class RecordOperations:
         if leader_epochs:
             positions = await self._pin(positions, leader_epochs, refusals)
         if refusals:
-            deadline.give_up()
+            deadline.expire()
         allowed = without(positions, refusals)
         results = await self._gateway.partitions.fetch(allowed, min_bytes, max_bytes, deadline, leader_only=leader_only)
         revocations = await self._authorizer.topic_denials(caller, Action.READ, (p.topic for p in allowed))

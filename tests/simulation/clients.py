@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from skidway.broker.node.log_bounds import delete_records_before
 from skidway.broker.node.node import Node
-from skidway.broker.node.partitions import Patience, Position
+from skidway.broker.node.partitions import FetchDeadline, Position
 from skidway.broker.node.writes import Acks
 from skidway.coordinator.groups import Assigned, Heartbeat, Partition
 from skidway.wire.batch import iter_batches, seal_batch
@@ -75,7 +75,7 @@ async def fetch(ledger: Ledger, offset: int | None, seconds: float, node: Node) 
     if offset is None:
         offset = node.partitions.leader(ledger.topic.name, ledger.index, ledger.topic.id).log.start_offset
     position = Position(ledger.topic.name, ledger.index, offset, topic_id=ledger.topic.id)
-    (fetched,) = await node.partitions.fetch([position], 1, 1 << 20, Patience(node.env.now() + seconds))
+    (fetched,) = await node.partitions.fetch([position], 1, 1 << 20, FetchDeadline(node.env.now() + seconds))
     if fetched.fault is not None:
         raise fetched.fault
     stored = ledger.saw_read(fetched.batches, offset, f"was read from node {node.node_id}")

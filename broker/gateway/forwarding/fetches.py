@@ -17,7 +17,7 @@ from skidway.broker.node.environment import Stream
 from skidway.broker.node.fetching import MEMORY_WAIT_SECONDS, reply_allowance
 from skidway.broker.node.node import Node
 from skidway.broker.node.pacing import paced_map
-from skidway.broker.node.partitions import Fetched, Patience, Position
+from skidway.broker.node.partitions import FetchDeadline, Fetched, Position
 from skidway.broker.node.waiting import start_optional
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.errors import Fault
@@ -33,13 +33,13 @@ class FetchForwarder:
         node.on_image(self._end_fetches_from_fenced)
 
     async def fetch(
-        self, leader: int, positions: list[Position], min_bytes: int, max_bytes: int, patience: Patience
+        self, leader: int, positions: list[Position], min_bytes: int, max_bytes: int, fetch_deadline: FetchDeadline
     ) -> list[Fetched]:
         """Nothing is reserved while the leader waits for records. A reply that does not fit is asked for again."""
         replies, give_up_at = self._node.memory.replies, None
         while True:
             allowed = min(max_bytes, MAX_FORWARDED_BYTES, max(reply_allowance(replies), 1))
-            results = await self._fetch_once(leader, positions, min_bytes, allowed, patience)
+            results = await self._fetch_once(leader, positions, min_bytes, allowed, fetch_deadline)
             size = sum(len(result.batches) for result in results)
             if not size or replies.has_room(size):
                 return results
@@ -50,14 +50,14 @@ class FetchForwarder:
                 return [Fetched(fault=refusal) for _ in positions]
 
     async def _fetch_once(
-        self, leader: int, positions: list[Position], min_bytes: int, max_bytes: int, patience: Patience
+        self, leader: int, positions: list[Position], min_bytes: int, max_bytes: int, fetch_deadline: FetchDeadline
     ) -> list[Fetched]:
         request = pb.FetchStreamRequest(
             positions=await paced_map(messages.position_message, positions),
             min_bytes=min_bytes,
             max_bytes=max_bytes,
             partition_max_bytes=max(position.max_bytes for position in positions),
-            max_wait_ms=ms_until(self._node, patience.deadline),
+            max_wait_ms=ms_until(self._node, fetch_deadline.at),
             leader_only=True,
         )
         node = self._node
@@ -67,7 +67,7 @@ class FetchForwarder:
                     address = node.membership.peers.address_of(leader)
                     stream = await node.env.network.open_stream(address, rpc.FETCH_STREAM)
                 with closing(stream):
-                    response = await _fetch_over(stream, request, patience)
+                    response = await _fetch_over(stream, request, fetch_deadline)
         except (Fault, ConnectionError, TimeoutError) as error:
             fault = read_fault(leader, error)
             return [Fetched(fault=fault) for _ in positions]
@@ -91,17 +91,19 @@ class FetchForwarder:
 
 
 async def _fetch_over(
-    stream: Stream[pb.FetchStreamRequest, pb.FetchStreamResponse], request: pb.FetchStreamRequest, patience: Patience
+    stream: Stream[pb.FetchStreamRequest, pb.FetchStreamResponse],
+    request: pb.FetchStreamRequest,
+    fetch_deadline: FetchDeadline,
 ) -> pb.FetchStreamResponse:
     reply = start_optional(stream.receive())
-    reply.add_done_callback(lambda _: patience.signal.notify())
+    reply.add_done_callback(lambda _: fetch_deadline.signal.notify())
     try:
         async with asyncio.timeout(REPLY_SECONDS):
             await stream.send(request)
-        deadline = patience.deadline
-        await patience.signal.until(lambda: reply.done() or patience.deadline < deadline, deadline)
+        deadline = fetch_deadline.at
+        await fetch_deadline.signal.until(lambda: reply.done() or fetch_deadline.at < deadline, deadline)
         async with asyncio.timeout(REPLY_SECONDS):
-            if not reply.done() and patience.deadline < deadline:
+            if not reply.done() and fetch_deadline.at < deadline:
                 await stream.send(pb.FetchStreamRequest())  # A further request ends the wait, and loses no answer.
             return await reply
     finally:

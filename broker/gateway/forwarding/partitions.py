@@ -14,7 +14,7 @@ from skidway.broker.gateway.forwarding.writes import ProduceForwarder
 from skidway.broker.node import rpc
 from skidway.broker.node.node import Node
 from skidway.broker.node.pacing import Pacer, paced, paced_map
-from skidway.broker.node.partitions import Fetched, Offsets, Patience, Position
+from skidway.broker.node.partitions import FetchDeadline, Fetched, Offsets, Position
 from skidway.broker.node.writes import Acks, Write
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.errors import Code, Fault
@@ -81,23 +81,23 @@ class PartitionRouter:
         positions: Sequence[Position],
         min_bytes: int,
         max_bytes: int,
-        patience: Patience,
+        fetch_deadline: FetchDeadline,
         *,
         leader_only: bool = False,
     ) -> list[Fetched]:
         """As `Partitions.fetch`. With several leaders, the first to answer ends the wait of the others."""
         parts = {} if leader_only else self._by_leader(positions, leader_only=False)
         if leader_only or all(leader == self._node.node_id for leader in parts):
-            return await self._node.partitions.fetch(positions, min_bytes, max_bytes, patience)
+            return await self._node.partitions.fetch(positions, min_bytes, max_bytes, fetch_deadline)
         results = [Fetched() for _ in positions]
 
         async def fetch_part(leader: int, indexes: list[int]) -> None:
             wanted = ([positions[i] for i in indexes], -(-min_bytes // len(parts)), -(-max_bytes // len(parts)))
             if leader == self._node.node_id:
-                fetched = await self._node.partitions.fetch(*wanted, patience)
+                fetched = await self._node.partitions.fetch(*wanted, fetch_deadline)
             else:
-                fetched = await self._fetches.fetch(leader, *wanted, patience)
-            patience.give_up()
+                fetched = await self._fetches.fetch(leader, *wanted, fetch_deadline)
+            fetch_deadline.expire()
             for index, result in zip(indexes, fetched, strict=True):
                 results[index] = result
 

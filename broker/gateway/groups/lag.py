@@ -14,7 +14,7 @@ from functools import partial
 from skidway.broker.gateway.forwarding.partitions import OffsetQuery, PartitionRouter
 from skidway.broker.node.node import Node
 from skidway.broker.node.pacing import ITEMS_PER_TURN, Pacer, paced
-from skidway.broker.node.partitions import Offsets, Patience, Position
+from skidway.broker.node.partitions import FetchDeadline, Offsets, Position
 from skidway.broker.storage.decoding import iter_records
 from skidway.coordinator.groups import PartitionView
 from skidway.v1 import admin_pb2 as pb
@@ -89,7 +89,7 @@ async def _add_lag_seconds(
         try:
             if env.now() >= deadline - _REPLY_MARGIN:
                 raise Fault(Code.TIMED_OUT, "there was no time left to read the record: allow the call more")
-            (fetched,) = await router.fetch([position], 1, 1, Patience(env.now()))
+            (fetched,) = await router.fetch([position], 1, 1, FetchDeadline(env.now()))
             if fetched.fault is not None:
                 raise fetched.fault
             with node.memory.replies.reserve(len(fetched.batches)):

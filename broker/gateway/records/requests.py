@@ -18,7 +18,7 @@ from skidway.broker.gateway.records.batching import BuiltBatch, build_batches
 from skidway.broker.gateway.records.decoding import MAX_REPLY_BYTES, decode_batches
 from skidway.broker.node.node import Node
 from skidway.broker.node.pacing import Pacer
-from skidway.broker.node.partitions import Patience, Position
+from skidway.broker.node.partitions import FetchDeadline, Position
 from skidway.broker.node.writes import Acks, settle
 from skidway.coordinator.metadata.image import Topic
 from skidway.v1 import broker_pb2 as pb
@@ -118,7 +118,7 @@ class RecordRequests:
         last_epoch = request.last_epoch if request.HasField("last_epoch") else None
         position = Position(topic.name, request.partition, request.offset, max_bytes, topic_id, last_epoch)
         while True:
-            (fetched,) = await self._router.fetch([position], 1, max_bytes, Patience(wait_until))
+            (fetched,) = await self._router.fetch([position], 1, max_bytes, FetchDeadline(wait_until))
             if fetched.fault is None:
                 break
             if fetched.fault.code not in _RETRY_CODES or node.env.now() + _RETRY_SECONDS >= retry_until:

@@ -14,7 +14,7 @@ from skidway.broker.gateway.subscribe.outbox import Outbox
 from skidway.broker.node.memory import Reservation
 from skidway.broker.node.node import Node
 from skidway.broker.node.pacing import paced
-from skidway.broker.node.partitions import Fetched, Patience, Position
+from skidway.broker.node.partitions import FetchDeadline, Fetched, Position
 from skidway.broker.node.waiting import Signal
 from skidway.v1 import group_pb2 as pb
 from skidway.v1.broker_pb2 import Record
@@ -79,12 +79,12 @@ class SubscriptionFetcher:
         self._commit_request = commit_request
         self._max_bytes = asked.max_bytes or _DEFAULT_DELIVERY_BYTES
         self._partitions: list[HeldPartition] = []
-        self._patience = Patience(-math.inf)
+        self._fetch_deadline = FetchDeadline(-math.inf)
         self._must_drop_records = False
 
     def add(self, held: HeldPartition) -> None:
         self._partitions.append(held)
-        self._patience.give_up()
+        self._fetch_deadline.expire()
 
     async def run(self) -> None:
         while await self._changed.until(lambda: self._outbox.has_room, math.inf):
@@ -92,15 +92,15 @@ class SubscriptionFetcher:
             self._partitions = [held for held in self._partitions if not held.revoked]
             ready = [held for held in self._partitions if held.retry_at <= now]
             retries = [held.retry_at for held in self._partitions if held.retry_at > now]
-            self._patience = Patience(min(retries, default=now + _FETCH_WAIT))
+            self._fetch_deadline = FetchDeadline(min(retries, default=now + _FETCH_WAIT))
             if not ready:
-                await self._patience.signal.wait(self._patience.deadline)
+                await self._fetch_deadline.signal.wait(self._fetch_deadline.at)
                 continue
             # The first partition of a fetch may take all its bytes, so each gets its turn there.
             self._partitions.append(self._partitions.pop(0))
             limit = max(self._max_bytes, _DEFAULT_DELIVERY_BYTES)
             positions = [held.position(limit) for held in ready]
-            await self._handle(ready, await self._router.fetch(positions, 1, limit, self._patience))
+            await self._handle(ready, await self._router.fetch(positions, 1, limit, self._fetch_deadline))
 
     async def _handle(self, ready: list[HeldPartition], results: list[Fetched]) -> None:
         """Records that wait for the client's acks are dropped if their memory is needed, and fetched again later."""

@@ -6,7 +6,7 @@ from skidway.broker.kafka_api.addresses import LeaderHints
 from skidway.broker.kafka_api.errors import Error, Refusal, error_of, unknown_topic_id
 from skidway.broker.kafka_api.fetch_sessions import FIRST_WITH_IDS, Wanted
 from skidway.broker.kafka_api.session import Session
-from skidway.broker.operations import Fetched, Pacer, Patience, Position
+from skidway.broker.operations import FetchDeadline, Fetched, Pacer, Position
 from skidway.wire.errors import Code, Fault
 from skidway.wire.kafka.frames import Request
 from skidway.wire.kafka.messages.fetch import (
@@ -54,7 +54,7 @@ async def handle(session: Session, request: Request[FetchRequest]) -> FetchRespo
             await pacer.give_way()
 
     may_wait = body.min_bytes > 0 and not (session.gone or refusals or divergences)
-    session.fetch_deadline = Patience(session.deadline(body.max_wait_ms / 1000 if may_wait else 0.0))
+    session.fetch_deadline = FetchDeadline(session.deadline(body.max_wait_ms / 1000 if may_wait else 0.0))
     try:
         found = await session.operations.records.fetch_batches(
             session.caller,

@@ -9,7 +9,7 @@ from skidway.broker.gateway import Gateway, messages
 from skidway.broker.gateway.forwarding.partitions import Batch, OffsetQuery
 from skidway.broker.node import rpc
 from skidway.broker.node.node import Node
-from skidway.broker.node.partitions import Patience
+from skidway.broker.node.partitions import FetchDeadline
 from skidway.broker.node.waiting import start_optional
 from skidway.broker.node.writes import settle
 from skidway.v1 import broker_pb2 as pb
@@ -99,13 +99,13 @@ async def _serve_writes(node: Node, requests, write) -> None:
 async def _serve_fetches(node: Node, requests, write) -> None:
     """A gateway sends one fetch on a stream, and a second request only to end the wait of the first."""
     request = await anext(requests)
-    patience = Patience(node.env.now() + request.max_wait_ms / 1000)
+    fetch_deadline = FetchDeadline(node.env.now() + request.max_wait_ms / 1000)
     positions = [messages.position_from(position, request.partition_max_bytes) for position in request.positions]
     interrupted = start_optional(anext(requests))
-    interrupted.add_done_callback(lambda _: patience.give_up())
+    interrupted.add_done_callback(lambda _: fetch_deadline.expire())
     try:
         found = await gateway_of(node).partitions.fetch(
-            positions, request.min_bytes, request.max_bytes, patience, leader_only=request.leader_only
+            positions, request.min_bytes, request.max_bytes, fetch_deadline, leader_only=request.leader_only
         )
     finally:
         interrupted.cancel()

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from skidway.broker.node.partitions import Patience, Position
+from skidway.broker.node.partitions import FetchDeadline, Position
 from skidway.coordinator.groups import Offset
 from skidway.v1.group_pb2 import EDGE_LATEST
 from tests.simulation.gateway.stage import new_group, next_offsets
@@ -43,11 +43,11 @@ async def test_a_subscription_is_not_told_that_its_commit_is_beyond_the_end(clus
 async def test_a_fetch_that_is_in_a_hurry_is_not_told_so_either(cluster, haste):
     t, _, _ = await depose_unnoticed(cluster, commit=3)
     positions = [Position("t", 0, 3)]
-    deadline = Patience(cluster.now + 10)
+    deadline = FetchDeadline(cluster.now + 10)
     if haste == "another position has records":
         positions.append(Position("t", 0, 0))
     else:
-        deadline.give_up()
+        deadline.expire()
 
     async def fetch(node):
         return await node.partitions.fetch(positions, 1, 1 << 20, deadline)
