@@ -6,6 +6,7 @@ stream that has sent a large request is not read again until there is room. A re
 
 from __future__ import annotations
 
+import asyncio
 import math
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
@@ -27,6 +28,7 @@ _COPIES = 2
 """A request is held as it came and decoded. A reply is held by us and by gRPC."""
 _UNCOUNTED_BYTES = 1024
 """A message of this size takes less than its call does, and calls are limited."""
+_REVIEW_SECONDS = 0.25
 
 _Behaviour = Callable[[Any, Any], Awaitable[Any]]
 
@@ -101,7 +103,8 @@ async def _stream(
 ) -> Any:
     try:
         with capacity.call(context), capacity.memory.requests.reserve() as held:
-            return await behaviour(_Requests(context, decoder, held), _CountedContext(context, capacity))
+            counted = _CountedContext(context, capacity, held)
+            return await behaviour(_Requests(context, decoder, held, counted.watch_request), counted)
     except Fault as fault:
         await abort(context, fault)
 
@@ -109,13 +112,20 @@ async def _stream(
 class _Requests:
     """Unlike gRPC's own iterator, it does not keep the last request while it waits for the next.
 
-    With `held`, a request is counted until the handler asks for the next.
+    With `held`, a request is counted until the handler asks for the next, and `on_counted` is told of it.
     """
 
-    def __init__(self, context: Context, decoder: RequestDecoder, held: Reservation | None = None) -> None:
+    def __init__(
+        self,
+        context: Context,
+        decoder: RequestDecoder,
+        held: Reservation | None = None,
+        on_counted: Callable[[], None] = lambda: None,
+    ) -> None:
         self._context = context
         self._decoder = decoder
         self._held = held
+        self._on_counted = on_counted
 
     def __aiter__(self) -> Self:
         return self
@@ -133,25 +143,46 @@ class _Requests:
             if held.pool.is_overrun and not held.pool.has_room(_COPIES * len(data)):
                 raise held.pool.refusal(Code.OUTCOME_UNKNOWN)  # It ends the stream, where writes may be waiting.
             held.resize(_COPIES * len(data))
+            self._on_counted()
         return await self._decoder.decode(data)
 
 
 class _CountedContext:
-    def __init__(self, context: Context, capacity: Capacity) -> None:
+    def __init__(self, context: Context, capacity: Capacity, request: Reservation) -> None:
         self._context = context
+        self._request = request
+        self._written = 0
+        self._is_writing = self._is_watching = self._is_stalled = False
         self._replies = capacity.memory.replies
         self._disconnect = partial(capacity.disconnect, context.peer())
 
-    def write(self, reply: Message | bytes) -> Awaitable[None]:
-        data = serialize(reply)
-        if len(data) <= _UNCOUNTED_BYTES:
-            return self._context.write(data)
-        return self._write_counted(data, _COPIES + (data is not reply))
+    async def write(self, reply: Message | bytes) -> None:
+        data, self._is_writing = serialize(reply), True
+        try:
+            if len(data) <= _UNCOUNTED_BYTES:
+                await self._context.write(data)
+                return
+            with self._replies.reserve((_COPIES + (data is not reply)) * len(data)) as sending:
+                sending.reclaim_with(self._disconnect)
+                await self._context.write(data)
+        finally:
+            self._written += 1
+            self._is_writing = self._is_stalled = False
+            self._request.keep()
 
-    async def _write_counted(self, data: bytes, copies: int) -> None:
-        with self._replies.reserve(copies * len(data)) as sending:
-            sending.reclaim_with(self._disconnect)
-            await self._context.write(data)
+    def watch_request(self) -> None:
+        """A request can wait behind a reply that the client never reads, and its memory must then be taken back."""
+        if not self._is_watching:
+            self._is_watching = True
+            asyncio.get_running_loop().call_later(_REVIEW_SECONDS, self._review, self._is_writing, self._written)
+
+    def _review(self, was_writing: bool, written: int) -> None:
+        self._is_watching = False
+        if self._request.size:
+            if was_writing and written == self._written and not self._is_stalled:
+                self._is_stalled = True
+                self._request.reclaim_with(self._disconnect)
+            self.watch_request()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._context, name)

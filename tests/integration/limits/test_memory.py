@@ -58,11 +58,11 @@ def deaf_channel(stack, server):
     return stack.enter_context(grpc.insecure_channel(server.address, [(f"grpc.{k}", v) for k, v in options.items()]))
 
 
-def send_and_stay(stack, method, request):
+def send_and_stay(stack, method, *sent):
     done = threading.Event()
 
     def requests():
-        yield request
+        yield from sent
         done.wait()
 
     stack.callback(done.set)
@@ -156,6 +156,20 @@ def test_requests_that_never_end_lose_their_memory_to_others(with_small_budget):
         wait_for(lambda: metric(server, "waits_total", "requests"), "the requests to fill their pool")
         wait_for(lambda: metric(server, "reclaims_total", "requests"), "memory to be taken back")
         others_are_served(server)
+    all_is_given_back(server)
+
+
+def test_requests_behind_a_reply_that_is_never_read_lose_their_memory_to_others(with_small_budget):
+    server = with_small_budget
+    unread = pb.FetchStreamRequest(positions=[{"topic": "t"}], max_bytes=1)
+    large = pb.FetchStreamRequest(positions=[{"topic": "t" * (4 * MIB)}])
+    with ExitStack() as stack:
+        for _ in range(2):
+            stream = broker_pb2_grpc.BrokerServiceStub(deaf_channel(stack, server)).FetchStream
+            send_and_stay(stack, stream, unread, large)
+        wait_for(lambda: metric(server, "used_bytes", "requests") > 14 * MIB, "the requests to fill their pool")
+        with Wire(server.kafka_address) as kafka:
+            assert kafka.produce("other", batch(_VALUE)).error_code == 0
     all_is_given_back(server)
 
 
