@@ -2,6 +2,8 @@
 
 import random
 
+import pytest
+
 from skidway.broker.kafka_api.apis import SASL, SERVED
 from skidway.wire.kafka.messages import APIS
 from tests.integration.kafka.wire import Wire, as_dict, batch, error_codes
@@ -45,6 +47,15 @@ def test_a_request_that_is_not_served_is_refused_in_its_own_reply(broker):
         (refused,) = wire.call("AlterClientQuotas", 1, entries=[{"entity": entity}]).entries
     assert refused.error_message == "Skidway does not serve AlterClientQuotas"
     wait_for(lambda: refused.error_message in broker.log(), "the refusal in the log")
+
+
+@pytest.mark.parametrize("version", range(4))
+def test_a_fetch_for_the_old_record_formats_is_refused_by_partition(broker, name, version):
+    with Wire(broker.kafka_address) as wire:
+        wire.create(name)
+        wire.produce(name, batch(b"v"))
+        fetched = wire.fetch(name, 0, version=version, min_bytes=1, max_wait_ms=200_000)
+    assert (fetched.error_code, fetched.records) == (35, b"")
 
 
 def test_random_requests_are_all_answered(skidway_broker):

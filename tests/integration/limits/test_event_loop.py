@@ -114,3 +114,10 @@ def test_a_commit_of_50000_offsets(broker):
     reply = broker.groups.Commit(group_pb2.CommitRequest(group="g", offsets=offsets), timeout=120)
     assert [result.HasField("error") for result in reply.results] == [False] * 50_000
     assert broker.admin.DescribeGroup(admin_pb2.DescribeGroupRequest(name="g")).partitions[0].committed_offset == 49_999
+
+
+def test_a_kafka_write_and_a_fetch_session_of_60000_partitions(broker):
+    data = [{"name": "absent", "partition_data": [{"index": n} for n in range(60_000)]}]
+    assert len(broker.kafka.call("Produce", 12, acks=1, topic_data=data).responses[0].partition_responses) == 60_000
+    asked = [{"topic": "absent", "partitions": [{"partition": n} for n in range(60_000)]}]
+    assert len(broker.kafka.call("Fetch", 12, session_epoch=0, topics=asked).responses[0].partitions) == 60_000
