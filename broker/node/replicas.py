@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.fetcher import Fetcher, Followed
@@ -37,7 +38,7 @@ class Replicas:
         self._membership = membership
         self._tasks = tasks
         self._held: dict[PartitionKey, Partition] = {}
-        self._version = 0
+        self._applied = Image()
         self._leaderless: list[PartitionKey] = []
         self._fetchers: dict[int, Fetcher] = {}
         self._followed: dict[int, dict[PartitionKey, Followed]] = {}
@@ -53,9 +54,16 @@ class Replicas:
         store.on_damage = lambda _: self._membership.beat_soon()
 
     def apply(self, image: Image) -> None:
-        before, self._held = self._held, {}
-        followed: dict[int, dict[PartitionKey, Followed]] = defaultdict(dict)
-        for topic, partition in image.partitions():
+        outdated, changed = _changed_topics(self._applied, image)
+        # Copies, since each fetcher keeps the partitions that it was started with.
+        before, self._held = self._held, self._held.copy()
+        followed = defaultdict(dict, {leader: partitions.copy() for leader, partitions in self._followed.items()})
+        for topic, partition in _partitions_of(outdated):
+            key = (topic.id, partition.index)
+            self._held.pop(key, None)
+            if partition.leader is not None:
+                followed[partition.leader].pop(key, None)
+        for topic, partition in _partitions_of(changed):
             if self._node_id not in partition.replicas:
                 continue
             key = (topic.id, partition.index)
@@ -74,12 +82,12 @@ class Replicas:
                     self.follower_sessions.began_leading(key)
             if partition.leader is not None and partition.leader != self._node_id:
                 followed[partition.leader][key] = Followed(log, partition.leader_epoch)
-        self._followed = followed
+        self._followed = {leader: partitions for leader, partitions in followed.items() if partitions}
         self._follow()
         self._leaderless = [key for key, partition in self._held.items() if partition.leader is None]
         if self._may_have_been_fenced(image, before):
             self.has_caught_up = False
-        self._version = image.version
+        self._applied = image
         self._check_caught_up()
         for key in [key for key in self._store.logs if key not in self._held]:
             self._resign(key)
@@ -157,7 +165,7 @@ class Replicas:
         node_id = self._node_id
         if node_id not in image.live_epochs:
             return True
-        return image.version > self._version + 1 and any(
+        return image.version > self._applied.version + 1 and any(
             node_id not in partition.isr and key in before and node_id in before[key].isr
             for key, partition in self._held.items()
         )
@@ -202,3 +210,15 @@ class Replicas:
                     self._session_ids,
                     self._repairs,
                 )
+
+
+def _changed_topics(old: Image, new: Image) -> tuple[list[Topic], list[Topic]]:
+    """The topics that differ, as they were and as they are. A change in the live brokers concerns every leader."""
+    if old.live_epochs != new.live_epochs:
+        return list(old.topics.values()), list(new.topics.values())
+    outdated = [topic for name, topic in old.topics.items() if new.topics.get(name) is not topic]
+    return outdated, [topic for name, topic in new.topics.items() if old.topics.get(name) is not topic]
+
+
+def _partitions_of(topics: Iterable[Topic]) -> Iterator[tuple[Topic, Partition]]:
+    return ((topic, partition) for topic in topics for partition in topic.partitions)

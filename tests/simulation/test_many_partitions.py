@@ -5,6 +5,7 @@ from functools import partial
 from unittest import mock
 
 from skidway.broker.node import follower_sessions
+from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.writes import Acks
 from tests.simulation import clients
 from tests.simulation.story import new_partition, story
@@ -33,3 +34,13 @@ async def test_a_write_is_not_replicated_behind_all_the_first_writes_to_another_
     with mock.patch.object(follower_sessions, "_NEW_LOGS_PER_REPLY", 3):
         assert await cluster.client.call(leader.node_id, write_all) == [0] * 30 + [1]
     assert replies == [(3, True)] + [(3, False)] * 9
+
+
+@story(nodes=2, voters=2)
+async def test_creating_a_topic_does_not_visit_the_leaders_of_the_others(cluster):
+    t = await new_partition(cluster, replicas=2)
+    with mock.patch.object(LeaderReplica, "on_metadata", autospec=True, side_effect=LeaderReplica.on_metadata) as told:
+        other = await new_partition(cluster, "other", replicas=2)
+        await other.write()
+    assert [call for call in told.call_args_list if call.args[0].key == t.ledger.key] == []
+    await t.write()

@@ -23,6 +23,7 @@ from skidway.coordinator.groups import (
     TopicShape,
     check_group_name,
 )
+from skidway.coordinator.metadata.image import Topic
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
 from skidway.wire.errors import Fault
 
@@ -39,6 +40,7 @@ class Groups:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._topics: Mapping[str, TopicShape] = {}
+        self._image_topics: Mapping[str, Topic] = {}
         definition = MachineDefinition(
             topic=COMMITS_TOPIC,
             noun="group",
@@ -130,7 +132,11 @@ class Groups:
         return self._runtime.shard_of(group)
 
     def _follow_topics(self) -> None:
-        topics = {name: TopicShape(topic.id, len(topic.partitions)) for name, topic in self._node.image.topics.items()}
+        before, self._image_topics = self._image_topics, self._node.image.topics
+        topics = {
+            name: self._topics[name] if before.get(name) is topic else TopicShape(topic.id, len(topic.partitions))
+            for name, topic in self._image_topics.items()
+        }
         if topics != self._topics:
             self._topics = topics
             self._runtime.broadcast(lambda shard: shard.set_topics(topics, self._node.env.now()))
