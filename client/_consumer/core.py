@@ -207,7 +207,7 @@ class ConsumerCore:
         subscription, deadline = self._subscription, monotonic() + timeout
         subscription.polling = True
         try:
-            self._progress.come_back()
+            self._progress.come_back(stopped=self.stopped)
             if self._run is by_awaiting:
                 await asyncio.sleep(0)  # Other tasks get their turn even while records are always ready.
             while not self._reading and (self.stopped or not await self._start_reading(_OPEN_STEP)):

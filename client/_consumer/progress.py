@@ -44,7 +44,9 @@ class Progress:
         self._read_under_main_module = False
         self._cut_short = False
 
-    def come_back(self) -> None:
+    def come_back(self, *, stopped: bool) -> None:
+        if stopped and self._left_early():  # This poll is only how the application's loop learns that it is over.
+            self.put_back()
         self._finish_all()
         if (reader := caller.current()) is not self._reader:
             self._reader = caller.on_behalf_of(reader)
@@ -74,13 +76,16 @@ class Progress:
             self._cut_short
             or raised is not None
             or (self._reader is not None and self._reader is not caller.current())
-            or (self.polled is not None and self.polled._left_early())
+            or self._left_early()
             or self._interrupted()
         )
         if not self._cut_short:
             self._finish_all()
         elif not self._subscription.polling:
             self.put_back()  # So that `position` leaves them out too, for an `on_revoke` that stores it.
+
+    def _left_early(self) -> bool:
+        return self.polled is not None and self.polled._left_early()
 
     def _interrupted(self) -> bool:
         if not self.unfinished:

@@ -142,6 +142,19 @@ def test_stop_ends_iteration_after_the_record_in_hand(admin, address, topic):
     assert commits(admin, topic) == [11]
 
 
+@pytest.mark.parametrize("method", ["poll", "poll_batch"])
+def test_a_list_that_is_left_early_after_stop_is_not_finished_by_the_last_poll(admin, address, topic, method):
+    with Consumer(address, topic, group=topic) as consumer:
+        take(consumer, 5)
+        while records := getattr(consumer, method)(30):
+            for record in records:
+                if consumer.stopped:
+                    break
+                if record.offset == 10:
+                    consumer.stop()
+    assert commits(admin, topic) == [5]
+
+
 @pytest.mark.parametrize("kind", [Consumer, AsyncConsumer])
 def test_stop_from_another_thread_wakes_a_waiting_consumer(admin, address, topic, kind):
     consumer = kind(address, topic, group=topic)
