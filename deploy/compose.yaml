@@ -30,7 +30,9 @@ services:
       SKIDWAY_NODE_ID: "1"
       SKIDWAY_ADVERTISE: 127.0.0.1:7400
       SKIDWAY_KAFKA_ADVERTISE: 127.0.0.1:9092
-    ports: ["127.0.0.1:7400:7400", "127.0.0.1:8400:8400", "127.0.0.1:9092:9092"]
+      # The same number inside and outside, since both the brokers and the host's clients are given it.
+      SKIDWAY_DIRECT_LISTEN: 0.0.0.0:7500
+    ports: ["127.0.0.1:7400:7400", "127.0.0.1:8400:8400", "127.0.0.1:9092:9092", "127.0.0.1:7500:7500"]
     volumes: ["broker-1:/var/lib/skidway"]
   broker-2:
     <<: *broker
@@ -40,7 +42,8 @@ services:
       SKIDWAY_NODE_ID: "2"
       SKIDWAY_ADVERTISE: 127.0.0.1:7401
       SKIDWAY_KAFKA_ADVERTISE: 127.0.0.1:9093
-    ports: ["127.0.0.1:7401:7400", "127.0.0.1:8401:8400", "127.0.0.1:9093:9092"]
+      SKIDWAY_DIRECT_LISTEN: 0.0.0.0:7501
+    ports: ["127.0.0.1:7401:7400", "127.0.0.1:8401:8400", "127.0.0.1:9093:9092", "127.0.0.1:7501:7501"]
     volumes: ["broker-2:/var/lib/skidway"]
   broker-3:
     <<: *broker
@@ -50,7 +53,8 @@ services:
       SKIDWAY_NODE_ID: "3"
       SKIDWAY_ADVERTISE: 127.0.0.1:7402
       SKIDWAY_KAFKA_ADVERTISE: 127.0.0.1:9094
-    ports: ["127.0.0.1:7402:7400", "127.0.0.1:8402:8400", "127.0.0.1:9094:9092"]
+      SKIDWAY_DIRECT_LISTEN: 0.0.0.0:7502
+    ports: ["127.0.0.1:7402:7400", "127.0.0.1:8402:8400", "127.0.0.1:9094:9092", "127.0.0.1:7502:7502"]
     volumes: ["broker-3:/var/lib/skidway"]
 
 volumes:

@@ -35,7 +35,7 @@ class _DevCluster(Cluster):
     def __init__(self, directory: Path, brokers: int, port: int, kafka_port: int | None) -> None:
         self._port = port
         self._kafka_port = kafka_port
-        super().__init__(directory, brokers)
+        super().__init__(directory, brokers, direct=True)
 
     def _address(self, node: int) -> str:
         address = Address("127.0.0.1", self._port + node - 1)

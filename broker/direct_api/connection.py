@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from skidway.broker.operations import MemoryBudget, Reservation
 from skidway.wire.batch import Bytes
-from skidway.wire.direct.connection import FrameConnection
+from skidway.wire.direct.connection import ALIVE_SECONDS, FrameConnection
 from skidway.wire.direct.frames import Frame, Kind, encode
 from skidway.wire.errors import Fault
 
@@ -118,7 +118,9 @@ class Connection(FrameConnection):
         self._unanswered -= 1
 
     def show_alive(self) -> None:
-        if self._unanswered and not self._is_mid_frame and self._writable.is_set():
+        # A request that has stopped arriving is owed nothing, so that its sender notices what the network has done.
+        is_stuck = self.parser.missing > 0 and self.loop.time() - self.heard_at > ALIVE_SECONDS
+        if self._unanswered > is_stuck and not self._is_mid_frame and self._writable.is_set():
             self.write([_ALIVE])
 
     def abort(self) -> None:

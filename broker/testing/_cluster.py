@@ -15,6 +15,10 @@ from skidway.broker.testing._process import Broker
 from skidway.broker.testing._secure import secure_settings
 
 
+def direct_by_default() -> bool:
+    return os.environ.get("SKIDWAY_TESTING_DIRECT", "0") != "0"
+
+
 class Cluster:
     """Real brokers, each in its own process, on free loopback ports. Use it in a `with` block.
 
@@ -37,7 +41,7 @@ class Cluster:
         if brokers < 1:
             raise ValueError(f"a cluster needs at least 1 broker, not {brokers}")
         if direct is None:
-            direct = os.environ.get("SKIDWAY_TESTING_DIRECT", "0") != "0"
+            direct = direct_by_default()
         self._directory = Path(directory).absolute()
         self.credentials_dir = self._directory / "credentials" if secure else None
         self._reservations: list[socket.socket] = []

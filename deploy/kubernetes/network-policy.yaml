@@ -17,6 +17,7 @@ spec:
             matchLabels: {skidway-client: "true"}
       ports:
         - {port: grpc}
+        - {port: direct}
         - {port: kafka}
         - {port: https}
   egress:
@@ -25,6 +26,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: skidway}
       ports:
         - {port: grpc}
+        - {port: direct}
     - ports:
         - {port: 53, protocol: UDP}
         - {port: 53, protocol: TCP}

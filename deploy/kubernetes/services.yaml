@@ -10,6 +10,7 @@ spec:
   selector: {app.kubernetes.io/name: skidway}
   ports:
     - {name: grpc, port: 7400, targetPort: grpc}
+    - {name: direct, port: 7500, targetPort: direct}
     - {name: kafka, port: 9092, targetPort: kafka}
 ---
 # The address to give to clients.
@@ -22,5 +23,6 @@ spec:
   selector: {app.kubernetes.io/name: skidway}
   ports:
     - {name: grpc, port: 7400, targetPort: grpc}
+    - {name: direct, port: 7500, targetPort: direct}
     - {name: kafka, port: 9092, targetPort: kafka}
     - {name: https, port: 8400, targetPort: https}

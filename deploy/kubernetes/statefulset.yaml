@@ -57,6 +57,7 @@ spec:
             - {name: SKIDWAY_DATA_DIR, value: /var/lib/skidway/data}
             - {name: SKIDWAY_LISTEN, value: "0.0.0.0:7400"}
             - {name: SKIDWAY_ADVERTISE, value: "$(POD).$(PEERS):7400"}
+            - {name: SKIDWAY_DIRECT_LISTEN, value: "0.0.0.0:7500"}
             - {name: SKIDWAY_KAFKA_LISTEN, value: "0.0.0.0:9092"}
             - {name: SKIDWAY_HTTP_LISTEN, value: "0.0.0.0:8400"}
             - {name: SKIDWAY_AUTH, value: "true"}
@@ -67,6 +68,7 @@ spec:
             - {name: SKIDWAY_ADMIN_SECRET_FILE, value: /etc/skidway/admin.secret}
           ports:
             - {name: grpc, containerPort: 7400}
+            - {name: direct, containerPort: 7500}
             - {name: kafka, containerPort: 9092}
             - {name: https, containerPort: 8400}
           # /healthz answers while the logs are recovered, so no recovery is too long. /readyz waits until the

@@ -9,6 +9,7 @@ import uuid
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from skidway.broker.testing._cluster import direct_by_default
 from skidway.broker.testing._ports import reserve_port
 from skidway.client import Admin
 from tests.bench.processes import Server, compiler_seconds, cpu_seconds, wait_for
@@ -87,12 +88,14 @@ class Skidway(System):
     def __init__(self, directory, brokers, kafka_port=True):
         super().__init__(directory, brokers)
         ports, self._kafka_ports = self._ports(), self._ports()
+        direct_ports = self._ports() if direct_by_default() else None
         voters = ",".join(f"{n}@127.0.0.1:{port}" for n, port in ports.items())
         for n, port in ports.items():
             self._add(
                 *(n, port, Path(sys.executable).with_name("skidway"), "serve", "--data-dir", directory / str(n)),
                 *("--listen", f"127.0.0.1:{port}", "--node-id", n, "--voters", voters),
                 *(("--kafka-listen", f"127.0.0.1:{self._kafka_ports[n]}") if kafka_port else ()),
+                *(("--direct-listen", f"127.0.0.1:{direct_ports[n]}") if direct_ports else ()),
             )
 
     def address(self, client=None):

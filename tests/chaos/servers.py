@@ -12,6 +12,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+from skidway.broker.testing._cluster import direct_by_default
 from skidway.broker.testing._ports import reserve_port
 from tests.chaos.sickness import Sickness
 from tests.integration.broker.serving import SKIDWAY, clean_environment
@@ -39,6 +40,9 @@ class Server:
     def open_ports(self, kafka_address, http_address):
         self.kafka_address, self.http_address = kafka_address, http_address
         self._command += ["--kafka-listen", kafka_address, "--http-listen", http_address]
+
+    def open_direct_port(self, address):
+        self._command += ["--direct-listen", address]
 
     def launch(self):
         self._starts = self.log().count('"event": "starting"')
@@ -127,6 +131,8 @@ class Servers:
         }
         for node in self.nodes if all_ports else ():
             self.nodes[node].open_ports(self._address(node, 9092), self._address(node, 8400))
+        for node in self.nodes if direct_by_default() else ():
+            self.nodes[node].open_direct_port(self._address(node, 7500))
 
     def __enter__(self):
         for server in self.nodes.values():

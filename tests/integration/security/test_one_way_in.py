@@ -19,15 +19,19 @@ import grpc
 import pytest
 
 from skidway.broker.console.server import ConsoleServer
+from skidway.broker.direct_api.streams import METHODS as DIRECT_METHODS
 from skidway.broker.security.keyring import _member_tokens
 from skidway.broker.testing import Cluster
 from skidway.internal.v1.peer_pb2 import LinkRequest
 from skidway.v1 import group_pb2, replication_pb2
+from skidway.wire.errors import Fault
 from tests.integration.console.test_http import get
 from tests.integration.kafka.wire import batch
 from tests.integration.security import test_every_rpc as rpcs
 from tests.integration.security import test_kafka as kafka
 from tests.integration.security.support import Stubs, basic
+from tests.integration.security.test_direct import connect as connect_direct
+from tests.integration.security.test_direct import port_of
 
 WAITS = {"node.admin.joined"}
 """Reads nothing and changes nothing."""
@@ -49,11 +53,25 @@ MESSAGES = NODES | {
 }
 
 
+def header_for(method_name, stubs, user):
+    if method_name in NODES and user == "almighty":
+        return f"Bearer {_member_tokens((stubs.files / 'cluster.secret').read_bytes())[0]}"
+    return basic(user)
+
+
+def by_direct(name, cluster, stubs, user):
+    request = MESSAGES[name]
+    with connect_direct(stubs) as wire:
+        try:
+            wire.greet(name, header_for(name, stubs, user))
+            wire.send(request, *(b"" for _ in getattr(request, "batches", ())))
+            return str(wire.receive().message)
+        except (Fault, ConnectionError, ssl.SSLError) as refusal:
+            return str(refusal)
+
+
 def by_grpc(method, cluster, stubs, user):
-    header = basic(user)
-    if method.name in NODES and user == "almighty":
-        header = f"Bearer {_member_tokens((stubs.files / 'cluster.secret').read_bytes())[0]}"
-    send, replies = stubs.open(header, MESSAGES[method.name], method=method)
+    send, replies = stubs.open(header_for(method.name, stubs, user), MESSAGES[method.name], method=method)
     send(None)
     with contextlib.suppress(grpc.RpcError):
         return str(list(replies))
@@ -80,6 +98,7 @@ CONSOLE = ConsoleServer(MagicMock())
 NO_OPERATION = (*kafka.BEFORE_LOGIN, *kafka.ALWAYS_REFUSED)
 REQUESTS = {
     **{f"grpc {method.name}": partial(by_grpc, method) for method in rpcs.EVERY},
+    **{f"direct {name}": partial(by_direct, name) for name in DIRECT_METHODS},
     **{f"kafka {api}": partial(by_kafka, api) for api in kafka.NEWEST if api not in NO_OPERATION},
     **{f"http {path}": partial(by_http, path) for path in (*CONSOLE.reports, *(f"/api/{n}" for n in CONSOLE.calls))},
 }
@@ -91,8 +110,11 @@ def reach(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", str(Path(__file__).with_name("recorder")), prepend=":")
-            cluster = stack.enter_context(Cluster(tmp_path_factory.mktemp("recorded"), brokers=1, secure=True))
+            cluster = stack.enter_context(
+                Cluster(tmp_path_factory.mktemp("recorded"), brokers=1, secure=True, direct=True)
+            )
         stubs = stack.enter_context(contextlib.closing(Stubs(cluster)))
+        port_of(stubs)  # Now, since asking for it reaches the node.
         stubs.user(name="nobody")
         stubs.user("admin cluster", name="almighty")
         for name in ("walk", kafka.T, HIDDEN):

@@ -1,0 +1,133 @@
+"""Clients and followers use the direct port while it works, and lose nothing but speed when it does not."""
+
+import contextlib
+import itertools
+
+import pytest
+
+from skidway.broker.testing import Cluster
+from skidway.client import Admin, Consumer, Producer
+from skidway.client._connection import record_stream
+from skidway.wire.direct.dialling import Failures
+from tests.integration.client.support import read_all, take
+from tests.integration.direct.wire import Relay
+from tests.waiting import wait_for, wait_until_in_sync
+
+SIZE = 200_000
+
+
+class RelayedCluster(Cluster):
+    """Each broker advertises a relay in place of its direct port."""
+
+    def __init__(self, directory, stack):
+        self.relays, self._stack = {}, stack
+        super().__init__(directory, brokers=2, direct=True)
+
+    def _broker(self, settings):
+        relay = self.relays[int(settings["node-id"])] = self._stack.enter_context(Relay(settings["direct-listen"]))
+        return super()._broker(settings | {"direct-advertise": relay.address})
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with contextlib.ExitStack() as stack, RelayedCluster(tmp_path_factory.mktemp("relayed"), stack) as running:
+        yield running
+    assert not [node for node in running.nodes.values() if '"exception"' in node.log()]
+
+
+@pytest.fixture
+def topic(cluster, request, monkeypatch):
+    """Makes a topic of one partition. Returns its name and its leader's relay."""
+    monkeypatch.setattr(record_stream, "_failures", Failures())
+    name = "".join(filter(str.isalnum, request.node.name))
+
+    def make(replicas=1):
+        with Admin(cluster.address) as admin:
+            admin.create_topic(name, partitions=1, replicas=replicas)
+            return name, cluster.relays[wait_until_in_sync(admin, name)[0].leader]
+
+    yield make
+    for relay in cluster.relays.values():
+        relay.drops.clear()
+
+
+def value(number):
+    return (b"%d" % number).ljust(SIZE)
+
+
+def numbers(records):
+    return [int(record.value) for record in records]
+
+
+def passes(relay, direction, act):
+    before = relay.passed[direction]
+    act()
+    return relay.passed[direction] - before >= SIZE
+
+
+FAILURES = {
+    "cut": Relay.cut,
+    "silent": lambda relay: relay.drops.update({"up", "down"}),
+    "replies lost": lambda relay: relay.drops.add("down"),
+}
+
+
+@pytest.mark.parametrize("fail", FAILURES)
+def test_a_client_falls_back_in_the_middle_of_a_stream_and_comes_back(cluster, topic, fail):
+    (name, relay), counter, read = topic(), itertools.count(), []
+    with Producer(cluster.address) as producer, Consumer(cluster.address, [name]) as consumer:
+
+        def exchange(count=1, meanwhile=lambda: None):
+            sent = [producer.send(name, value(next(counter))) for _ in range(count)]
+            meanwhile()
+            sent += [producer.send(name, value(next(counter))) for _ in range(count)]
+            read.extend(numbers(take(consumer, len(sent))))
+            assert [each.result().offset for each in sent] == read[-len(sent) :]
+
+        def both_are_direct():
+            return passes(relay, "up", exchange) and passes(relay, "down", exchange)
+
+        wait_for(both_are_direct, "the direct port to be used")
+        exchange(10, lambda: FAILURES[fail](relay))
+        relay.drops.clear()
+        wait_for(both_are_direct, "the direct port to be used again", step=0.3)
+    assert read == list(range(next(counter))) == numbers(read_all(cluster.address, name))
+
+
+def test_a_port_that_never_answers_is_passed_over(cluster, topic):
+    name, relay = topic()
+    FAILURES["silent"](relay)
+    with Producer(cluster.address) as producer:
+        producer.send(name, value(7)).result()
+    assert numbers(read_all(cluster.address, name)) == [7]
+
+
+def test_a_port_that_leads_to_another_broker_is_not_used(cluster, topic, monkeypatch):
+    name, relay = topic()
+    (other,) = (each for each in cluster.relays.values() if each is not relay)
+    monkeypatch.setattr(relay, "target", other.target)
+    with Producer(cluster.address) as producer:
+        assert not passes(relay, "up", lambda: producer.send(name, value(7)).result())
+    assert numbers(read_all(cluster.address, name)) == [7]
+
+
+def test_a_producer_that_cannot_repeat_a_write_keeps_to_grpc(cluster, topic):
+    name, relay = topic()
+    with Producer(cluster.address, acks=1) as producer:
+        assert not passes(relay, "up", lambda: [producer.send(name, value(n)).result() for n in range(3)])
+
+
+def test_a_follower_falls_back_and_comes_back(cluster, topic):
+    (name, relay), counter = topic(replicas=2), itertools.count()
+    with Producer(cluster.address) as producer, Admin(cluster.address) as admin:
+
+        def write():
+            producer.send(name, value(next(counter))).result()
+
+        wait_for(lambda: passes(relay, "down", write), "replication over the direct port", step=0.3)
+        FAILURES["silent"](relay)
+        write()
+        wait_until_in_sync(admin, name)
+        relay.drops.clear()
+        wait_for(lambda: passes(relay, "down", write), "replication over the direct port again", step=0.3)
+    assert numbers(read_all(cluster.address, name)) == list(range(next(counter)))
