@@ -79,15 +79,17 @@ class Connection(FrameConnection):
 
     def pause_writing(self) -> None:
         self._writable.clear()
+        self._review_request()
 
     def resume_writing(self) -> None:
         self._writable.set()
+        self._review_request()
 
     async def read(self) -> Frame:
         """The frame is counted until the next is asked for."""
         parser, held = self.parser, self._held
         if held is not None and held.size:
-            held.resize(0)
+            held.release()
         while (size := parser.next_size()) is None:
             await self.more()
         self._unanswered += 1
@@ -100,7 +102,7 @@ class Connection(FrameConnection):
                 self._expect_progress(held)
             await self.more()
         if held is not None:
-            held.keep()
+            self._review_request()
             self._progress_at = 0
         return frame
 
@@ -152,6 +154,11 @@ class Connection(FrameConnection):
                         sending.reclaim_with(self.abort)
                     await self._writable.wait()
         self._is_mid_frame = False
+
+    def _review_request(self) -> None:
+        """One that has arrived whole can still wait for ever, behind a reply that the caller does not read."""
+        if (held := self._held) is not None and held.size and not self.parser.missing:
+            held.keep() if self._writable.is_set() else held.reclaim_with(self.abort)
 
     def _expect_progress(self, held: Reservation) -> None:
         self._progress_at = self.parser.missing - _PROGRESS_BYTES
