@@ -45,6 +45,7 @@ _KNOWN_CAUSES = {
     "reset by peer": "connection reset",
     "socket closed": "connection closed",
     "http/1": "it speaks HTTP, not gRPC",
+    "http1.x": "it speaks HTTP, not gRPC",
 }
 _WRONG_HOST = "its certificate does not bear this host, so dial it by a name that it does"
 _TLS_CAUSES = {

@@ -15,7 +15,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from skidway.broker.testing import Cluster
-from skidway.client import Admin, Consumer, Producer, Security, UnknownTopicError
+from skidway.client import Admin, Consumer, Producer, Security, UnavailableError, UnknownTopicError
 from tests.waiting import wait_for
 
 ROOT = Path(__file__).parents[3]
@@ -103,6 +103,9 @@ def test_the_port_only_reads_and_outlives_what_is_not_http(skidway_broker):
             assert connection.recv(12) == b"HTTP/1.1 " + status
     assert get(url, Host="localhost")[0] == 200
     assert "Traceback" not in skidway_broker.log()
+    address = urllib.parse.urlsplit(skidway_broker.console_url).netloc
+    with Admin(address) as admin, pytest.raises(UnavailableError, match="it speaks HTTP, not gRPC"):
+        admin.list_topics()
 
 
 def test_the_console_shows_a_user_only_what_the_api_would(tmp_path):
