@@ -1,1 +1,1 @@
-"""What replaces ZooKeeper: replicated metadata, the controller and consumer groups. Private."""
+"""The cluster's shared state: the metadata, Raft that stores it, the controller, and consumer groups. Private."""

@@ -1,1 +1,1 @@
-"""What more than one front end needs."""
+"""What more than one front end needs: the produce and fetch streams, decoding requests, and TLS handshakes."""
