@@ -6,7 +6,7 @@ OUT ?= protos
 PARALLEL ?= --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 .PHONY: run test test-compiled test-lowest fuzz bench bench-report simulate chaos test-interop interop-tools system-packages
-.PHONY: lint generate generate-kafka check-generated record-api clean
+.PHONY: test-grpc lint generate generate-kafka check-generated record-api clean
 
 # .venv follows the checkout and is never compiled. INSTALLED holds a wheel of it, compiled wherever that is possible.
 INSTALLED := build/env
@@ -19,6 +19,12 @@ run: $(INSTALLED)/install.stamp
 
 test: .venv/dev.stamp
 	$(BIN)/pytest $(PARALLEL)
+
+# The fixtures open the direct port, and everything must also work without it.
+test-grpc: .venv/dev.stamp
+	SKIDWAY_TESTING_DIRECT=0 $(BIN)/pytest $(PARALLEL) tests/chaos/test_chaos.py tests/integration/client \
+		tests/integration/security/test_client.py tests/integration/security/test_rotation.py \
+		tests/integration/security/test_certificate_chains.py tests/integration/security/test_audit.py
 
 # One seed, or FIRST:END. To see a seed unfold: make simulate SEEDS=17 ARGS=--trace
 SEEDS ?= 0:5000

@@ -29,12 +29,13 @@ _ALIVE = b"".join(encode(Kind.ALIVE))
 
 
 class Connection(FrameConnection):
-    def __init__(self, opened: Callable[[Connection], None]) -> None:
+    def __init__(self, opened: Callable[[Connection], None], hung_up: Callable[[str, str], None]) -> None:
         super().__init__()
         self.host = ""
         self.task: asyncio.Task[None] | None = None
         """Cancelled when the connection is lost."""
         self._opened = opened
+        self._hung_up = hung_up
         self._memory: MemoryBudget | None = None
         self._held: Reservation | None = None
         self._progress_at = 0
@@ -151,14 +152,18 @@ class Connection(FrameConnection):
                 self.write([memoryview(piece)[start : start + _SLICE_BYTES]])
                 if not self._writable.is_set():
                     if sending is not None:
-                        sending.reclaim_with(self.abort)
+                        sending.reclaim_with(self._reclaim)
                     await self._writable.wait()
         self._is_mid_frame = False
 
     def _review_request(self) -> None:
         """One that has arrived whole can still wait for ever, behind a reply that the caller does not read."""
         if (held := self._held) is not None and held.size and not self.parser.missing:
-            held.keep() if self._writable.is_set() else held.reclaim_with(self.abort)
+            held.keep() if self._writable.is_set() else held.reclaim_with(self._reclaim)
+
+    def _reclaim(self) -> None:
+        self._hung_up(self.host, "it has stalled in the middle of a frame, and others need the memory")
+        self.abort()
 
     def _expect_progress(self, held: Reservation) -> None:
         self._progress_at = self.parser.missing - _PROGRESS_BYTES

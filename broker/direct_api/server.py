@@ -75,7 +75,7 @@ class DirectServer:
             self._ticker.cancel()
 
     def _connection(self) -> Connection:
-        return Connection(self._opened)
+        return Connection(self._opened, self._hung_up)
 
     def _opened(self, connection: Connection) -> None:
         if len(self._tasks) >= self._max_connections:

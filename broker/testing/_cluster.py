@@ -16,7 +16,7 @@ from skidway.broker.testing._secure import secure_settings
 
 
 def direct_by_default() -> bool:
-    return os.environ.get("SKIDWAY_TESTING_DIRECT", "0") != "0"
+    return os.environ.get("SKIDWAY_TESTING_DIRECT", "1") != "0"
 
 
 class Cluster:

@@ -25,7 +25,7 @@ class RelayedCluster(Cluster):
 
     def _broker(self, settings):
         relay = self.relays[int(settings["node-id"])] = self._stack.enter_context(Relay(settings["direct-listen"]))
-        return super()._broker(settings | {"direct-advertise": relay.address})
+        return super()._broker(settings | {"direct-advertise": relay.address.replace("127.0.0.1", "localhost")})
 
 
 @pytest.fixture(scope="module")

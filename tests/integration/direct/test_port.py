@@ -96,13 +96,14 @@ def test_the_broker_shows_that_it_is_alive_only_while_it_is_the_one_that_is_slow
         assert stuck.socket.makefile("rb").read() in (b"", header(Kind.ALIVE))
 
 
-def test_a_sender_that_stalls_gives_its_memory_up(port):
+def test_a_sender_that_stalls_gives_its_memory_up(server, port):
     with Wire(port) as stalled:
         stalled.greet("ProduceStream")
         stalled.socket.sendall(header(Kind.MESSAGE, batches=30 * MIB) + bytes(20 * MIB))
         assert not write(port, batch_of(bytes(MIB // 2))).HasField("error")
         with pytest.raises(ConnectionError):
             stalled.receive()
+    assert "others need the memory" in server.log()
 
 
 def test_a_reader_that_stalls_gives_its_memory_up(port):
