@@ -167,4 +167,4 @@ class Connection(FrameConnection):
 
     def _expect_progress(self, held: Reservation) -> None:
         self._progress_at = self.parser.missing - _PROGRESS_BYTES
-        held.reclaim_with(self.abort)
+        held.reclaim_with(self._reclaim)
