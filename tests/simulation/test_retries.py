@@ -95,7 +95,7 @@ async def test_a_batch_that_was_cut_is_appended_again_and_not_taken_for_a_duplic
 async def test_a_producer_that_was_idle_until_it_was_forgotten_carries_on(cluster):
     t = await new_partition(cluster)
     before = await t.write_many(3)
-    for machine in t.replicas:
+    for machine in cluster.machines.values():
         machine.skew_ms += EXPIRY_MS
     await cluster.until(lambda: not t.log(t.leader).state.producers.to_stored())
     after = await t.write()
