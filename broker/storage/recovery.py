@@ -96,7 +96,8 @@ class _Examination:
             found.needs_settling = True
         state.raise_start(state.start_offset)
         found.flushed_offset = min(self._flushed, state.end_offset)
-        found.sync_failed = progress.sync_failed
+        # A disk that fails a sync may also refuse the checkpoint that says so. No unflushed batch is trusted, then.
+        found.sync_failed = progress.sync_failed or found.flushed_offset < state.end_offset
         if found.needs_settling:
             state.note_cut()
         return found

@@ -241,6 +241,9 @@ class SqliteStore:
     def _write(self, changes: Changes) -> None:
         if self._database is None:
             self._database = self._connect()
+            # If a sync failed before, the log may hold commits that can be read and yet are not on the disk. A power
+            # cut would take those and every commit after them, so they are written again, into the database.
+            self._reuse_wal()
         database = self._database
         database.execute("BEGIN IMMEDIATE")
         if self._commits == 0:

@@ -227,3 +227,12 @@ print(len(SqliteStore(disk / "raft").load().entries))
         pytest.skip("cannot mount a small disk in a private namespace here")
     result = subprocess.run([*on_small_disk, sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
     assert result.stdout.strip() == "1000", result.stderr
+
+
+def test_what_a_killed_process_left_in_the_log_is_not_trusted_to_be_on_the_disk(tmp_path):
+    directory = write(tmp_path / "store", "killed")
+    with closing(SqliteStore(directory)) as store:
+        store.load()
+        store.commit(Changes(replace(STATE, term=9), None, 7, []))
+        without_log = shutil.copytree(directory, tmp_path / "copy", ignore=shutil.ignore_patterns("*-wal", "*.mark"))
+    assert load(without_log) == CONTENTS

@@ -101,6 +101,18 @@ def test_records_whose_sync_failed_are_not_called_flushed_until_written_again(ri
     assert rig.offsets() == [0, 1, 2, 3]
 
 
+def test_a_failed_sync_that_a_killed_process_could_not_record_loses_nothing_later(rig):
+    rig.fill(2)
+    rig.flush()
+    rig.fill(2)
+    rig.disk.fail_next_sync()
+    assert code_of(rig.flush) == Code.STORAGE_FAILED
+    rig.open()
+    rig.flush()
+    rig.power_cut(lose_everything_unsynced=True)
+    assert rig.offsets() == [0, 1, 2, 3]
+
+
 def test_a_flush_never_succeeds_and_leaves_the_log_in_need_of_another(rig):
     rig.fill(2)
     rig.flush()
