@@ -139,7 +139,8 @@ def test_stalled_readers_that_fill_the_budget_lose_their_memory_to_others(with_s
     server = with_small_budget
     reclaims = metric(server, "reclaims_total", "replies")
     with ExitStack() as stack:
-        for number in range(64 if stall is stall_kafka_fetch else 16):  # Those count one copy, not two or three.
+        # Of a Kafka reply only what the kernel has not taken is held, which can be as little as 100 kB.
+        for number in range(160 if stall is stall_kafka_fetch else 16):
             stall(stack, server, number)
         wait_for(lambda: metric(server, "reclaims_total", "replies") > reclaims, "memory to be taken back")
         others_are_served(server)
