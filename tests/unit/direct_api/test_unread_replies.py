@@ -18,7 +18,7 @@ def test_only_a_caller_that_does_not_read_loses_its_connection(monkeypatch, befo
     monkeypatch.setattr(memory, "STALL_SECONDS", 0)
 
     async def main():
-        budget, connection, transport = memory.MemoryBudget(1, 1 << 20), Connection(lambda _: None), Mock()
+        budget, connection, transport = memory.MemoryBudget(1, 1 << 20), Connection(Mock(), Mock()), Mock()
         transport.get_extra_info.return_value = None
         steps = {"pause": connection.pause_writing, "resume": connection.resume_writing, "": lambda: None}
         connection.connection_made(transport)
