@@ -126,9 +126,6 @@ class Connection(FrameConnection):
         if self._unanswered > is_stuck and not self._is_mid_frame and self._writable.is_set():
             self.write([_ALIVE])
 
-    def abort(self) -> None:
-        self.transport.abort()
-
     async def end(self, fault: Fault | None) -> None:
         if self._held is not None:
             self._held.release()

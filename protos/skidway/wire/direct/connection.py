@@ -43,13 +43,18 @@ class FrameConnection(asyncio.BufferedProtocol):
         if not self.parser.missing:
             self._wake()
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the reader has taken all that has come, and wants more."""
+        return self._reader is not None and not self._reader.done()
+
     async def more(self) -> None:
         """Waits for what the parser has just been found to lack. Raises `ConnectionError`."""
         if self._lost:
             raise ConnectionError("connection closed")
         self._reader = self.loop.create_future()
         if self._paused:
-            self._paused = False
+            self._paused, self.heard_at = False, self.loop.time()  # Nothing could be heard until now.
             self.transport.resume_reading()
         await self._reader
 
@@ -58,6 +63,10 @@ class FrameConnection(asyncio.BufferedProtocol):
         for piece in pieces:
             if not self.transport.is_closing():
                 self.transport.write(memoryview(piece))
+
+    def abort(self) -> None:
+        if not self._lost:  # asyncio fails on aborting a transport that has closed after sending what it held.
+            self.transport.abort()
 
     def _wake(self) -> None:
         if self._reader is not None and not self._reader.done():

@@ -21,8 +21,9 @@ from skidway.wire.direct.frames import MAX_BATCHES, MAX_FRAME_BYTES, Frame, Kind
 from skidway.wire.errors import Fault
 
 _DIAL_SECONDS = 5.0
-_SILENCE_SECONDS = 2 * ALIVE_SECONDS
-_GRACE_SECONDS = 0.15
+# When only the packets towards the port are dropped, the silence begins up to half a second after that.
+_SILENCE_SECONDS = ALIVE_SECONDS + 0.2
+_GRACE_SECONDS = 0.05
 _FIRST_PAUSE_SECONDS = 2.0
 _LONGEST_PAUSE_SECONDS = 60.0
 _REMEMBERED_PORTS = 1000
@@ -55,7 +56,7 @@ class DirectStream(FrameConnection):
         return frame
 
     def close(self) -> None:
-        self.transport.abort()
+        self.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -87,7 +88,9 @@ class DirectStream(FrameConnection):
         while self.unanswered:
             heard_at = self.heard_at
             await asyncio.sleep(heard_at + _SILENCE_SECONDS - self.loop.time())
-            if self.unanswered and self.heard_at == heard_at:
+            if not self.is_waiting:  # What has come may be the reply, and the socket may not be being read.
+                self.heard_at = self.loop.time()
+            elif self.unanswered and self.heard_at == heard_at:
                 answered = await self._probe()
                 await asyncio.sleep(_GRACE_SECONDS)  # A broker that has just woken may serve gRPC first.
                 if answered and self.unanswered and self.heard_at == heard_at:
