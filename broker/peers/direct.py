@@ -1,7 +1,7 @@
 """`Replicate` over the leader's direct port when that works, and over gRPC meanwhile.
 
 A session belongs to no connection and has one request under way at a time, so each request can take the better way. The
-follower never waits for a dial.
+follower never waits for a dial. Like a gRPC channel, a connection is given up once the node has other credentials.
 """
 
 from __future__ import annotations
@@ -46,9 +46,12 @@ class ReplicationStream:
         self._now = asyncio.get_running_loop().time
         self._dialling: asyncio.Task[None] | None = None
         self._direct: DirectStream | None = None
+        self._dialled_with = self._credentials()
 
     async def send(self, request: ReplicateRequest) -> None:
         if self._direct is not None:
+            if self._dialled_with != self._credentials():
+                raise ConnectionError("this node's credentials have changed")
             return self._direct.send(request)
         if self._dialling is None and self._failures.is_due(self._address, self._now()):
             self._dialling = asyncio.create_task(self._dial())
@@ -76,13 +79,14 @@ class ReplicationStream:
 
     async def _dial(self) -> None:
         metadata = await self._metadata()
-        if metadata is not None and metadata.HasField("direct_port"):
-            port, tls, tokens = metadata.direct_port, self._keyring.tls, self._keyring.member_tokens
+        if isinstance(metadata, broker_pb2.MetadataResponse) and metadata.HasField("direct_port"):
+            port = metadata.direct_port
+            ca, token = self._dialled_with = self._credentials()
             hello = broker_pb2.DirectHello(method="Replicate", instance=port.instance)
-            if tls is not None and tokens:
-                hello.authorization = f"Bearer {tokens[0]}"
+            if token is not None:
+                hello.authorization = f"Bearer {token}"
             try:
-                context = None if tls is None else tls_context(tls.material.ca)
+                context = None if ca is None else tls_context(ca)
                 self._direct = await dial(port, self._address, hello, context, self._answers)
                 return
             except ConnectionError as error:
@@ -90,10 +94,18 @@ class ReplicationStream:
         self._failures.add(self._address, self._now())
         self._dialling = None
 
-    async def _metadata(self) -> broker_pb2.MetadataResponse | None:
+    def _credentials(self) -> tuple[bytes | None, str | None]:
+        """The CA and the token. There is no token without TLS."""
+        tls, tokens = self._keyring.tls, self._keyring.member_tokens
+        return (None, None) if tls is None else (tls.material.ca, tokens[0] if tokens else None)
+
+    async def _metadata(self) -> broker_pb2.MetadataResponse | Fault | None:
+        """A refusal is an answer too: the leader counts this call among its clients', and may be at their limit."""
         try:
             return await calls.call(self._channel(), _METADATA, broker_pb2.MetadataRequest(), _ASK_SECONDS)
-        except (ConnectionError, Fault):
+        except Fault as refusal:
+            return refusal
+        except ConnectionError:
             return None
 
     async def _answers(self) -> bool:

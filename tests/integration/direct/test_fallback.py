@@ -2,14 +2,16 @@
 
 import contextlib
 import itertools
+import shutil
 
 import pytest
 
+from skidway.broker.security.trial import make_credentials
 from skidway.broker.testing import Cluster
-from skidway.client import Admin, Consumer, Producer
+from skidway.client import Admin, Consumer, Producer, Security
 from skidway.client._connection import record_stream
 from skidway.wire.direct.dialling import Failures
-from tests.integration.client.support import read_all, take
+from tests.integration.client.support import read_all, run, take
 from tests.integration.direct.wire import Relay
 from tests.waiting import wait_for, wait_until_in_sync
 
@@ -19,9 +21,9 @@ SIZE = 200_000
 class RelayedCluster(Cluster):
     """Each broker advertises a relay in place of its direct port."""
 
-    def __init__(self, directory, stack):
+    def __init__(self, directory, stack, secure=False):
         self.relays, self._stack = {}, stack
-        super().__init__(directory, brokers=2, direct=True)
+        super().__init__(directory, brokers=2, secure=secure, direct=True)
 
     def _broker(self, settings):
         relay = self.relays[int(settings["node-id"])] = self._stack.enter_context(Relay(settings["direct-listen"]))
@@ -131,3 +133,60 @@ def test_a_follower_falls_back_and_comes_back(cluster, topic):
         relay.drops.clear()
         wait_for(lambda: passes(relay, "down", write), "replication over the direct port again", step=0.3)
     assert numbers(read_all(cluster.address, name)) == list(range(next(counter)))
+
+
+def test_a_forked_child_inherits_no_direct_connection(cluster, topic):
+    name, relay = topic()
+    source = """
+        import contextlib, socket, stat
+
+        def connections():
+            count = 0
+            for number in range(3, 256):
+                with contextlib.suppress(OSError):
+                    if stat.S_ISSOCK(os.fstat(number).st_mode):
+                        with socket.socket(fileno=os.dup(number)) as each:
+                            count += each.getpeername() == ("127.0.0.1", int(argv[2]))
+            return count
+
+        with Producer(argv[0]) as producer:
+            for _ in range(3):
+                while not connections():
+                    producer.send(argv[1], "a value").result()
+                if not (child := os.fork()):
+                    os._exit(connections())
+                print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert run(source, cluster.address, name, relay.address.rpartition(":")[2])[0].split() == ["0"] * 3
+
+
+def test_a_follower_replicates_over_tls_before_and_after_every_credential_changes(tmp_path):
+    new, counter = tmp_path / "new", itertools.count()
+    make_credentials(new, ["127.0.0.1", "localhost"])
+    with contextlib.ExitStack() as stack, RelayedCluster(tmp_path, stack, secure=True) as cluster:
+        files = cluster.credentials_dir
+        old = shutil.copytree(files, tmp_path / "old")
+        security = Security(ca_file=files / "ca.crt", user="admin", secret_file=files / "admin.secret")
+        with Admin(cluster.address, security=security) as admin, Producer(cluster.address, security=security) as writer:
+            admin.create_topic("t", partitions=1, replicas=2, config={"min.insync.replicas": 2})
+            relay = cluster.relays[wait_until_in_sync(admin, "t")[0].leader]
+
+            def write():
+                assert writer.send("t", value(number := next(counter))).result().offset == number
+
+            def reloads():
+                return [node.log().count('"event": "reloaded') for node in cluster.nodes.values()]
+
+            for step in [
+                {},
+                {"ca.crt": [old, new], "cluster.secret": [old, new]},
+                {"node.crt": [new], "node.key": [new], "cluster.secret": [new, old]},
+                {"ca.crt": [new], "cluster.secret": [new]},
+            ]:
+                wanted, accepted = [count + 2 * bool(step) for count in reloads()], relay.accepted
+                for name, sources in step.items():
+                    (files / name).write_bytes(b"".join((source / name).read_bytes() for source in sources))
+                wait_for(lambda wanted=wanted: min(map(int.__sub__, reloads(), wanted)) >= 0, "the brokers to reload")
+                if step:
+                    wait_for(lambda accepted=accepted: write() or relay.accepted > accepted, "a new dial", step=0.3)
+                wait_for(lambda: passes(relay, "down", write), "replication over the direct port", step=0.3)

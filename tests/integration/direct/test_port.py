@@ -1,6 +1,7 @@
 """What the direct port refuses, and what it takes back from callers that stall."""
 
 import contextlib
+import random
 import socket
 import struct
 
@@ -11,7 +12,8 @@ from skidway.broker.testing._ports import reserve_port
 from skidway.client import Admin, Producer
 from skidway.v1 import broker_pb2 as pb
 from skidway.v1 import broker_pb2_grpc
-from skidway.wire.direct.frames import Kind
+from skidway.v1.replication_pb2 import ReplicateRequest
+from skidway.wire.direct.frames import Kind, encode
 from skidway.wire.errors import Code, Fault
 from tests.integration.direct.wire import Wire
 from tests.integration.limits.lowered import MIB, batch_of, one_broker
@@ -75,6 +77,36 @@ def test_a_damaged_batch_is_refused(port):
     batch = batch_of(b"value")
     assert write(port, batch[:-2] + b"x" + batch[-1:]).error.code == Code.CORRUPT_BATCH
     assert not write(port, batch).HasField("error")
+
+
+def test_damaged_requests_never_make_the_broker_fail(server, port):
+    requests = {
+        "ProduceStream": (pb.ProduceStreamRequest(batches=[{"topic": "t"}], timeout_ms=50), [[batch_of(b"value")]]),
+        "FetchStream": (pb.FetchStreamRequest(positions=[{"topic": "t", "offset": 1}], max_bytes=1), []),
+        "Replicate": (ReplicateRequest(follower=2, leader=1, positions=[{"partition": 1, "offset": 5}]), []),
+    }
+    outcomes = set()
+    for seed in range(300):
+        rng = random.Random(seed)
+        method = rng.choice(list(requests))
+        request, batches = requests[method]
+        data = bytearray(b"".join(encode(Kind.MESSAGE, request.SerializeToString(), batches)))
+        data[rng.randrange(min(40, len(data)))] = rng.choice([0, 1, 3, 255, rng.randrange(256)])
+        with Wire(port) as wire:
+            wire.greet(method)
+            wire.socket.sendall(data)
+            _, count, message, entries = struct.unpack_from(">BIII", data)
+            if 13 + 4 * count + message + entries > len(data):
+                wire.socket.shutdown(socket.SHUT_WR)
+            try:
+                outcomes.add(wire.receive().kind)
+            except Fault as fault:
+                assert fault.code is not Code.INTERNAL, seed
+                outcomes.add(Kind.END)
+            except ConnectionError:
+                pass
+    assert outcomes == {Kind.MESSAGE, Kind.END}
+    assert '"exception"' not in server.log()
 
 
 def test_connections_that_say_nothing_keep_nobody_out(port):

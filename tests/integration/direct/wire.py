@@ -49,6 +49,7 @@ class Relay(contextlib.AbstractContextManager):
         self.target = (host, int(port))
         self.drops = set()
         self.passed = {"up": 0, "down": 0}
+        self.accepted = 0
         self._sockets = []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -69,6 +70,7 @@ class Relay(contextlib.AbstractContextManager):
             while True:
                 near, far = self._listener.accept()[0], socket.socket()
                 self._sockets += [near, far]
+                self.accepted += 1
                 if far.connect_ex(self.target):
                     _hang_up(near)
                     continue
