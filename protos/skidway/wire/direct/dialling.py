@@ -21,7 +21,6 @@ from skidway.wire.direct.frames import MAX_BATCHES, MAX_FRAME_BYTES, Frame, Kind
 from skidway.wire.errors import Fault
 
 _DIAL_SECONDS = 5.0
-# When only the packets towards the port are dropped, the silence begins up to half a second after that.
 _SILENCE_SECONDS = ALIVE_SECONDS + 0.2
 _GRACE_SECONDS = 0.05
 _FIRST_PAUSE_SECONDS = 2.0
