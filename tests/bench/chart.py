@@ -4,7 +4,7 @@ import math
 from html import escape
 from typing import NamedTuple
 
-_LEFT, _PLOT, _TOP, _STEP = 290, 440, 64, 26
+_LEFT, _PLOT, _TOP, _STEP = 340, 420, 64, 26
 _NOISE = 1.25  # Runs on a virtual machine differ by this much.
 AHEAD, BEHIND, LEVEL = "#2b6cb0", "#dd7a1e", "#8a8f98"
 

@@ -48,6 +48,17 @@ class SkidwayReader:
         return [record.key for record in records]
 
 
+class SkidwayBatchReader(SkidwayReader):
+    def poll(self):
+        return self._consumer.poll_batch(timeout=0.2)
+
+    def values(self, batch):
+        return batch.values
+
+    def keys(self, batch):
+        return batch.keys
+
+
 class ConfluentWriter:
     def __init__(self, address, topic, bulk=False, linger=0.005, batch_bytes=1_000_000):
         from confluent_kafka import Producer
@@ -210,4 +221,4 @@ class NatsReader(_NatsClient):
 
 
 WRITERS = {"skidway": SkidwayWriter, "confluent": ConfluentWriter, "nats": NatsWriter}
-READERS = {"skidway": SkidwayReader, "confluent": ConfluentReader, "nats": NatsReader}
+READERS = {"skidway": SkidwayReader, "batches": SkidwayBatchReader, "confluent": ConfluentReader, "nats": NatsReader}

@@ -166,6 +166,19 @@ def stall(client, address, topic, partitions, victim_pid):
 # The rest are for Skidway alone.
 
 
+def lone(address, topic, count):
+    """Each record is sent once the last is acknowledged. The first tenth is not counted."""
+    from skidway.client import Producer
+
+    values, durations = [b"%100d" % number for number in range(count)], []
+    with Producer(address, acks="all", linger=0) as producer:
+        for value in values:
+            began = time.monotonic()
+            producer.send(topic, value).result()
+            durations.append((time.monotonic() - began) * 1000)
+    return {"tally": tally((), values), "p50_ms": statistics.median(durations[count // 10 :])}
+
+
 def acknowledge(address, topic, rate, count):
     """The time from when a record is due to its acknowledgement."""
     from skidway.client import Producer
@@ -256,13 +269,13 @@ def fan_out(address, topic, consumers, count, broker_pids):
     return asyncio.run(run())
 
 
-def load_ceiling(port, seconds):
+def load_ceiling(load, **arguments):
     from tests.bench import ceiling
 
-    return asyncio.run(ceiling.load(port, seconds))
+    return ceiling.LOADS[load](**arguments)
 
 
-_ALL = (write, read, pace, listen, stall, acknowledge, catch_up, seek, fan_out, load_ceiling)
+_ALL = (write, read, pace, listen, stall, lone, acknowledge, catch_up, seek, fan_out, load_ceiling)
 JOBS = {job.__name__: job for job in _ALL}
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ The page is for users, so it has figures and ratios. The project's targets show 
 import json
 import statistics
 import sys
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,13 +25,13 @@ class Line(NamedTuple):
     unit: str
     ours: str
     others: tuple[str, ...]
-    target: float
+    target: float | None
     at_most: bool = False
     nats: str = ""
 
 
-def _against_kafka(label, unit, work, metric, target, at_most=False, nats=False):
-    ours, kafka, third = (f"{work}/{system} {metric}" for system in ("skidway", "kafka", "nats"))
+def _against_kafka(label, unit, work, metric, target, at_most=False, nats=False, system="skidway"):
+    ours, kafka, third = (f"{work}/{name} {metric}" for name in (system, "kafka", "nats"))
     return Line(label, unit, ours, (kafka,), target, at_most, third if nats else "")
 
 
@@ -38,18 +39,68 @@ def _against_itself(label, unit, work, other, metric, target, at_most=False):
     return Line(label, unit, f"{work}/skidway {metric}", (f"{other}/skidway {metric}",), target, at_most)
 
 
-def _throughput(n):
-    bulk = _against_kafka("2. The same through `send_many`", "records/s", f"bulk/{n}", "per_s", 2)
+def _throughput(n, system, targets):
+    def line(label, work, metric, target, unit="records/s", nats=False):
+        return _against_kafka(label, unit, f"{work}/{n}", metric, target, nats=nats, system=system)
+
+    send, bulk, read, batch, large = targets
+    many = line("2. The same through `send_many`", "bulk", "per_s", bulk)
+    batches = line("3. The same through `poll_batch`", "send", "read_per_s", batch)
     return [
-        _against_kafka("1. 100-byte records, one `send` each", "records/s", f"send/{n}", "per_s", 1, nats=True),
-        bulk._replace(others=(*bulk.others, f"send/{n}/kafka per_s")),
-        _against_kafka("3. Reading them in a group", "records/s", f"send/{n}", "read_per_s", 1.2, nats=True),
-        _against_kafka("4. 10 KiB records", "MB/s", f"large/{n}", "mb_per_s", 1),
+        line("1. 100-byte records, one `send` each", "send", "per_s", send, nats=True),
+        many._replace(others=(*many.others, f"send/{n}/kafka per_s")),
+        line("3. Reading them in a group", "send", "read_per_s", read, nats=True),
+        batches._replace(ours=f"send/{n}/{system} batch_per_s"),
+        line("4. 10 KiB records", "large", "mb_per_s", large, "MB/s"),
     ]
 
 
-def _ceiling(label, n):
-    return _against_itself(label, "MB/s", f"large/{n}", f"ceiling/{n}", "mb_per_s", 0.6)
+def _three_brokers(system, throughput, same_client, latency):
+    line = partial(_against_kafka, system=system)
+    return [
+        *_throughput(3, system, throughput),
+        line("5. confluent-kafka on both, writing", "records/s", "confluent/3", "per_s", same_client),
+        line("5. confluent-kafka on both, reading", "records/s", "confluent/3", "read_per_s", same_client),
+        line("6. Send to receive, p99", "ms", "latency/3", "p99_ms", latency, True, nats=True),
+    ]
+
+
+def _client_cpu(system):
+    return [
+        Line(
+            *(f"Client CPU time: {call}", "µs/record", f"send/3/{system} {ours}client_cpu_s/record"),
+            *((f"send/3/kafka {kafkas}client_cpu_s/record",), target, True),
+        )
+        for call, ours, kafkas, target in (
+            ("`send`", "", "", 0.3),
+            ("`poll`", "read_", "read_", 0.5),
+            ("`poll_batch`", "batch_", "read_", 0.25),
+        )
+    ]
+
+
+def _baselines(system, sockets, nats, lone, wide, old_reader):
+    large, beside = f"large/3/{system} mb_per_s", f"old-reader/3/{system}"
+    return [
+        Line("4. 10 KiB records, against bare gRPC", "MB/s", large, ("ceiling/3/skidway mb_per_s",), None),
+        Line("4. The same against bare sockets", "MB/s", large, ("socket-ceiling/3/skidway mb_per_s",), sockets),
+        Line(
+            "6. Send to receive, p99, against NATS",
+            *("ms", f"latency/3/{system} p99_ms", ("latency/3/nats p99_ms",), nats, True),
+        ),
+        Line(
+            "One lone write, median, against bare gRPC",
+            *("ms", f"lone/3/{system} p50_ms", ("lone-ceiling/3/skidway p50_ms",), lone, True),
+        ),
+        Line(
+            "1,000 partitions: writing, against row 2",
+            *("records/s", f"wide/3/{system} per_s", (f"bulk/3/{system} per_s",), wide),
+        ),
+        Line(
+            "Producer's p99 beside a reader of old records, against alone",
+            *("ms", f"{beside} p99_ms", (f"{beside} alone_p99_ms",), old_reader, True),
+        ),
+    ]
 
 
 def _tenfold(what, unit, metric):
@@ -57,21 +108,21 @@ def _tenfold(what, unit, metric):
 
 
 THREE_BROKERS = [
-    *_throughput(3),
-    _against_kafka("5. confluent-kafka on both, writing", "records/s", "confluent/3", "per_s", 1),
-    _against_kafka("5. confluent-kafka on both, reading", "records/s", "confluent/3", "read_per_s", 1),
-    _against_kafka("6. Send to receive, p99", "ms", "latency/3", "p99_ms", 1, True, nats=True),
+    *_three_brokers("skidway", (2.5, 3.5, 1.7, 4, 1.4), same_client=1.1, latency=0.25),
     _against_kafka("7. Stall after killing a leader", "s", "kill-leader/3", "stall_s", 0.15, True),
     _against_kafka("7. The same if it is the controller", "s", "kill-controller/3", "stall_s", 0.15, True),
     _against_kafka("8. Launch of one broker to first record", "s", "launch/1", "launch_s", 0.25, True),
     _against_kafka("9. A broker's peak memory in row 4", "MiB", "large/3", "peak_mib", 0.3, True),
 ]
-ONE_BROKER = _throughput(1)
+OVER_GRPC = _three_brokers("grpc", (1.7, 2.3, 1.3, 2.5, 1), same_client=0.9, latency=0.7)
+ONE_BROKER = _throughput(1, "skidway", (1, 2, 1.2, None, 1))
+ITSELF_OVER_GRPC = _baselines("grpc", sockets=None, nats=None, lone=2, wide=0.5, old_reader=2)
 ITSELF = [
-    _ceiling("4. 10 KiB records, against bare gRPC", 3),
-    _ceiling("4. The same on one broker", 1),
+    *_baselines("skidway", sockets=0.7, nats=1, lone=1.3, wide=0.6, old_reader=1.5),
+    _against_itself(
+        "4. 10 KiB records on one broker, against bare gRPC", "MB/s", "large/1", "ceiling/1", "mb_per_s", 0.6
+    ),
     _against_itself("10. `flush.messages=1`, against row 2", "records/s", "flushed/3", "bulk/3", "per_s", 0.6),
-    _against_itself("1,000 partitions: writing, against row 2", "records/s", "wide/3", "bulk/3", "per_s", 0.5),
     Line("1,000 partitions: busiest idle broker", "% of a core", "wide-idle/3/skidway core_percent", (), 5, True),
     _against_itself(
         "1,000 partitions: killing the controller, against row 7",
@@ -83,17 +134,14 @@ ITSELF = [
     _against_itself(
         "200 consumers: broker CPU per delivery, against 20", "ms", "many/3", "few/3", "cpu_ms_per_delivery", 1.25, True
     ),
-    Line(
-        "Producer's p99 beside a reader of old records, against alone",
-        *("ms", "old-reader/3/skidway p99_ms", ("old-reader/3/skidway alone_p99_ms",), 2, True),
-    ),
-    Line("Five minutes of saturation: elections", "", "saturation/3/skidway elections", (), 0, True),
-    Line("Five minutes of saturation: in-sync set changes", "", "saturation/3/skidway isr_changes", (), 0, True),
+    Line("Saturation: elections", "", "saturation/3/skidway elections", (), 0, True),
+    Line("Saturation: in-sync set changes", "", "saturation/3/skidway isr_changes", (), 0, True),
 ]
 _COSTS = (
     ("1. One `send` each", "send/3", ""),
     ("2. `send_many`", "bulk/3", ""),
     ("3. Reading", "send/3", "read_"),
+    ("3. `poll_batch`", "send/3", "batch_"),
     ("4. 10 KiB records", "large/3", ""),
     ("5. confluent-kafka, writing", "confluent/3", ""),
     ("5. confluent-kafka, reading", "confluent/3", "read_"),
@@ -101,12 +149,18 @@ _COSTS = (
 
 
 def figure(results, name):
-    """The median; None if it was not measured; FAILED if any run failed, since a median would hide that."""
+    """The median; None if it was not measured; FAILED if any run failed, since a median would hide that.
+
+    A metric in seconds that is followed by `/record` gives microseconds for each record.
+    """
     key, _, metric = name.partition(" ")
-    runs = results["runs"].get(key)
-    if not runs:
+    metric, per_record, _ = metric.partition("/record")
+    runs = results["runs"].get(key, [])
+    if any(FAILED in run for run in runs):
+        return FAILED
+    if not runs or any(metric not in run for run in runs):
         return None
-    return FAILED if any(FAILED in run for run in runs) else statistics.median(run[metric] for run in runs)
+    return statistics.median(run[metric] * 1e6 / run["records"] if per_record else run[metric] for run in runs)
 
 
 class Verdict(NamedTuple):
@@ -124,13 +178,15 @@ def judge(results, line):
     if ours is None or (line.others and (other is None or other <= 0)):
         return Verdict(ours, other, None, NOT_MEASURED)
     judged = ours / other if line.others else ours
+    if line.target is None:
+        return Verdict(ours, other, judged, "")
     met = judged <= line.target if line.at_most else judged >= line.target
     return Verdict(ours, other, judged if line.others else None, "met" if met else "**missed**")
 
 
 def _number(value, unit=""):
     if value is None or value == FAILED:
-        return value or ""
+        return value or NOT_MEASURED
     return f"{float(f'{value:.3g}'):,.0f} {unit}".strip() if value >= 100 else f"{value:.3g} {unit}".strip()
 
 
@@ -142,10 +198,12 @@ def _comparison(results, lines, other_name, with_targets):
     with_nats, rows = any(line.nats for line in lines), []
     for line in lines:
         ours, other, ratio, outcome = judge(results, line)
-        row = [line.label, _number(ours, line.unit) or NOT_MEASURED, _number(other)]
-        row += [_number(figure(results, line.nats))] * with_nats
+        row = [line.label, _number(ours, line.unit), _number(other) if line.others else ""]
+        row += [_number(figure(results, line.nats)) if line.nats else ""] * with_nats
         row.append("" if ratio is None else f"{ratio:.{2 if ratio >= 0.1 else 3}f}x")
-        if with_targets:
+        if with_targets and line.target is None:
+            row += ["", ""]
+        elif with_targets:
             row += [f"{'≤' if line.at_most else '≥'} {line.target:g}{'x' if line.others else ''}", outcome]
         else:
             row.append("lower" if line.at_most else "higher")
@@ -157,45 +215,70 @@ def _comparison(results, lines, other_name, with_targets):
 def _costs(results):
     rows = []
     for label, work, prefix in _COSTS:
-        for system in ("skidway", "kafka"):
+        for system, title in (("skidway", "Skidway"), ("grpc", "Skidway, gRPC alone"), ("kafka", "Kafka")):
             key = f"{work}/{system}"
-            if figure(results, f"{key} records") in (None, FAILED):
+            cpu = [figure(results, f"{key} {prefix}{side}_cpu_s/record") for side in ("client", "broker")]
+            if cpu[0] in (None, FAILED):
                 continue
-            cpu = [
-                statistics.median(run[f"{prefix}{side}_cpu_s"] / run["records"] * 1e6 for run in results["runs"][key])
-                for side in ("client", "broker")
-            ]
             peak = figure(results, f"{key} {prefix}peak_mib")
             settings = {} if prefix else results["settings"].get(key, {})
             chosen = f"{settings['linger'] * 1000:g} ms, {settings['batch_bytes']:,} bytes" if settings else ""
-            rows.append([label, system.title(), *map(_number, (*cpu, peak)), chosen])
+            rows.append([label, title, *map(_number, (*cpu, peak)), chosen])
     heads = ["Work", "System", "Client, µs/record", "Brokers, µs/record", "Peak MiB", "Linger, batch"]
     return _table(heads, rows)
 
 
-def tables(results, with_targets=False):
+def _against_baseline(results, with_targets):
+    lines = [
+        line._replace(label=line.label + suffix, others=(other.ours,), nats="")
+        for system, suffix in (("skidway", ""), ("grpc", ", gRPC alone"))
+        for line, other in zip(_throughput(3, system, [None] * 5), _throughput(3, "baseline", [None] * 5), strict=True)
+        if "poll_batch" not in line.label
+    ]
+    return _comparison(results, lines, "Baseline", with_targets)
+
+
+def _conditions(results):
     versions = ", ".join(f"{name} {version}" for name, version in sorted(results["versions"].items()))
     build = "compiled" if results["compiled"] else "pure Python"
+    transport = "with the direct port unless it says gRPC alone" if results.get("direct_port") else "over gRPC alone"
+    counts = {len(runs) for key, runs in results["runs"].items() if runs and not key.startswith("saturation")} or {0}
+    runs = f"{min(counts)} to {max(counts)}" if len(counts) > 1 else min(counts)
+    sources = len(results.get("sources", ()))
+    return (
+        f"Hardware: {results['hardware']}, shared by the brokers and the clients. Versions: {versions}. "
+        f"Skidway's {build} build, {transport}. Medians of {runs} runs; the saturation runs once, "
+        f"for {results['scale']['saturation_seconds']:g} seconds."
+    ) + (f" The runs are of {sources} revisions of Skidway's source." if sources > 1 else "")
+
+
+def tables(results, with_targets=False):
+    """Results that are older than the direct port have one transport, and so no tables for the second."""
+    both = results.get("direct_port")
+    comparisons = [
+        ("Three brokers", [*THREE_BROKERS, *_client_cpu("skidway")], "Kafka"),
+        both and ("Three brokers, gRPC alone", [*OVER_GRPC, *_client_cpu("grpc")], "Kafka"),
+        ("One broker", ONE_BROKER, "Kafka"),
+        ("Other baselines", ITSELF, "Baseline"),
+        both and ("Other baselines, gRPC alone", ITSELF_OVER_GRPC, "Baseline"),
+    ]
     sections = {
-        "Three brokers": _comparison(results, THREE_BROKERS, "Kafka", with_targets),
-        "One broker": _comparison(results, ONE_BROKER, "Kafka", with_targets),
-        "Skidway against itself": _comparison(results, ITSELF, "Baseline", with_targets),
-        "CPU time and memory, with three brokers": _costs(results),
+        title: _comparison(results, lines, other, with_targets) for title, lines, other in filter(None, comparisons)
     }
-    return "\n\n".join(
-        [
-            f"Hardware: {results['hardware']}, shared by the brokers and the clients. Versions: {versions}. "
-            f"Skidway's {build} build. Medians of {results['scale']['runs']} runs; the saturation runs once.",
-            *(f"### {title}\n\n{table}" for title, table in sections.items()),
-        ]
-    )
+    sections["CPU time and memory, with three brokers"] = _costs(results)
+    if baseline := results["versions"].get("baseline"):
+        sections[f"Against Skidway {baseline}"] = _against_baseline(results, with_targets)
+    return "\n\n".join([_conditions(results), *(f"### {title}\n\n{table}" for title, table in sections.items())])
 
 
 def chart(results):
     bars = []
     for line in THREE_BROKERS:
-        if ratio := judge(results, line).ratio:
-            bars.append(Bar(line.label.replace("`", ""), 1 / ratio if line.at_most else ratio))
+        twins = [twin._replace(label="… over gRPC alone") for twin in OVER_GRPC if twin.label == line.label]
+        for each in (line, *twins):
+            if ratio := judge(results, each).ratio:
+                label = each.label if judge(results, line).ratio else f"{line.label}, gRPC alone"
+                bars.append(Bar(label.replace("`", ""), 1 / ratio if line.at_most else ratio))
     return draw("Skidway against Kafka: how many times better (Kafka is 1x)", bars)
 
 
@@ -206,7 +289,7 @@ def rewrite(results, page):
         raise ValueError(f"{page} needs the lines {BEGIN} and {END}, between which the results go")
     picture = page.with_suffix(".svg")
     picture.write_text(chart(results))
-    image = f"![The ratios of the first table, as bars]({picture.name})"
+    image = f"![The ratios to Kafka with three brokers, as bars]({picture.name})"
     page.write_text(f"{before}{BEGIN}\n\n{image}\n\n{tables(results)}\n\n{END}{after}")
 
 

@@ -17,11 +17,12 @@ _IN_BULK = {client: [settings | {"bulk": True} for settings in _BATCHING] for cl
 _LINGERS = [{"linger": seconds} for seconds in (0, 0.005, 0.01, 0.02)]
 _PROMPTLY = {"skidway": _LINGERS, "confluent": _LINGERS, "nats": [{}]}
 _RATE = 1000
+TRANSPORTS = ("skidway", "grpc")  # With the direct port, and over gRPC alone.
 
 
 def _where(system, topic, client=None):
     client = client or system.client
-    return {"client": client, "address": system.address(client), "topic": topic}
+    return {"client": client, "address": system.address(client), "topic": topic, "python": system.python}
 
 
 def throughput(session, work, brokers, name, size, candidates, client=None, timed_read=False, **topic_options):
@@ -32,23 +33,34 @@ def throughput(session, work, brokers, name, size, candidates, client=None, time
             where = _where(system, topic, client)
             return run_job("write", **where, size=size, settings=settings, seconds=scale.trial_seconds)["per_s"]
 
-    # One broker keeps the settings that three found best, which halves the trials.
-    settings = session.best(f"{work}/3/{name}", candidates[client or system.client], trial)
+    # To save trials, one broker keeps the settings that three found best, and gRPC alone those of the direct port.
+    tuned = "skidway" if name == "grpc" else name
+    settings = session.best(f"{work}/3/{tuned}", candidates[client or system.client], trial)
+    session.results["settings"][f"{work}/{brokers}/{name}"] = settings
     run = {}
     with system.topic(**topic_options) as topic:
         where = _where(system, topic, client)
         session.settle()
         with usage(system, run):
             run |= run_job("write", **where, size=size, settings=settings, seconds=scale.seconds)
-        if timed_read:
+        run["records"] = run["tally"][0]
+        readers = {"read_": where}
+        if name in TRANSPORTS and client is None:
+            in_batches = where | {"client": "batches"}
+            readers = readers | {"batch_": in_batches} if timed_read else {"read_": in_batches}
+        for prefix, reader in readers.items():
+            if not timed_read:
+                run_job("read", **reader, expected=run["tally"], with_keys=True)
+                continue
             session.settle()
-        with usage(system, run, "read_"):
-            read = run_job("read", **where, expected=run["tally"], with_keys=not timed_read)
-    run["records"] = run["tally"][0]
-    return run | {f"read_{metric}": value for metric, value in read.items()} if timed_read else run
+            with usage(system, run, prefix):
+                read = run_job("read", **reader, expected=run["tally"], with_keys=False)
+            run |= {prefix + metric: value for metric, value in read.items()}
+    return run
 
 
-def _side_by_side(session, work, brokers, names, *arguments, **options):
+def _side_by_side(session, work, brokers, others, *arguments, **options):
+    names = (*(TRANSPORTS if brokers == 3 else ["skidway"]), *others)
     return {
         f"{work}/{brokers}/{name}": partial(throughput, session, work, brokers, name, *arguments, **options)
         for name in names
@@ -56,35 +68,40 @@ def _side_by_side(session, work, brokers, names, *arguments, **options):
 
 
 def send(session, brokers=3):
-    names = ("skidway", "kafka", "nats")
-    session.alternate(_side_by_side(session, "send", brokers, names, 100, _ONE_BY_ONE, timed_read=True))
+    others = ("baseline", "kafka", "nats")
+    session.alternate(_side_by_side(session, "send", brokers, others, 100, _ONE_BY_ONE, timed_read=True))
 
 
 def bulk(session, brokers=3):
-    measurements = _side_by_side(session, "bulk", brokers, ("skidway", "kafka"), 100, _IN_BULK)
+    measurements = _side_by_side(session, "bulk", brokers, ("baseline", "kafka"), 100, _IN_BULK)
     if brokers == 3:
         measurements["flushed/3/skidway"] = partial(like_bulk, session, "flushed", config={"flush.messages": "1"})
     session.alternate(measurements)
 
 
 def large(session, brokers=3):
-    def most():
-        session.settle()
-        return ceiling.measure(session.directory, brokers, session.scale.seconds)
+    measurements = _side_by_side(session, "large", brokers, ("baseline", "kafka"), 10_240, _ONE_BY_ONE)
+    for work, load in (("ceiling", "grpc"), ("socket-ceiling", "sockets"))[: 2 if brokers == 3 else 1]:
+        measurements[f"{work}/{brokers}/skidway"] = partial(
+            _most, session, brokers, load, seconds=session.scale.seconds
+        )
+    session.alternate(measurements)
 
-    measurements = _side_by_side(session, "large", brokers, ("skidway", "kafka"), 10_240, _ONE_BY_ONE)
-    session.alternate(measurements | {f"ceiling/{brokers}/skidway": most})
+
+def _most(session, brokers, load, **arguments):
+    session.settle()
+    return ceiling.measure(session.directory, brokers, load, **arguments)
 
 
 def same_client(session):
     options = {"client": "confluent", "timed_read": True}
-    session.alternate(_side_by_side(session, "confluent", 3, ("skidway", "kafka"), 1024, _ONE_BY_ONE, **options))
+    session.alternate(_side_by_side(session, "confluent", 3, ["kafka"], 1024, _ONE_BY_ONE, **options))
 
 
-def like_bulk(session, work, **topic_options):
+def like_bulk(session, work, name="skidway", **topic_options):
     """Skidway's bulk writes to another kind of topic, with the same settings."""
-    settings = session.results["settings"].get("bulk/3/skidway", _IN_BULK["skidway"][0])
-    return throughput(session, work, 3, "skidway", 100, {"skidway": [settings]}, **topic_options)
+    settings = session.results["settings"].get(f"bulk/3/{name}", _IN_BULK["skidway"][0])
+    return throughput(session, work, 3, name, 100, {"skidway": [settings]}, **topic_options)
 
 
 def latency(session):
@@ -114,7 +131,22 @@ def latency(session):
         )
         return once(system, settings, scale.latency_seconds)
 
-    session.alternate({f"latency/3/{name}": partial(measure, name) for name in ("skidway", "kafka", "nats")})
+    session.alternate({f"latency/3/{name}": partial(measure, name) for name in (*TRANSPORTS, "kafka", "nats")})
+
+
+def lone(session):
+    count = session.scale.lone_writes
+
+    def measure(name):
+        system = session.system(name, 3)
+        with system.topic(1) as topic:
+            session.settle()
+            run = run_job("lone", address=system.address(), topic=topic, count=count)
+            run_job("read", **_where(system, topic), expected=run["tally"], with_keys=False)
+        return run
+
+    measurements = {f"lone/3/{name}": partial(measure, name) for name in TRANSPORTS}
+    session.alternate(measurements | {"lone-ceiling/3/skidway": partial(_most, session, 3, "grpc-lone", count=count)})
 
 
 def stall(session, name, controller, partitions=6):
@@ -135,7 +167,7 @@ def stall(session, name, controller, partitions=6):
 
 
 def failover(session):
-    session.close(lambda system: system.name == "nats")
+    session.close(lambda system: system.name in ("nats", "baseline"))
     session.alternate(
         {
             f"{work}/3/{name}": partial(stall, session, name, controller)

@@ -13,9 +13,9 @@ from tests.bench.session import Job, run_job, usage
 _BULK = {"bulk": True}
 
 
-def _alone(session):
-    session.close(lambda system: system.name != "skidway")
-    return session.system("skidway", 3)
+def _alone(session, name="skidway"):
+    session.close(lambda system: system.name not in rows.TRANSPORTS)
+    return session.system(name, 3)
 
 
 def _forget_pages(system, topic):
@@ -28,12 +28,16 @@ def _fill(system, topic, size=1024, **until):
     return run_job("write", client="skidway", address=system.address(), topic=topic, size=size, settings=_BULK, **until)
 
 
-def partitions(session):
-    count = session.scale.partitions
+def wide_writes(session):
+    def measure(name):
+        _alone(session, name)
+        return rows.like_bulk(session, "wide", name, partitions=session.scale.partitions)
 
-    def write():
-        _alone(session)
-        return rows.like_bulk(session, "wide", partitions=count)
+    session.alternate({f"wide/3/{name}": partial(measure, name) for name in rows.TRANSPORTS})
+
+
+def wide_upkeep(session):
+    count = session.scale.partitions
 
     def idle():
         system = _alone(session)
@@ -48,7 +52,6 @@ def partitions(session):
 
     session.alternate(
         {
-            "wide/3/skidway": write,
             "wide-idle/3/skidway": idle,
             "wide-kill/3/skidway": partial(rows.stall, session, "skidway", True, count),
         },
@@ -93,8 +96,8 @@ def consumers(session):
 
 
 def old_reader(session):
-    def measure():
-        system = _alone(session)
+    def measure(name):
+        system = _alone(session, name)
         with system.topic() as live, system.topic() as old:
             stored = _fill(system, old, records=session.scale.stored_records * 2)["tally"][0]
             session.settle()
@@ -107,7 +110,7 @@ def old_reader(session):
                 run |= run_job("acknowledge", **steady)
                 return run | reader.result()
 
-    session.alternate({"old-reader/3/skidway": measure})
+    session.alternate({f"old-reader/3/{name}": partial(measure, name) for name in rows.TRANSPORTS})
 
 
 def saturation(session):

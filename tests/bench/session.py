@@ -31,16 +31,17 @@ class Scale:
     partitions: int = 1000
     consumers: int = 200
     stored_records: int = 200_000  # Of 1 KiB; the larger log has ten times as many.
-    saturation_seconds: float = 300.0
+    saturation_seconds: float = 180.0
+    lone_writes: int = 1000
 
 
-QUICK = Scale(1, 0.3, 0.0, 0.0, 0.5, 30, 10, 4000, 2.0)
+QUICK = Scale(1, 0.3, 0.0, 0.0, 0.5, 30, 10, 4000, 2.0, 50)
 
 
 class Job:
-    def __init__(self, name, **arguments):
+    def __init__(self, name, python=sys.executable, **arguments):
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115  # Closed on leaving the block.
-        command = [sys.executable, "-m", "tests.bench.jobs", name, json.dumps(arguments)]
+        command = [python, "-m", "tests.bench.jobs", name, json.dumps(arguments)]
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(
             command, cwd=ROOT, stdin=pipe, stdout=pipe, stderr=self._errors, text=True, start_new_session=True
@@ -88,13 +89,14 @@ def usage(system, into, prefix=""):
 
 
 class Session:
-    def __init__(self, path, results, scale, systems, directory, resume):
+    def __init__(self, path, results, scale, systems, directory, resume, baseline=None):
         self.results = results
         self.scale = scale
         self.directory = directory
         self._path = path
         self._systems = systems
         self._resume = resume
+        self._options = {"baseline": {"environment": baseline}}
         self._running = {}
         self._numbers = itertools.count()
         self._began = time.monotonic()
@@ -106,8 +108,9 @@ class Session:
     def prepare(self, name, brokers, **options):
         """A system that has not been started, and that the caller must close."""
         system = SYSTEMS[name](self.directory / f"{name}-{next(self._numbers)}", brokers, **options)
-        if system.version:
-            self.results["versions"][name] = system.version
+        if system.version and (known := self.results["versions"].setdefault(name, system.version)) != system.version:
+            system.close()
+            raise SystemExit(f"the results are of {name} {known}, and this is {system.version}: pass --fresh")
         return system
 
     def system(self, name, brokers):
@@ -115,7 +118,7 @@ class Session:
         self.close(lambda system: system.brokers != brokers)
         if name not in self._running:
             self.say(f"starting {name} with {brokers} broker(s)")
-            system = self._running[name] = self.prepare(name, brokers)
+            system = self._running[name] = self.prepare(name, brokers, **self._options.get(name, {}))
             system.start()
             if name == "kafka" and self.scale.warm_seconds:
                 self._warm(system)
@@ -174,7 +177,7 @@ class Session:
         taken = self.results["runs"]
         for key in wanted:
             taken[key] = [run for run in taken.get(key, []) if self._resume and "failed" not in run]
-            if not taken[key]:
+            if not taken[key] and not self._resume:
                 self.results["settings"].pop(key, None)
         for number in range(runs or self.scale.runs):
             for key, measure in wanted.items():

@@ -1,4 +1,4 @@
-"""The three systems behind one interface, each started as its own documentation says, on loopback."""
+"""The systems behind one interface, each started as its own documentation says, on loopback."""
 
 import asyncio
 import json
@@ -9,7 +9,6 @@ import uuid
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from skidway.broker.testing._cluster import direct_by_default
 from skidway.broker.testing._ports import reserve_port
 from skidway.client import Admin
 from tests.bench.processes import Server, compiler_seconds, cpu_seconds, wait_for
@@ -27,6 +26,7 @@ class System:
 
     name = ""
     client = ""  # The driver of its own Python client.
+    python = sys.executable  # Runs its clients.
 
     def __init__(self, directory, brokers):
         self.directory = directory
@@ -84,15 +84,16 @@ class System:
 
 class Skidway(System):
     name = client = "skidway"
+    direct = True
 
     def __init__(self, directory, brokers, kafka_port=True):
         super().__init__(directory, brokers)
         ports, self._kafka_ports = self._ports(), self._ports()
-        direct_ports = self._ports() if direct_by_default() else None
+        direct_ports = self._ports() if self.direct else None
         voters = ",".join(f"{n}@127.0.0.1:{port}" for n, port in ports.items())
         for n, port in ports.items():
             self._add(
-                *(n, port, Path(sys.executable).with_name("skidway"), "serve", "--data-dir", directory / str(n)),
+                *(n, port, Path(self.python).with_name("skidway"), "serve", "--data-dir", directory / str(n)),
                 *("--listen", f"127.0.0.1:{port}", "--node-id", n, "--voters", voters),
                 *(("--kafka-listen", f"127.0.0.1:{self._kafka_ports[n]}") if kafka_port else ()),
                 *(("--direct-listen", f"127.0.0.1:{direct_ports[n]}") if direct_ports else ()),
@@ -129,6 +130,23 @@ class Skidway(System):
             admin.delete_topic(name)
         # Removing many logs takes a while, which must not count against the next measurement.
         wait_for(lambda: len(list(self.directory.glob(f"*/logs/{name}/*"))) < 100, "the topic's files to go", step=0.2)
+
+
+class SkidwayOverGrpc(Skidway):
+    name = "grpc"
+    direct = False
+
+
+class Baseline(SkidwayOverGrpc):
+    """The brokers and the client of another virtual environment, whose Skidway may be older than the direct port."""
+
+    name = "baseline"
+
+    def __init__(self, directory, brokers, environment):
+        self.python = str(environment / "bin/python")
+        super().__init__(directory, brokers, kafka_port=False)
+        question = "from importlib.metadata import version; print(version('skidway'))"
+        self.version = subprocess.check_output([self.python, "-I", "-c", question], text=True).strip()
 
 
 class Kafka(System):
@@ -245,4 +263,4 @@ class Nats(System):
         self._ask(lambda js: js.delete_stream(name))
 
 
-SYSTEMS = {system.name: system for system in (Skidway, Kafka, Nats)}
+SYSTEMS = {system.name: system for system in (Skidway, SkidwayOverGrpc, Baseline, Kafka, Nats)}

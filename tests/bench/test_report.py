@@ -1,17 +1,20 @@
 """How the benchmark records its runs and judges them."""
 
 import json
+from dataclasses import asdict
 from xml.etree import ElementTree
 
 import pytest
 
 from tests.bench import chart, report
+from tests.bench.results import continued
 from tests.bench.session import Scale, Session
 
 
 def results(**runs):
     runs = {key.replace("_", "/"): value for key, value in runs.items()}
-    common = {"hardware": "2 cores", "versions": {}, "settings": {}, "compiled": True, "scale": {"runs": 3}}
+    common = {"hardware": "2 cores", "versions": {}, "settings": {}, "compiled": True, "scale": asdict(Scale())}
+    common |= {"direct_port": True, "sources": ["one"]}
     return common | {"runs": runs}
 
 
@@ -65,6 +68,56 @@ def test_a_bar_is_coloured_by_who_is_ahead(seconds, colour):
 def test_bulk_writes_are_compared_with_kafkas_faster_way():
     given = results(bulk_3_skidway=[{"per_s": 600}], bulk_3_kafka=[{"per_s": 200}], send_3_kafka=[{"per_s": 400}])
     assert report.judge(given, report.THREE_BROKERS[1]) == (600, 400, 1.5, "**missed**")
+
+
+def section(text, title):
+    return text.partition(f"### {title}\n")[2].partition("###")[0]
+
+
+def test_each_transport_has_its_own_figures_and_an_absent_one_shows_as_absent():
+    def reads(**figures):
+        return [{"records": 1e6, "read_per_s": 100, "read_client_cpu_s": 2} | figures]
+
+    direct = reads(batch_per_s=500, batch_client_cpu_s=0.5)
+    text = report.tables(results(send_3_skidway=direct, send_3_grpc=reads(read_per_s=150), send_3_kafka=reads()))
+    first, second = section(text, "Three brokers"), section(text, "Three brokers, gRPC alone")
+    assert row(first, "3. The same") == ["500 records/s", "100", "", "5.00x", "higher"]
+    assert row(first, "Client CPU time: `poll_batch`") == ["0.5 µs/record", "2", "", "0.25x", "lower"]
+    assert row(second, "3. Reading") == ["150 records/s", "100", "not measured", "1.50x", "higher"]
+    assert row(second, "3. The same") == ["not measured", "100", "", "", "higher"]
+
+
+def test_results_from_before_the_direct_port_do_not_claim_it():
+    old = results(launch_1_skidway=launches(1))
+    del old["direct_port"], old["sources"]
+    assert "direct port" not in report.tables(old) and "direct port" in report.tables(results())
+
+
+def test_the_published_results_can_be_reported():
+    published = json.loads((report.DOCS / "performance.json").read_text())
+    assert row(report.tables(published), "1.")[-2].endswith("x")
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"versions": {"skidway": "9"}}, "skidway"),
+        ({"compiled": False}, "compiled"),
+        ({"hardware": "64 cores"}, "hardware"),
+        ({"scale": asdict(Scale(seconds=9))}, "seconds"),
+    ],
+)
+def test_runs_under_other_conditions_are_never_added(change, named):
+    with pytest.raises(ValueError, match=named):
+        continued(results(), results() | change, mix=True)
+
+
+def test_runs_of_changed_source_are_added_only_on_request_and_the_report_says_so():
+    old, new = results(launch_1_skidway=launches(1)), results() | {"sources": ["two"]}
+    assert continued(old, results(), mix=False) == old
+    with pytest.raises(ValueError, match="source has changed"):
+        continued(old, new, mix=False)
+    assert "2 revisions" in report.tables(continued(old, new, mix=True))
 
 
 def test_only_the_results_in_the_page_are_rewritten(tmp_path):
