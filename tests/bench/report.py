@@ -247,7 +247,7 @@ def _conditions(results):
     sources = len(results.get("sources", ()))
     return (
         f"Hardware: {results['hardware']}, shared by the brokers and the clients. Versions: {versions}. "
-        f"Skidway's {build} build, {transport}. Medians of {runs} runs; the saturation runs once, "
+        f"Skidway's {build} build, {transport}. Runs for each median: {runs}. The saturation runs once, "
         f"for {results['scale']['saturation_seconds']:g} seconds."
     ) + (f" The runs are of {sources} revisions of Skidway's source." if sources > 1 else "")
 
