@@ -44,9 +44,14 @@ def test_a_request_that_is_not_served_is_refused_in_its_own_reply(broker):
                 reply = wire.call(api.name, version, **fields_of(api, version, rng))
                 assert error_codes(as_dict(reply)) - {0} == {35}, (api.name, version)
         entity = [{"entity_type": "user", "entity_name": "ann"}]
-        (refused,) = wire.call("AlterClientQuotas", 1, entries=[{"entity": entity}]).entries
-    assert refused.error_message == "Skidway does not serve AlterClientQuotas"
-    wait_for(lambda: refused.error_message in broker.log(), "the refusal in the log")
+
+        def is_logged():
+            """Only a few refusals are logged in a second, and those above may have used that up."""
+            (refused,) = wire.call("AlterClientQuotas", 1, entries=[{"entity": entity}]).entries
+            assert refused.error_message == "Skidway does not serve AlterClientQuotas"
+            return refused.error_message in broker.log()
+
+        wait_for(is_logged, "the refusal in the log")
 
 
 @pytest.mark.parametrize("version", range(4))
