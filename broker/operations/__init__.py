@@ -17,6 +17,7 @@ from skidway.broker.node.writes import Acks, Write, settle
 from skidway.broker.operations.audit import LogLimiter
 from skidway.broker.operations.classic_groups import ClassicGroupOperations, InvalidGroupName
 from skidway.broker.operations.cluster import TopicDefaults
+from skidway.broker.operations.consumer_groups import ConsumerGroupOperations
 from skidway.broker.operations.logins import SASL_MECHANISMS, Logins, SaslLogin
 from skidway.broker.operations.messages import broker_messages, describe_topic_in
 from skidway.broker.operations.operations import Operations
@@ -30,12 +31,22 @@ from skidway.broker.security.guard import Denied
 from skidway.broker.storage.disk import Offload
 from skidway.coordinator.controller.topics import MAX_PARTITIONS
 from skidway.coordinator.groups import Offset
-from skidway.coordinator.groups.classic_model import ClassicView, Join, MemberIdentity, Rejected, RejectionReason
+from skidway.coordinator.groups import Partition as GroupPartition
+from skidway.coordinator.groups.classic_model import (
+    CONSUMER_STATES,
+    ClassicView,
+    Join,
+    MemberIdentity,
+    Rejected,
+    RejectionReason,
+)
+from skidway.coordinator.groups.kafka_members import KafkaHeartbeat, KafkaMemberView
 from skidway.coordinator.metadata.access import Action, Resource
 from skidway.coordinator.metadata.image import Broker, BrokerState, Partition, Topic
 from skidway.coordinator.metadata.topic_config import SETTINGS, check_setting_name, is_internal
 
 __all__ = [
+    "CONSUMER_STATES",
     "EARLIEST",
     "LATEST",
     "MAX_FETCH_BYTES",
@@ -53,11 +64,15 @@ __all__ = [
     "Caller",
     "ClassicGroupOperations",
     "ClassicView",
+    "ConsumerGroupOperations",
     "Denied",
     "FetchDeadline",
     "Fetched",
+    "GroupPartition",
     "InvalidGroupName",
     "Join",
+    "KafkaHeartbeat",
+    "KafkaMemberView",
     "LogLimiter",
     "Logins",
     "MemberIdentity",

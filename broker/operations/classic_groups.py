@@ -54,30 +54,30 @@ class ClassicGroupOperations:
         return self._node.image.brokers[node_id]
 
     async def join(self, caller: Caller, join: Join, deadline: float) -> Joined:
-        await self._admit(caller, Action.READ, join.group, deadline)
-        return await self._when_loaded(partial(self._node.groups.classic.join, join, deadline))
+        await self.admit(caller, Action.READ, join.group, deadline)
+        return await self.when_loaded(partial(self._node.groups.classic.join, join, deadline))
 
     async def sync(
         self, caller: Caller, member: MemberIdentity, assignments: Mapping[str, bytes], deadline: float
     ) -> bytes:
-        await self._admit(caller, Action.READ, member.group, deadline)
-        return await self._when_loaded(partial(self._node.groups.classic.sync, member, assignments, deadline))
+        await self.admit(caller, Action.READ, member.group, deadline)
+        return await self.when_loaded(partial(self._node.groups.classic.sync, member, assignments, deadline))
 
     async def heartbeat(self, caller: Caller, member: MemberIdentity, deadline: float) -> None:
-        await self._admit(caller, Action.READ, member.group, deadline)
-        await self._when_loaded(partial(self._node.groups.classic.heartbeat, member, deadline))
+        await self.admit(caller, Action.READ, member.group, deadline)
+        await self.when_loaded(partial(self._node.groups.classic.heartbeat, member, deadline))
 
     async def leave(
         self, caller: Caller, group: str, members: Sequence[MemberIdentity], deadline: float
     ) -> list[Fault | None]:
-        await self._admit(caller, Action.READ, group, deadline)
-        return await self._when_loaded(partial(self._node.groups.classic.leave, group, members, deadline))
+        await self.admit(caller, Action.READ, group, deadline)
+        return await self.when_loaded(partial(self._node.groups.classic.leave, group, members, deadline))
 
     async def commit(
         self, caller: Caller, member: MemberIdentity, offsets: Sequence[Offset], deadline: float
     ) -> list[Fault | None]:
         """A negative offset deletes the partition's commit."""
-        await self._admit(caller, Action.READ, member.group, deadline)
+        await self.admit(caller, Action.READ, member.group, deadline)
         refusals = await self._authorizer.topic_denials(caller, Action.READ, (offset.topic for offset in offsets))
         deletions = [index for index, offset in enumerate(offsets) if offset.offset < 0 and index not in refusals]
         if deletions and (denied := self._authorizer.denial(caller, Action.ADMIN, Resource.GROUP, member.group)):
@@ -101,7 +101,7 @@ class ClassicGroupOperations:
             if member.generation < 0 and any(stored(deletions=False)):
                 line = self._audit.outside_commit(caller, member.group, stored(deletions=False))
                 changes[False] = audited.enter_context(line)
-            results = await self._when_loaded(partial(self._node.groups.classic.commit, member, allowed, deadline))
+            results = await self.when_loaded(partial(self._node.groups.classic.commit, member, allowed, deadline))
             for are_deletions, change in changes.items():
                 change.is_real &= any(stored(deletions=are_deletions))
         return await with_refusals(results, refusals, lambda fault: fault)
@@ -110,8 +110,8 @@ class ClassicGroupOperations:
         self, caller: Caller, group: str, topics: Sequence[str], deadline: float
     ) -> tuple[list[Offset], dict[str, Fault]]:
         """All the commits that the caller may see, and a denial for each of `topics` that it may not."""
-        await self._admit(caller, Action.DESCRIBE, group, deadline)
-        commits = await self._when_loaded(partial(self._node.groups.commits, group, deadline))
+        await self.admit(caller, Action.DESCRIBE, group, deadline)
+        commits = await self.when_loaded(partial(self._node.groups.commits, group, deadline))
         denials = await self._authorizer.topic_denials(caller, Action.DESCRIBE, topics)
         shown = [commit for commit in commits if self._authorizer.sees_topic(caller, commit.topic)]
         return shown, {topics[index]: denied for index, denied in denials.items()}
@@ -119,11 +119,11 @@ class ClassicGroupOperations:
     async def delete_commits(
         self, caller: Caller, group: str, partitions: Sequence[tuple[str, int]], deadline: float
     ) -> list[Fault | None]:
-        await self._admit(caller, Action.ADMIN, group, deadline)
+        await self.admit(caller, Action.ADMIN, group, deadline)
         refusals = await self._authorizer.topic_denials(caller, Action.DESCRIBE, (topic for topic, _ in partitions))
         allowed = without(partitions, refusals)
         with self._audit.change(caller, "delete commits", group=group) as change:
-            results = await self._when_loaded(
+            results = await self.when_loaded(
                 partial(self._node.groups.classic.delete_commits, group, allowed, deadline)
             )
             deleted = [f"{topic}:{index}" for (topic, index), fault in zip(allowed, results, strict=True) if not fault]
@@ -133,13 +133,13 @@ class ClassicGroupOperations:
     async def list_groups(self, caller: Caller, deadline: float) -> list[ClassicView]:
         """Those that this node coordinates and the caller may see, without their members."""
         await self._node.admin.joined(deadline)
-        views = await self._when_loaded(partial(self._node.groups.classic.outlines, deadline))
+        views = await self.when_loaded(partial(self._node.groups.classic.outlines, deadline))
         may_see = partial(self._authorizer.allows, caller, Action.DESCRIBE, Resource.GROUP)
         return [replace(view, members=()) for view in views if may_see(view.name)]
 
     async def describe(self, caller: Caller, group: str, deadline: float) -> ClassicView:
-        await self._admit(caller, Action.DESCRIBE, group, deadline)
-        view = await self._when_loaded(partial(self._node.groups.classic.describe, group, deadline))
+        await self.admit(caller, Action.DESCRIBE, group, deadline)
+        view = await self.when_loaded(partial(self._node.groups.classic.describe, group, deadline))
         sees_all = self._authorizer.allows(caller, Action.DESCRIBE, Resource.CLUSTER)
         if sees_all or view.protocol_type != consumer_protocol.CONSUMER:
             return view
@@ -147,9 +147,9 @@ class ClassicGroupOperations:
         return replace(view, members=tuple(_only_visible(member, sees) for member in view.members))
 
     async def delete(self, caller: Caller, group: str, deadline: float) -> None:
-        await self._admit(caller, Action.ADMIN, group, deadline)
+        await self.admit(caller, Action.ADMIN, group, deadline)
         request = DeleteGroupRequest(name=group, leader_only=True)
-        await self._when_loaded(partial(self._groups.delete, caller, request, deadline))
+        await self.when_loaded(partial(self._groups.delete, caller, request, deadline))
 
     def _check(self, caller: Caller, action: Action, group: str) -> None:
         try:
@@ -158,12 +158,12 @@ class ClassicGroupOperations:
             raise InvalidGroupName(fault.code, fault.message) from None
         self._authorizer.check(caller, action, Resource.GROUP, group)
 
-    async def _admit(self, caller: Caller, action: Action, group: str, deadline: float) -> None:
+    async def admit(self, caller: Caller, action: Action, group: str, deadline: float) -> None:
         self._check(caller, action, group)
         # The broker that named this one as the coordinator may have heard of the new commits topic first.
         await self._node.admin.ensure_commits_topic(deadline)
 
-    async def _when_loaded(self, call: Callable[[], Awaitable[_T]]) -> _T:
+    async def when_loaded(self, call: Callable[[], Awaitable[_T]]) -> _T:
         """A new coordinator mostly loads its groups in milliseconds. Waiting for that saves the client its back-off."""
         now = self._node.env.now
         give_up_at = now() + _LOAD_SECONDS

@@ -8,6 +8,7 @@ from skidway.broker.operations.audit import AuditLog
 from skidway.broker.operations.authorizer import Authorizer
 from skidway.broker.operations.classic_groups import ClassicGroupOperations
 from skidway.broker.operations.cluster import ClusterOperations
+from skidway.broker.operations.consumer_groups import ConsumerGroupOperations
 from skidway.broker.operations.groups import GroupOperations
 from skidway.broker.operations.logins import Logins
 from skidway.broker.operations.lookups import Lookups
@@ -31,6 +32,7 @@ class Operations:
         self.records = RecordOperations(node, gateway, authorizer, audit, self.topics)
         self.groups = GroupOperations(gateway, authorizer, audit, self.topics)
         self.classic_groups = ClassicGroupOperations(node, authorizer, audit, self.groups)
+        self.consumer_groups = ConsumerGroupOperations(node, authorizer, self.classic_groups, self.this_broker.compute)
         self.cluster = ClusterOperations(node, gateway, authorizer, audit)
         self.users = UserOperations(node, authorizer, audit, has_tls=guard.tls is not None)
         self.monitoring = MonitoringOperations(node, gateway, authorizer)

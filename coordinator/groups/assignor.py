@@ -3,14 +3,18 @@
 The result is even: no member holds a partition that one with at least two fewer could take. It is sticky: an even
 assignment comes back unchanged, and among members of the same topics no more partitions move than evenness needs.
 Where there is a choice, each topic is spread too, since one topic is often much busier than another.
+
+Kafka's clients call that assignor "uniform". They may ask for "range" instead, which is `assign_ranges`.
 """
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from skidway.coordinator.groups.model import Partition, TopicShape
+
+UNIFORM, RANGE = "uniform", "range"
 
 
 class _Share:
@@ -63,6 +67,25 @@ def assign(
         for share in shares.values()
         for topic_id, numbers in share.numbers.items()
         for number in numbers
+    }
+
+
+def assign_ranges(
+    subscriptions: Sequence[tuple[str, tuple[str, ...]]], topics: Mapping[str, TopicShape]
+) -> dict[Partition, str]:
+    """Cuts each topic into one run for each of its readers, in their order.
+
+    So topics with the same readers and size are cut alike, and a member can join their records by key.
+    """
+    readers: dict[TopicShape, list[str]] = {}
+    for member_id, names in subscriptions:
+        for name in names:
+            if name in topics:
+                readers.setdefault(topics[name], []).append(member_id)
+    return {
+        Partition(shape.id, number): members[number * len(members) // shape.partitions]
+        for shape, members in readers.items()
+        for number in range(shape.partitions)
     }
 
 

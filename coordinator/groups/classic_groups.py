@@ -153,13 +153,15 @@ class ClassicGroups:
                 del self.emptied[next(iter(self.emptied))]
 
 
-def outline(summary: Summary) -> ClassicView:
+def outline(summary: Summary, *, has_members: bool = False) -> ClassicView:
     """A group that has no classic members, without its members."""
-    return ClassicView(summary.name, _PHASES[summary.state], CONSUMER)
+    return ClassicView(
+        summary.name, _PHASES[summary.state], CONSUMER, consumer_state=summary.state if has_members else None
+    )
 
 
 def as_classic(view: GroupView) -> ClassicView:
-    """A group that has no classic members, with any gRPC members that it has shown as consumers."""
+    """A group that has no classic members, with any others that it has shown as classic consumers."""
     if not view.summary.members:
         return outline(view.summary)
     held: dict[str | None, dict[str, list[int]]] = {}
@@ -167,7 +169,12 @@ def as_classic(view: GroupView) -> ClassicView:
         held.setdefault(partition.member_id, {}).setdefault(partition.topic, []).append(partition.partition)
     members = [
         ClassicMemberView(
-            m.id, m.instance_id, m.client_name, "", write_subscription(m.topics), write_assignment(held.get(m.id, {}))
+            m.id,
+            m.instance_id,
+            m.kafka.client_id if m.kafka else m.client_name,
+            m.kafka.client_host if m.kafka else "",
+            write_subscription(m.topics),
+            write_assignment(held.get(m.id, {})),
         )
         for m in view.members
     ]

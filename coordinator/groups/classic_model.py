@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Generic, NamedTuple, TypeVar
 
+from skidway.coordinator.groups.model import GroupState
 from skidway.wire.errors import Code, Fault
 
 _Reply = TypeVar("_Reply")
@@ -21,6 +22,10 @@ class Phase(Enum):
     STABLE = "Stable"
 
 
+CONSUMER_STATES = {GroupState.EMPTY: "Empty", GroupState.REBALANCING: "Reconciling", GroupState.STABLE: "Stable"}
+"""Kafka's names for the states of a group whose partitions the broker assigns."""
+
+
 class RejectionReason(Enum):
     """Each makes a client do something different."""
 
@@ -32,6 +37,13 @@ class RejectionReason(Enum):
     BAD_SESSION_TIMEOUT = auto()
     GROUP_FULL = auto()
     SUBSCRIBED = auto()
+    NO_GROUP = auto()
+    # The rest are for the consumer protocol.
+    FENCED_EPOCH = auto()
+    STALE_EPOCH = auto()
+    UNKNOWN_ASSIGNOR = auto()
+    BAD_PATTERN = auto()
+    NOT_UPGRADED = auto()
 
 
 class Rejected(Fault):
@@ -142,3 +154,5 @@ class ClassicView:
     protocol_type: str
     protocol: str = ""
     members: tuple[ClassicMemberView, ...] = field(default=())
+    consumer_state: GroupState | None = None
+    """In a listing, set if the group has members whose partitions the broker assigns."""

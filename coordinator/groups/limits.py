@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from skidway.coordinator.groups.model import Heartbeat
 from skidway.wire.errors import Code, Fault
@@ -13,6 +14,8 @@ MAX_TOPICS_PER_MEMBER = 500
 MAX_MEMBERS_PER_GROUP = 1000
 MAX_GROUPS_PER_SHARD = 10_000
 
+_SHORTEST_TIMEOUT_MS = 500
+_LONGEST_PROCESSING_MS = 86_400_000
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f]")
 
 
@@ -40,13 +43,19 @@ def session_timeout_ms(asked_ms: int) -> int:
 
 def processing_timeout_ms(asked_ms: int) -> int:
     """The same for the time allowed to give up a partition."""
-    return _timeout_ms("processing", asked_ms or 300_000, 86_400_000)
+    return _timeout_ms("processing", asked_ms or 300_000, _LONGEST_PROCESSING_MS)
+
+
+def nearest_processing_timeout_ms(asked_ms: int) -> int:
+    """For Kafka's clients, where the largest integer is a common way to say "never"."""
+    return min(max(asked_ms, _SHORTEST_TIMEOUT_MS), _LONGEST_PROCESSING_MS)
 
 
 def _timeout_ms(what: str, value_ms: int, most_ms: int) -> int:
-    if not 500 <= value_ms <= most_ms:
+    if not _SHORTEST_TIMEOUT_MS <= value_ms <= most_ms:
         raise Fault(
-            Code.INVALID_ARGUMENT, f"a {what} timeout of {value_ms} ms is not allowed: use 500 to {most_ms:,} ms"
+            Code.INVALID_ARGUMENT,
+            f"a {what} timeout of {value_ms} ms is not allowed: use {_SHORTEST_TIMEOUT_MS} to {most_ms:,} ms",
         )
     return value_ms
 
@@ -60,11 +69,15 @@ def check_heartbeat(beat: Heartbeat) -> None:
     processing_timeout_ms(beat.processing_timeout_ms)
     if not beat.topics:
         raise Fault(Code.INVALID_ARGUMENT, f"a member of group {beat.group!r} names no topics: name at least one")
-    if len(beat.topics) > MAX_TOPICS_PER_MEMBER:
+    check_topics(beat.group, beat.topics)
+
+
+def check_topics(group: str, topics: Sequence[str]) -> None:
+    if len(topics) > MAX_TOPICS_PER_MEMBER:
         raise Fault(
             Code.LIMIT_EXCEEDED,
-            f"a member of group {beat.group!r} names {len(beat.topics)} topics, and the limit is "
+            f"a member of group {group!r} names {len(topics)} topics, and the limit is "
             f"{MAX_TOPICS_PER_MEMBER}: spread them over several members",
         )
-    for topic in beat.topics:
+    for topic in topics:
         check_name("topic name", topic)

@@ -6,6 +6,11 @@ partition is always journalled before the one that grants it, so the same holds 
 
 A member's epoch rises with each change to its assignment. A heartbeat at an older epoch follows a lost reply: it keeps
 the member alive, but confirms no revocation that the member cannot have seen.
+
+A Kafka member lists its partitions only when they change, so a heartbeat without the list confirms nothing either. But
+it will never list the loss of a partition that was granted and revoked between two of its heartbeats. It has one in
+flight at a time, with the newest epoch that it knows, so every epoch that it passes through shows here before it learns
+the next. A holding for which none has shown is therefore one that it never heard of, and needs no list to end.
 """
 
 from __future__ import annotations
@@ -13,7 +18,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 
 from skidway.coordinator.groups import limits
-from skidway.coordinator.groups.assignor import assign
+from skidway.coordinator.groups.assignor import RANGE, UNIFORM, assign, assign_ranges
+from skidway.coordinator.groups.classic_model import Rejected, RejectionReason
 from skidway.coordinator.groups.journal import Journal, Removal
 from skidway.coordinator.groups.model import GroupState, Heartbeat, Holding, Member, Partition, TopicShape
 from skidway.wire.errors import Code, Fault
@@ -51,6 +57,19 @@ class Membership:
         settled = not self._waiting and len(self.holders) == len(self._target)
         return GroupState.STABLE if settled else GroupState.REBALANCING
 
+    @property
+    def target(self) -> Mapping[Partition, str]:
+        return self._target
+
+    @property
+    def assignor(self) -> str:
+        """The one that most members ask for, of those that ask."""
+        votes = [member.kafka.assignor for member in self.members.values() if member.kafka]
+        return RANGE if votes.count(RANGE) > votes.count(UNIFORM) else UNIFORM
+
+    def instance(self, instance_id: str) -> Member | None:
+        return next((m for m in self.members.values() if instance_id and m.instance_id == instance_id), None)
+
     def awaits_partitions(self, member_id: str) -> bool:
         return member_id in self._waiting.values()
 
@@ -63,19 +82,21 @@ class Membership:
 
     def heartbeat(self, beat: Heartbeat, now: float) -> None:
         topics = tuple(sorted(set(beat.topics)))
-        if beat.epoch == 0 and beat.member_id not in self.members:
+        known = self.members.get(beat.member_id)
+        if beat.epoch == 0 and (known is None or (known.away and beat.kafka)):
             self._join(beat, topics, now)
             return
         member = self.find(beat.member_id, beat.epoch)
         member.expires_at = now + member.session_timeout_ms / 1000
-        member.positions = {key: offset for key, offset in beat.owned.items() if key in member.holdings}
-        released = [
-            partition
-            for partition, holding in member.holdings.items()
-            if 0 < holding.revoked_epoch <= beat.epoch and partition not in beat.owned
-        ]
-        resubscribed = topics != member.topics
-        if released or resubscribed:
+        member.positions = {key: offset for key, offset in (beat.owned or {}).items() if key in member.holdings}
+        resubscribed, noted = topics != member.topics, False
+        if beat.kafka and member.kafka:
+            resubscribed |= beat.kafka.assignor != member.kafka.assignor
+            noted = (member.kafka, member.processing_timeout_ms) != (beat.kafka, beat.processing_timeout_ms)
+            member.kafka, member.processing_timeout_ms = beat.kafka, beat.processing_timeout_ms
+            noted |= _confirm(member, beat.epoch)
+        released = [key for key, held in member.holdings.items() if held.revoked_epoch and _releases(beat, key, held)]
+        if released or resubscribed or noted:
             member.topics = topics
             self._free(member, released)
             self._store(member)
@@ -124,7 +145,7 @@ class Membership:
             self._rebalance(now)
 
     def _join(self, beat: Heartbeat, topics: tuple[str, ...], now: float) -> None:
-        before = next((m for m in self.members.values() if m.instance_id and m.instance_id == beat.instance_id), None)
+        before = self.instance(beat.instance_id)
         if before is not None and not before.away:
             raise Fault(
                 Code.INSTANCE_IN_USE,
@@ -133,10 +154,8 @@ class Membership:
                 f"crashed, the id is free within its session timeout of {before.session_timeout_ms} ms",
             )
         if before is None and len(self.members) >= limits.MAX_MEMBERS_PER_GROUP:
-            raise Fault(
-                Code.LIMIT_EXCEEDED,
-                f"group {self._group!r} has {len(self.members)} members, which is the limit: stop some of them",
-            )
+            full = f"group {self._group!r} has {len(self.members)} members, which is the limit: stop some of them"
+            raise Rejected(RejectionReason.GROUP_FULL, full) if beat.kafka else Fault(Code.LIMIT_EXCEEDED, full)
         epoch = self._journal.next_epoch()
         session_ms = limits.session_timeout_ms(beat.session_timeout_ms)
         member = Member(
@@ -148,6 +167,7 @@ class Membership:
             client_name=beat.client_name,
             session_timeout_ms=session_ms,
             processing_timeout_ms=limits.processing_timeout_ms(beat.processing_timeout_ms),
+            kafka=beat.kafka,
             expires_at=now + session_ms / 1000,
         )
         if before is not None:
@@ -162,7 +182,11 @@ class Membership:
 
     def _rebalance(self, now: float) -> None:
         keeping = {key: m.id for key, m in self.holders.items() if not m.holdings[key].revoked_epoch}
-        self._target = assign({m.id: m.topics for m in self.members.values()}, self._topics, keeping)
+        if self.assignor == RANGE:
+            in_order = sorted(self.members.values(), key=lambda m: (m.instance_id or m.id, m.id))
+            self._target = assign_ranges([(m.id, m.topics) for m in in_order], self._topics)
+        else:
+            self._target = assign({m.id: m.topics for m in self.members.values()}, self._topics, keeping)
         self._waiting = {key: member_id for key, member_id in self._target.items() if keeping.get(key) != member_id}
         existing = {shape.id for shape in self._topics.values()}
         for member in self.members.values():
@@ -206,6 +230,24 @@ class Membership:
 
     def _store(self, member: Member) -> None:
         self._journal.member(self._group, member.id, member)
+
+
+def _confirm(member: Member, epoch: int) -> bool:
+    """Notes the holdings that a Kafka member had at this epoch. Returns whether any is new."""
+    news = [
+        holding
+        for holding in member.holdings.values()
+        if not holding.confirmed and holding.granted_epoch <= epoch and not 0 < holding.revoked_epoch <= epoch
+    ]
+    for holding in news:
+        holding.confirmed = True
+    return bool(news)
+
+
+def _releases(beat: Heartbeat, partition: Partition, revoked: Holding) -> bool:
+    if beat.epoch < revoked.revoked_epoch:
+        return beat.epoch == 0 and beat.kafka is not None  # It drops everything before it joins again.
+    return not revoked.confirmed if beat.owned is None else partition not in beat.owned
 
 
 def _overdue(member: Member, now: float) -> str | None:

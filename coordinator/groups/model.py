@@ -23,6 +23,18 @@ class TopicShape(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class KafkaProfile:
+    """What a member that speaks Kafka's consumer protocol says once, and then leaves out of its heartbeats."""
+
+    names: tuple[str, ...] = ()  # Its topics are these and those that the pattern matches.
+    pattern: str = ""
+    assignor: str = ""
+    rack: str = ""
+    client_id: str = ""
+    client_host: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Heartbeat:
     """A heartbeat: the whole state of a member, as the member sees it. A timeout of 0 means the default."""
 
@@ -30,11 +42,13 @@ class Heartbeat:
     member_id: str
     epoch: int
     topics: tuple[str, ...]
-    owned: Mapping[Partition, int | None] = field(default_factory=dict)  # With the current offset, if known.
+    owned: Mapping[Partition, int | None] | None = field(default_factory=dict)
+    """With the current offset, if known. None if a Kafka member does not say."""
     session_timeout_ms: int = 0
     processing_timeout_ms: int = 0
     instance_id: str = ""
     client_name: str = ""
+    kafka: KafkaProfile | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +77,7 @@ class Holding:
 
     granted_epoch: int
     revoked_epoch: int = 0
+    confirmed: bool = False  # A Kafka member has sent an epoch at which it had the partition.
     release_by: float = 0.0  # Not stored.
 
 
@@ -78,6 +93,7 @@ class Member:
     processing_timeout_ms: int
     away: bool = False
     holdings: dict[Partition, Holding] = field(default_factory=dict)
+    kafka: KafkaProfile | None = None
     expires_at: float = 0.0  # Not stored.
     positions: Mapping[Partition, int | None] = field(default_factory=dict)  # Not stored.
 
@@ -121,6 +137,7 @@ class MemberView:
     client_name: str
     topics: tuple[str, ...]
     away: bool
+    kafka: KafkaProfile | None = None
 
 
 @dataclass(frozen=True, slots=True)

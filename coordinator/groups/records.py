@@ -6,12 +6,13 @@ the whole truth about it, so compaction changes nothing that a coordinator reads
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
 from skidway.coordinator.groups.classic_model import ClassicMember, Generation
-from skidway.coordinator.groups.model import Commit, Holding, Member, Partition
+from skidway.coordinator.groups.model import Commit, Holding, KafkaProfile, Member, Partition
 from skidway.coordinator.state_machine import StateRecord
 from skidway.internal.v1 import group_state_pb2 as pb
 from skidway.wire.errors import Code, Fault
@@ -72,6 +73,7 @@ def member_record(group: str, member_id: str, member: Member | None) -> StateRec
         session_timeout_ms=member.session_timeout_ms,
         processing_timeout_ms=member.processing_timeout_ms,
         away=member.away,
+        kafka=None if member.kafka is None else pb.StoredKafkaProfile(**asdict(member.kafka)),
     )
     for partition, holding in sorted(member.holdings.items()):
         if not value.holdings or value.holdings[-1].topic_id != partition.topic_id:
@@ -80,6 +82,8 @@ def member_record(group: str, member_id: str, member: Member | None) -> StateRec
         lists.partitions.append(partition.number)
         lists.granted_epochs.append(holding.granted_epoch)
         lists.revoked_epochs.append(holding.revoked_epoch)
+        if holding.confirmed:
+            lists.confirmed.append(partition.number)
     return StateRecord(key, _VERSION + value.SerializeToString())
 
 
@@ -164,8 +168,15 @@ def _classic_member(member_id: str, body: bytes) -> tuple[Generation, ClassicMem
     )
 
 
+def _profile(stored: pb.StoredKafkaProfile) -> KafkaProfile:
+    return KafkaProfile(
+        tuple(stored.names), stored.pattern, stored.assignor, stored.rack, stored.client_id, stored.client_host
+    )
+
+
 def _member(member_id: str, body: bytes) -> Member:
     stored = pb.StoredMember.FromString(body)
+    confirmed = {(lists.topic_id, number) for lists in stored.holdings for number in lists.confirmed}
     return Member(
         id=member_id,
         joined_epoch=stored.joined_epoch,
@@ -176,8 +187,9 @@ def _member(member_id: str, body: bytes) -> Member:
         session_timeout_ms=stored.session_timeout_ms,
         processing_timeout_ms=stored.processing_timeout_ms,
         away=stored.away,
+        kafka=_profile(stored.kafka) if stored.HasField("kafka") else None,
         holdings={
-            Partition(lists.topic_id, number): Holding(granted, revoked)
+            Partition(lists.topic_id, number): Holding(granted, revoked, (lists.topic_id, number) in confirmed)
             for lists in stored.holdings
             for number, granted, revoked in zip(
                 lists.partitions, lists.granted_epochs, lists.revoked_epochs, strict=True

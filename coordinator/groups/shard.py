@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from skidway.coordinator.groups import limits, records
+from skidway.coordinator.groups import kafka_members, limits, records
 from skidway.coordinator.groups.classic_groups import ClassicGroups, as_classic, outline
 from skidway.coordinator.groups.classic_model import (
     ClassicView,
@@ -23,6 +23,7 @@ from skidway.coordinator.groups.classic_model import (
 )
 from skidway.coordinator.groups.commits import Commits
 from skidway.coordinator.groups.journal import Journal, Ready
+from skidway.coordinator.groups.kafka_members import KafkaAssignment, KafkaGroupView, KafkaHeartbeat
 from skidway.coordinator.groups.membership import Membership, fenced
 from skidway.coordinator.groups.model import (
     Assigned,
@@ -119,13 +120,33 @@ class Shard:
         if (beat.group, beat.member_id) in self._leavers:
             raise fenced(beat.group, beat.member_id)
         if beat.epoch == 0:
-            _check_protocol(beat.group, self.classic.live(beat.group), "Kafka's protocol")
-            self._check_room(beat.group)
-            self._retention.reset(beat.group)
+            self._admit(beat.group)
         membership = self._membership(beat.group)
         membership.heartbeat(beat, now)
         self._memberships[beat.group] = membership
         return membership.members[beat.member_id].epoch
+
+    def subscription(self, beat: KafkaHeartbeat) -> tuple[tuple[str, ...], str]:
+        return kafka_members.subscription(self._membership(beat.group), beat)
+
+    def heartbeat_kafka(self, beat: KafkaHeartbeat, matched: Sequence[str], now: float) -> KafkaAssignment:
+        """For one that has passed `kafka_members.check`."""
+        if beat.epoch == kafka_members.JOIN:
+            self._admit(beat.group)
+        membership = self._memberships[beat.group] = self._membership(beat.group)
+        try:
+            return kafka_members.heartbeat(membership, beat, matched, now)
+        finally:
+            self._forget_if_empty(beat.group)
+
+    def check_kafka_member(self, caller: MemberIdentity) -> None:
+        if self._membership(caller.group).live:
+            kafka_members.identify(self._memberships[caller.group], caller.member_id, caller.generation)
+
+    def describe_kafka(self, group: str) -> KafkaGroupView:
+        if group not in self._memberships or self.classic.live(group):
+            raise Fault(Code.UNKNOWN_GROUP, f"group {group!r} has no members whose partitions the broker assigns")
+        return kafka_members.view(self._memberships[group], self._names)
 
     def member(self, group: str, member_id: str) -> Member:
         return self._membership(group).find(member_id)
@@ -188,7 +209,9 @@ class Shard:
         return results
 
     def join_classic(self, join: Join, now: float) -> Ticket[Joined]:
-        _check_protocol(join.group, self._membership(join.group).live, "Skidway's gRPC protocol")
+        _check_protocol(
+            join.group, self._membership(join.group).live, "Skidway's gRPC protocol or group.protocol=consumer"
+        )
         self._check_room(join.group)
         self._retention.reset(join.group)
         return self.classic.join(join, now)
@@ -196,20 +219,28 @@ class Shard:
     def commit_classic(
         self, caller: MemberIdentity, offsets: Sequence[Offset], now: float, wall_ms: int
     ) -> list[Fault | None]:
-        """Ownership is not checked, as only the members know it. A negative offset means "no commit" to them."""
+        """For Kafka's members of either protocol, to whom a negative offset means "no commit".
+
+        In a classic group ownership is not checked, as only the members know it.
+        """
         group = caller.group
         limits.check_group_name(group)
         if caller.generation >= 0 and not self._exists(group):
             raise Rejected(
-                RejectionReason.OTHER_GENERATION, f"group {group!r} has no generation {caller.generation}: join again"
+                RejectionReason.NO_GROUP, f"group {group!r} has no generation {caller.generation}: join again"
             )
-        if caller.generation >= 0 or self._live(group):
+        membership, owner = self._membership(group), None
+        if membership.live:
+            owner = kafka_members.identify(membership, caller.member_id, caller.generation)
+        elif caller.generation >= 0 or self._live(group):
             self.classic.check_commit(caller, now)
         self._check_room(group)
         results: list[Fault | None] = []
         for offset in offsets:
             try:
                 partition = self._check_offset(replace(offset, offset=0))
+                if owner is not None:
+                    kafka_members.check_commit(membership, *owner, partition)
             except Fault as fault:
                 results.append(fault)
                 continue
@@ -247,7 +278,10 @@ class Shard:
 
     def outlines(self, groups: Sequence[str] | None = None) -> list[ClassicView]:
         live, view = self.classic.live, self.classic.view
-        return [view(s.name) if live(s.name) else outline(s) for s in self.summaries(groups)]
+        return [
+            view(s.name) if live(s.name) else outline(s, has_members=s.name in self._memberships)
+            for s in self.summaries(groups)
+        ]
 
     def commits(self, group: str) -> list[Offset]:
         limits.check_group_name(group)
@@ -291,6 +325,12 @@ class Shard:
                 partitions.append(PartitionView(name, shape.id, number, member_id, position, committed))
         return GroupView(summary, tuple(self._members(group)), tuple(partitions))
 
+    def _admit(self, group: str) -> None:
+        """Before a member joins whose partitions are assigned here."""
+        _check_protocol(group, self.classic.live(group), "Kafka's classic protocol")
+        self._check_room(group)
+        self._retention.reset(group)
+
     def _expire_commits(self, now: float) -> None:
         memberless = [g for g in self._commits.groups if g not in self._memberships and g not in self.classic.names]
         for group in self._retention.count(memberless, now):
@@ -299,7 +339,7 @@ class Shard:
 
     def _members(self, group: str) -> list[MemberView]:
         return self.classic.members(group) or [
-            MemberView(member.id, member.instance_id, member.client_name, member.topics, member.away)
+            MemberView(member.id, member.instance_id, member.client_name, member.topics, member.away, member.kafka)
             for _, member in sorted(self._membership(group).members.items())
         ]
 

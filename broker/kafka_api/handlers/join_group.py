@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import uuid
 
-from skidway.broker.kafka_api.coordinators import coordinator, member_error
+from skidway.broker.kafka_api.coordinators import client_id_of, coordinator, member_error
 from skidway.broker.kafka_api.errors import Error
 from skidway.broker.kafka_api.session import Session
 from skidway.broker.operations import Join
@@ -14,12 +14,11 @@ from skidway.wire.kafka.messages.join_group import JoinGroupRequest, JoinGroupRe
 
 _FIRST_WITH_ID_FIRST = 4
 _FIRST_WITH_SKIP_ASSIGNMENT = 9
-_MAX_CLIENT_ID = 100
 
 
 async def handle(session: Session, request: Request[JoinGroupRequest]) -> JoinGroupResponse:
     body = request.body
-    client_id = "".join(c if c.isprintable() else "?" for c in request.client_id[:_MAX_CLIENT_ID])
+    client_id = client_id_of(request)
     join = Join(
         group=body.group_id,
         member_id=body.member_id,

@@ -1,11 +1,11 @@
-"""OffsetCommit, to the commits that both protocols share."""
+"""OffsetCommit, to the commits that all protocols share."""
 
 from __future__ import annotations
 
 from skidway.broker.kafka_api.coordinators import coordinator, group_error
 from skidway.broker.kafka_api.errors import Error
 from skidway.broker.kafka_api.session import Session
-from skidway.broker.operations import MemberIdentity, Offset, Pacer, paced, paced_map
+from skidway.broker.operations import MemberIdentity, Offset, Pacer, Rejected, RejectionReason, paced, paced_map
 from skidway.wire.errors import Code, Fault
 from skidway.wire.kafka.frames import Request
 from skidway.wire.kafka.messages.offset_commit import (
@@ -16,6 +16,7 @@ from skidway.wire.kafka.messages.offset_commit import (
     OffsetCommitResponseTopic,
 )
 
+_FIRST_WITH_MEMBER_EPOCH = 9
 _FIRST_WITH_IDS = 10
 
 
@@ -39,7 +40,7 @@ async def handle(session: Session, request: Request[OffsetCommitRequest]) -> Off
         faults = await coordinator(session).commit(session.caller, member, offsets, session.deadline())
         errors = await paced_map(_commit_error, faults)
     except Fault as fault:
-        errors = [group_error(fault)] * len(results)
+        errors = [_request_error(fault, request.version)] * len(results)
     for result, error in zip(results, errors, strict=True):
         result.error_code = error
     return response
@@ -48,6 +49,13 @@ async def handle(session: Session, request: Request[OffsetCommitRequest]) -> Off
 def _offset(topic: str, topic_id: str, sent: OffsetCommitRequestPartition) -> Offset:
     metadata = sent.committed_metadata or ""
     return Offset(topic, sent.partition_index, sent.committed_offset, topic_id, metadata, sent.committed_leader_epoch)
+
+
+def _request_error(fault: Fault, version: int) -> Error:
+    """A group without commits ends with its last member. Clients of both protocols can recover from this code."""
+    if version >= _FIRST_WITH_MEMBER_EPOCH and isinstance(fault, Rejected) and fault.reason is RejectionReason.NO_GROUP:
+        return Error.UNKNOWN_MEMBER_ID
+    return group_error(fault)
 
 
 def _commit_error(fault: Fault | None) -> Error:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from skidway.broker.kafka_api.coordinators import coordinator, group_error
+from skidway.broker.kafka_api.coordinators import consumers, coordinator, group_error
 from skidway.broker.kafka_api.errors import Error
 from skidway.broker.kafka_api.session import Session
-from skidway.broker.operations import Offset, Pacer, paced, paced_map
+from skidway.broker.operations import MemberIdentity, Offset, Pacer, paced, paced_map
 from skidway.wire.errors import Fault
 from skidway.wire.kafka.frames import Request
 from skidway.wire.kafka.messages.offset_fetch import (
@@ -53,6 +53,9 @@ async def _group(
     response, asked = OffsetFetchResponseGroup(group.group_id), group.topics or []
     names = [session.topic_name(topic.topic_id) if version >= _FIRST_WITH_IDS else topic.name for topic in asked]
     try:
+        if group.member_id or group.member_epoch >= 0:
+            member = MemberIdentity(group.group_id, group.member_id or "", group.member_epoch)
+            await consumers(session).check_member(session.caller, member, deadline)
         commits, denials = await coordinator(session).list_commits(
             session.caller, group.group_id, [name for name in names if name is not None], deadline
         )

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from skidway.broker.node.groups.classic import ClassicCalls, each_group
+from skidway.broker.node.groups.consumers import ConsumerCalls
 from skidway.broker.node.pacing import Pacer
 from skidway.broker.node.runtime import ActiveShard, CoordinatorRuntime, MachineDefinition
 from skidway.coordinator.groups import (
@@ -50,6 +51,7 @@ class Groups:
         )
         self._runtime = CoordinatorRuntime(node, definition)
         self.classic = ClassicCalls(node.env, self._runtime)
+        self.consumers = ConsumerCalls(node, self._runtime)
 
     async def run(self) -> None:
         self._node.on_image(self._follow_topics)

@@ -26,6 +26,7 @@ from skidway.coordinator.groups.records import idle_record
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
 from tests.integration.formats.fixtures import BROKERS, FIXTURES, SECRET, decipher, observe
 from tests.integration.groups import stubs
+from tests.integration.kafka.consumer_member import ConsumerMember
 from tests.integration.kafka.member import Member, await_coordinator
 from tests.integration.kafka.wire import Wire
 from tests.waiting import wait_for
@@ -150,13 +151,21 @@ def _groups(broker, admin):
         classic.join(protocols=("range", "sticky"), session_timeout_ms=_LONGEST_SESSION_MS)
         classic.sync({classic.id: write_assignment({"orders": [0, 1]})})
         assert classic.commit(3, metadata="a note") == 0
+        await_coordinator(wire, "consumers")
+        consumer = ConsumerMember(wire, "consumers", "orders", "kafka", "box")
+        assert consumer.join(subscribed_topic_regex="pro.*", server_assignor="range", rack_id="east") == 0
+        assert consumer.acknowledge() == 0
 
     def counted():
         key = idle_record("audit", None).key
         return any(key in path.read_bytes() for path in broker.data_dir.glob(f"logs/{COMMITS_TOPIC}/*/*.log"))
 
     wait_for(counted, "the idle time to be stored")
-    return {"classic": [classic.id, classic.generation], "rebalancing": [revoking.id, revoking.reply.member_epoch]}
+    return {
+        "classic": [classic.id, classic.generation],
+        "rebalancing": [revoking.id, revoking.reply.member_epoch],
+        "consumers": [consumer.id, consumer.epoch],
+    }
 
 
 def _interrupt_work(directory):

@@ -34,6 +34,7 @@ from tests.integration.formats.fixtures import (
     unpack,
 )
 from tests.integration.groups import stubs
+from tests.integration.kafka.consumer_member import ConsumerMember, describe
 from tests.integration.kafka.member import Member, await_coordinator, fetch_commits
 from tests.integration.kafka.wire import Wire
 
@@ -97,6 +98,13 @@ def test_stored_members_carry_on_where_they_were(tmp_path, name):
             assert fetch_commits(wire, "classic") == (0, [("orders", 0, 3, 0, "a note", 0)])
             group = wire.call("DescribeGroups", 4, groups=["classic"]).groups[0]
             assert (group.protocol_data, group.members[0].client_host) == ("range", "/127.0.0.1")
+            if name != "format-1":
+                await_coordinator(wire, "consumers")
+                consumer = ConsumerMember(wire, "consumers", "orders", None, "box")
+                consumer.id, consumer.epoch = members["consumers"]
+                assert (consumer.beat(), consumer.reply.assignment) == (0, None)
+                (shown,) = describe(wire, "consumers").members
+                assert {topic.topic_name for topic in shown.assignment.topic_partitions} == {"orders", "profiles"}
         with closing(stubs.Stubs(cluster.address)) as api:
             revoking = stubs.Member(api, "rebalancing", "orders")
             revoking.id, revoking.reply.member_epoch = members["rebalancing"]

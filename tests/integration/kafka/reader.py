@@ -7,18 +7,15 @@ from tests.waiting import wait_for
 
 
 class Reader:
-    def __init__(self, address, name, strategy="range", instance=None, client="reader"):
-        settings = {
-            "partition.assignment.strategy": strategy,
-            "client.id": client,
-            "heartbeat.interval.ms": 100,
-            "topic.metadata.refresh.interval.ms": 500,
-        }
+    def __init__(self, address, name, strategy="range", instance=None, client="reader", protocol="classic", topics=()):
+        settings = {"group.protocol": protocol, "client.id": client, "topic.metadata.refresh.interval.ms": 500}
+        if protocol == "classic":
+            settings |= {"partition.assignment.strategy": strategy, "heartbeat.interval.ms": 100}
         self.consumer = Confluent.consumer(
             address, name, **settings, **{"group.instance.id": instance} if instance else {}
         )
         self.partitions, self.revoked, self.rows, self.errors = set(), [], [], []
-        self.consumer.subscribe([name], on_assign=self._assigned, on_revoke=self._revoked)
+        self.consumer.subscribe(list(topics or [name]), on_assign=self._assigned, on_revoke=self._revoked)
 
     def __enter__(self):
         return self

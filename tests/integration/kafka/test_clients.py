@@ -109,15 +109,3 @@ def test_aiokafka_is_told_at_once_that_there_are_no_transactions(cluster):
 
     with pytest.raises(aiokafka.errors.KafkaError, match="UnsupportedVersion"):
         asyncio.run(start())
-
-
-def test_the_newer_group_protocol_is_refused_at_once(cluster, admin, name):
-    admin.create_topic(name)
-    consumer = Confluent.consumer(cluster.kafka_address, name, **{"group.protocol": "consumer"})
-    consumer.subscribe([name])
-    try:
-        error = consumer.poll(PATIENCE).error()
-    finally:
-        consumer.close()
-    assert "ConsumerGroupHeartbeat fatal error: Broker: API version not supported" in error.str()
-    assert any("set group.protocol=classic" in broker.log() for broker in cluster.nodes.values())

@@ -1,6 +1,7 @@
 """Kafka clients while brokers fail."""
 
 import confluent_kafka
+import pytest
 
 from skidway.client import Admin
 from skidway.wire.records import decode_records
@@ -11,7 +12,8 @@ from tests.integration.kafka.wire import PATIENCE, Wire, batch
 from tests.waiting import wait_for, wait_until_in_sync
 
 
-def test_killing_a_leader_and_coordinator_loses_repeats_and_rebalances_nothing(skidway_cluster):
+@pytest.mark.parametrize("protocol", ["classic", "consumer"])
+def test_killing_a_leader_and_coordinator_loses_repeats_and_rebalances_nothing(skidway_cluster, protocol):
     cluster, failures, sent = skidway_cluster, [], 0
     producer = confluent_kafka.Producer({"bootstrap.servers": cluster.kafka_address, "enable.idempotence": True})
 
@@ -26,7 +28,7 @@ def test_killing_a_leader_and_coordinator_loses_repeats_and_rebalances_nothing(s
 
     with Admin(cluster.address) as admin:
         admin.create_topic("t", partitions=3)
-        with Reader(cluster.kafka_address, "t") as reader:
+        with Reader(cluster.kafka_address, "t", protocol=protocol) as reader:
             settle([reader], [3])
             wait_for(lambda: exchange(300), "the first records")
             committed = {p.partition: p.offset for p in reader.consumer.commit(asynchronous=False) if p.offset >= 0}

@@ -105,7 +105,7 @@ def test_a_live_group_refuses_the_other_protocol_and_an_empty_one_hands_over_its
     wait_for(lambda: theirs.poll() or len(theirs.rows) >= 3, "the records after the commit")
     assert [row.value for row in theirs.rows] == [b"2", b"3", b"4"]
     theirs.consumer.commit(asynchronous=False)
-    with stubs.refused("GROUP_PROTOCOL_MISMATCH", "speak Kafka's protocol"):
+    with stubs.refused("GROUP_PROTOCOL_MISMATCH", "speak Kafka's classic protocol"):
         stubs.Member(grpc, name, name).beat()
     theirs.close()
 

@@ -2,6 +2,7 @@
 
 from skidway.wire.records import decode_records
 from tests.integration.kafka.clients import NOW_MS
+from tests.integration.kafka.consumer_member import ConsumerMember, describe
 from tests.integration.kafka.member import Member, await_coordinator, fetch_commits
 from tests.integration.kafka.wire import BY_NAME, Wire, batch
 
@@ -30,9 +31,8 @@ def test_every_advertised_version_is_served(broker, name):
             assert wire.create(topic, version=version("CreateTopics")).error_code == 0
             use_records(wire, topic, version)
             use_group(wire, topic, version)
+            use_consumer_group(wire, topic, version)
             use_admin(wire, topic, version)
-            refused = wire.call("ConsumerGroupHeartbeat", version("ConsumerGroupHeartbeat"))
-            assert (refused.error_code, "group.protocol=classic" in refused.error_message) == (35, True)
     assert wire.used == {(key, v) for key, (oldest, newest) in ranges.items() for v in range(oldest, newest + 1)}
 
 
@@ -77,6 +77,13 @@ def use_group(wire, name, version):
     asked = [{"name": name, "partitions": [{"partition_index": 1}]}]
     assert wire.call("OffsetDelete", 0, group_id=name, topics=asked).topics[0].partitions[0].error_code == 3
     assert wire.call("DeleteGroups", version("DeleteGroups"), groups_names=[name]).results[0].error_code == 0
+
+
+def use_consumer_group(wire, name, version):
+    member = ConsumerMember(wire, name, name, "m")
+    assert (member.join(version("ConsumerGroupHeartbeat")), member.count) == (0, 1)
+    assert [other.member_id for other in describe(wire, name, version("ConsumerGroupDescribe")).members] == ["m"]
+    assert member.beat(version("ConsumerGroupHeartbeat"), member_epoch=-1) == 0
 
 
 def use_admin(wire, topic, version):

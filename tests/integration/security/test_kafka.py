@@ -16,6 +16,7 @@ import pytest
 from skidway.broker.kafka_api.apis import SERVED
 from skidway.broker.security.trial import make_credentials
 from skidway.v1 import access_pb2, group_pb2
+from tests.integration.kafka.consumer_member import ConsumerMember, describe
 from tests.integration.kafka.wire import Wire, as_dict, batch, error_codes
 from tests.integration.security.support import PATIENCE, SECRET, produce
 from tests.waiting import wait_for
@@ -125,6 +126,11 @@ NEEDS = {
     "LeaveGroup": (G, [MEMBER]),
     "SyncGroup": (G, [MEMBER]),
     "DescribeGroups": ({"groups": [T]}, [MEMBER]),
+    "ConsumerGroupHeartbeat": (
+        G | {"member_id": "m", "member_epoch": 1, "subscribed_topic_names": [T]},
+        [MEMBER, READ],
+    ),
+    "ConsumerGroupDescribe": ({"group_ids": [T]}, [MEMBER]),
     "CreateTopics": ({"topics": [{"name": T}]}, [OWN]),
     "DeleteTopics": ({"topic_names": [f"{T}-absent"]}, [OWN]),
     "DeleteRecords": ({"topics": ONE}, [OWN]),
@@ -138,9 +144,9 @@ NEEDS = {
     "OffsetDelete": (G | {"topics": [{"name": T, "partitions": [{"partition_index": 5}]}]}, [OWNER, READ]),
 }
 ONLY_DESCRIBE = "ListOffsets Metadata OffsetFetch FindCoordinator DescribeGroups OffsetForLeaderEpoch DescribeConfigs"
+ONLY_DESCRIBE += " ConsumerGroupDescribe"
 LISTINGS = ["ListGroups"]
 BEFORE_LOGIN = ["ApiVersions", "SaslHandshake", "SaslAuthenticate"]
-ALWAYS_REFUSED = ["ConsumerGroupHeartbeat"]
 NEWEST = {api.name: api.newest for api in SERVED.values()}
 NEWEST |= {"Produce": 12, "Fetch": 12, "OffsetCommit": 9, "OffsetFetch": 7, "FindCoordinator": 3, "DeleteTopics": 5}
 """Of the versions that name one group, and topics by name."""
@@ -163,7 +169,7 @@ def ask(cluster, stubs):
 
 
 def test_every_request_that_is_served_has_a_row():
-    assert sorted([*NEEDS, *LISTINGS, *BEFORE_LOGIN, *ALWAYS_REFUSED]) == sorted(NEWEST)
+    assert sorted([*NEEDS, *LISTINGS, *BEFORE_LOGIN]) == sorted(NEWEST)
 
 
 @pytest.mark.parametrize(
@@ -242,6 +248,31 @@ def test_listings_show_only_what_the_caller_may_see(ask):
         ask([p], "Metadata", topics=[{"name": f"{T}-new"}], allow_auto_topic_creation=True) for p in (WRITE, OWN)
     ]
     assert [reply.topics[0].error_code for reply in created] == [TOPIC, 0]
+
+
+def test_a_regular_expression_stands_only_for_topics_that_the_member_may_read(cluster, stubs, name):
+    readable, revoked, writable = (f"{name}-{n}" for n in range(3))
+    for topic in (readable, revoked, writable):
+        stubs.topic(topic)
+    user = stubs.user(
+        f"read group {name}", f"read topic {readable}", f"read topic {revoked}", f"write topic {writable}"
+    )
+    onlooker = stubs.user(f"read group {name}", f"read topic {readable}")
+    with connect(cluster, 1, onlooker) as connection:
+        node = connection.call("FindCoordinator", 2, key=name).node_id
+
+    def shown(connection):
+        (found,) = describe(connection, name).members
+        return found.subscribed_topic_regex, sorted(t.topic_name for t in found.assignment.topic_partitions)
+
+    with connect(cluster, node, user) as own, connect(cluster, node, onlooker) as other:
+        member = ConsumerMember(own, name, readable, "m")
+        assert (member.join(subscribed_topic_regex=".*"), len(member.assigned)) == (0, 2)
+        assert (shown(own), shown(other)) == ((".*", [readable, revoked]), ("", [readable]))
+        stubs.revoke(user, f"read topic {revoked}", node)
+        assert (member.beat(), len(member.assigned)) == (0, 1)
+        stubs.revoke(user, f"read topic {readable}", node)
+        assert (member.beat(), member.beat(member_epoch=-1)) == (TOPIC, 0)
 
 
 def test_a_write_by_id_that_is_denied_does_not_give_the_name_away(cluster, stubs, ask):

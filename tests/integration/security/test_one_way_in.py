@@ -95,11 +95,10 @@ def by_http(path, cluster, stubs, user):
 
 HTTP_REQUESTS = {"/api/ListOffsets": {"queries": [{"topic": "walk"}]}}
 CONSOLE = ConsoleServer(MagicMock())
-NO_OPERATION = (*kafka.BEFORE_LOGIN, *kafka.ALWAYS_REFUSED)
 REQUESTS = {
     **{f"grpc {method.name}": partial(by_grpc, method) for method in rpcs.EVERY},
     **{f"direct {name}": partial(by_direct, name) for name in DIRECT_METHODS},
-    **{f"kafka {api}": partial(by_kafka, api) for api in kafka.NEWEST if api not in NO_OPERATION},
+    **{f"kafka {api}": partial(by_kafka, api) for api in kafka.NEWEST if api not in kafka.BEFORE_LOGIN},
     **{f"http {path}": partial(by_http, path) for path in (*CONSOLE.reports, *(f"/api/{n}" for n in CONSOLE.calls))},
 }
 

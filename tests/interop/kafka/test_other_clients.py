@@ -2,7 +2,7 @@
 
 The first three each have a program here. With BROKERS FROM TO COUNT it reads COUNT records of topic FROM in a group of
 that name, writes each to the same partition of TO, compressed with the codec of the partition's number, and commits.
-With BROKERS alone it tries what Skidway lacks, and prints the errors.
+A fifth argument is the group protocol. With BROKERS alone it tries what Skidway lacks, and prints the errors.
 """
 
 import shutil
@@ -12,10 +12,15 @@ from pathlib import Path
 
 import pytest
 
+from skidway.client import Admin, Producer
 from skidway.wire.compression import Codec
 from tests.integration.kafka import native
 from tests.integration.kafka.clients import Row
+from tests.integration.kafka.consumer_member import describe
+from tests.integration.kafka.wire import Wire
 from tests.interop.kafka.apache import CACHE, java
+from tests.interop.programs import running
+from tests.waiting import wait_for
 
 HERE = Path(__file__).parent
 pytestmark = pytest.mark.timeout(600)
@@ -64,9 +69,9 @@ def test_a_client_copies_records_exactly_and_resumes_from_its_commits(cluster, a
     copy, count = name + "-copy", len(codecs)
     for topic in (name, copy):
         admin.create_topic(topic, partitions=count)
-    for rounds in (1, 2):
+    for rounds, protocol in enumerate(["classic", "classic" if program is kafkajs else "consumer"], 1):
         native.write(cluster, name, [row for partition in range(count) for row in rows(partition, program)])
-        run(*program(), cluster.kafka_address, name, copy, str(4 * count))
+        run(*program(), cluster.kafka_address, name, copy, str(4 * count), protocol)
         assert native.commits(admin, name) == dict.fromkeys(range(count), 4 * rounds)
         assert native.read(cluster, copy, count) == [row for p in range(count) for row in rows(p, program) * rounds]
     batches = native.stored_batches(cluster.nodes[1], copy)
@@ -74,12 +79,43 @@ def test_a_client_copies_records_exactly_and_resumes_from_its_commits(cluster, a
     assert all(batch.producer_id >= 0 for batch in batches)
 
 
+def test_java_and_franz_go_share_a_group_of_the_consumer_protocol_while_its_coordinator_is_killed(skidway_cluster):
+    cluster, count = skidway_cluster, 4
+    arguments = (cluster.kafka_address, "t", "copy", "1000", "consumer")
+
+    def members():
+        with Wire(cluster.nodes[admin.describe_group("t").coordinator].kafka_address) as wire:
+            found = describe(wire, "t").members
+        return [(m.member_id, [p for topic in m.assignment.topic_partitions for p in topic.partitions]) for m in found]
+
+    def copy(offset):
+        with Producer(cluster.address) as producer:
+            for partition in range(count):
+                producer.send("t", b"%d" % offset, partition=partition).result()
+        wait_for(lambda: native.commits(admin, "t") == dict.fromkeys(range(count), offset + 1), "the commits")
+
+    with Admin(cluster.address) as admin:
+        for topic in ("t", "copy"):
+            admin.create_topic(topic, partitions=count)
+        admin.seek_group("t", "t", "earliest")
+        with running(*java_client(), *arguments), running(*franz_go(), *arguments):
+            wait_for(lambda: [len(held) for _, held in members()] == [2, 2], "both to have partitions")
+            copy(0)
+            before = members()
+            coordinator = cluster.nodes[admin.describe_group("t").coordinator]
+            coordinator.kill()
+            copy(1)
+            assert members() == before
+        coordinator.start()
+        assert [row.value for row in native.read(cluster, "copy", count)] == [b"0", b"1"] * count
+
+
 @pytest.mark.parametrize(
     ("program", "errors"),
     [
         (kafkajs, ["Transactional Id authorization failed", "Failed to find group coordinator"]),
         (franz_go, ["UNSUPPORTED_VERSION"]),
-        (java_client, ["Skidway does not support transactions", "group.protocol=classic"]),
+        (java_client, ["Skidway does not support transactions"]),
     ],
     ids=["kafkajs", "franz-go", "java"],
 )

@@ -89,6 +89,9 @@ def test_the_consumer_group_tool_works(cluster, admin, name):
         assert re.search(
             rf"{name} +{name} +0 +3 +5 +2 +billing-\S+ +/127.0.0.1 +billing", groups("--describe", "--group", name)
         )
+    with Reader(cluster.kafka_address, name, client="newer", protocol="consumer") as reader:
+        wait_for(lambda: reader.poll() or len(reader.rows) == 2, "the records after the commit")
+        assert re.search(rf"{name} +{name} +0 +3 +5 +2 +\S+ +/127.0.0.1 +newer", groups("--describe", "--group", name))
     groups("--delete", "--group", name)
     assert name not in [group.name for group in admin.list_groups()]
 

@@ -156,6 +156,7 @@ class StoredMember(_message.Message):
     PROCESSING_TIMEOUT_MS_FIELD_NUMBER: _builtins.int
     AWAY_FIELD_NUMBER: _builtins.int
     HOLDINGS_FIELD_NUMBER: _builtins.int
+    KAFKA_FIELD_NUMBER: _builtins.int
     joined_epoch: _builtins.int
     epoch: _builtins.int
     instance_id: _builtins.str
@@ -167,6 +168,10 @@ class StoredMember(_message.Message):
     def topics(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def holdings(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredHoldings]: ...
+    @_builtins.property
+    def kafka(self) -> Global___StoredKafkaProfile:
+        """Set for a member that speaks Kafka's consumer protocol. Needs feature level 2."""
+
     def __init__(
         self,
         *,
@@ -179,14 +184,54 @@ class StoredMember(_message.Message):
         processing_timeout_ms: _builtins.int = ...,
         away: _builtins.bool = ...,
         holdings: _abc.Iterable[Global___StoredHoldings] | None = ...,
+        kafka: Global___StoredKafkaProfile | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kafka", b"kafka"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["away", b"away", "client_name", b"client_name", "epoch", b"epoch", "holdings", b"holdings", "instance_id", b"instance_id", "joined_epoch", b"joined_epoch", "processing_timeout_ms", b"processing_timeout_ms", "session_timeout_ms", b"session_timeout_ms", "topics", b"topics"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["away", b"away", "client_name", b"client_name", "epoch", b"epoch", "holdings", b"holdings", "instance_id", b"instance_id", "joined_epoch", b"joined_epoch", "kafka", b"kafka", "processing_timeout_ms", b"processing_timeout_ms", "session_timeout_ms", b"session_timeout_ms", "topics", b"topics"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StoredMember: _TypeAlias = StoredMember  # noqa: Y015
+
+@_typing.final
+class StoredKafkaProfile(_message.Message):
+    """What a Kafka member says once, and then leaves out of its heartbeats."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: _builtins.int
+    PATTERN_FIELD_NUMBER: _builtins.int
+    ASSIGNOR_FIELD_NUMBER: _builtins.int
+    RACK_FIELD_NUMBER: _builtins.int
+    CLIENT_ID_FIELD_NUMBER: _builtins.int
+    CLIENT_HOST_FIELD_NUMBER: _builtins.int
+    pattern: _builtins.str
+    assignor: _builtins.str
+    rack: _builtins.str
+    client_id: _builtins.str
+    client_host: _builtins.str
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The member's topics are these and those that the pattern matched."""
+
+    def __init__(
+        self,
+        *,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+        pattern: _builtins.str = ...,
+        assignor: _builtins.str = ...,
+        rack: _builtins.str = ...,
+        client_id: _builtins.str = ...,
+        client_host: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignor", b"assignor", "client_host", b"client_host", "client_id", b"client_id", "names", b"names", "pattern", b"pattern", "rack", b"rack"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoredKafkaProfile: _TypeAlias = StoredKafkaProfile  # noqa: Y015
 
 @_typing.final
 class StoredHoldings(_message.Message):
@@ -198,6 +243,7 @@ class StoredHoldings(_message.Message):
     PARTITIONS_FIELD_NUMBER: _builtins.int
     GRANTED_EPOCHS_FIELD_NUMBER: _builtins.int
     REVOKED_EPOCHS_FIELD_NUMBER: _builtins.int
+    CONFIRMED_FIELD_NUMBER: _builtins.int
     topic_id: _builtins.str
     @_builtins.property
     def partitions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -209,6 +255,10 @@ class StoredHoldings(_message.Message):
     def revoked_epochs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The member's epoch when it was told to give each up, or 0."""
 
+    @_builtins.property
+    def confirmed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those of the partitions that a Kafka member is known to have heard of."""
+
     def __init__(
         self,
         *,
@@ -216,10 +266,11 @@ class StoredHoldings(_message.Message):
         partitions: _abc.Iterable[_builtins.int] | None = ...,
         granted_epochs: _abc.Iterable[_builtins.int] | None = ...,
         revoked_epochs: _abc.Iterable[_builtins.int] | None = ...,
+        confirmed: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["granted_epochs", b"granted_epochs", "partitions", b"partitions", "revoked_epochs", b"revoked_epochs", "topic_id", b"topic_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirmed", b"confirmed", "granted_epochs", b"granted_epochs", "partitions", b"partitions", "revoked_epochs", b"revoked_epochs", "topic_id", b"topic_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,4 +1,4 @@
-// copy BROKERS FROM TO COUNT: see test_other_clients.py.
+// copy BROKERS FROM TO COUNT [PROTOCOL]: see test_other_clients.py.
 package main
 
 import (
@@ -42,7 +42,13 @@ func main() {
 	for _, codec := range codecs {
 		producers = append(producers, connect(kgo.ProducerBatchCompression(codec), kgo.RecordPartitioner(kgo.ManualPartitioner())))
 	}
-	consumer := connect(kgo.ConsumerGroup(from), kgo.ConsumeTopics(from), kgo.DisableAutoCommit(), kgo.FetchMaxWait(100*time.Millisecond))
+	options := []kgo.Opt{
+		kgo.ConsumerGroup(from), kgo.ConsumeTopics(from), kgo.DisableAutoCommit(), kgo.FetchMaxWait(100 * time.Millisecond),
+	}
+	if len(os.Args) > 5 && os.Args[5] == "consumer" {
+		options = append(options, kgo.ServerSideBalancer())
+	}
+	consumer := connect(options...)
 	defer consumer.Close()
 	ctx := context.Background()
 	for left > 0 {

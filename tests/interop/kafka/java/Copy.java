@@ -1,4 +1,4 @@
-// Copy BROKERS FROM TO COUNT: see test_other_clients.py.
+// Copy BROKERS FROM TO COUNT [PROTOCOL]: see test_other_clients.py.
 
 import java.time.Duration;
 import java.util.ArrayList;
@@ -6,7 +6,9 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.Future;
+import java.util.regex.Pattern;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.clients.consumer.SubscriptionPattern;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.common.KafkaException;
@@ -24,7 +26,7 @@ public class Copy {
         }
         var producers = List.of("none", "gzip", "snappy", "lz4", "zstd").stream()
             .map(codec -> producer("compression.type", codec)).toList();
-        try (var consumer = consumer(args[1], "classic")) {
+        try (var consumer = consumer(args[1], args.length > 4 ? args[4] : "classic")) {
             for (int left = Integer.parseInt(args[3]); left > 0; ) {
                 var sent = new ArrayList<Future<?>>();
                 for (var r : consumer.poll(Duration.ofSeconds(1))) {
@@ -45,11 +47,6 @@ public class Copy {
         } catch (KafkaException error) {
             System.out.println(error + " " + error.getCause());
         }
-        try (var consumer = consumer("t", "consumer")) {
-            consumer.poll(Duration.ofSeconds(30));
-        } catch (KafkaException error) {
-            System.out.println(error + " " + error.getCause());
-        }
     }
 
     static KafkaProducer<byte[], byte[]> producer(String setting, String value) {
@@ -61,7 +58,8 @@ public class Copy {
         var settings = new HashMap<String, Object>(Map.of("bootstrap.servers", brokers, "group.id", topic));
         settings.putAll(Map.of("group.protocol", protocol, "auto.offset.reset", "earliest", "enable.auto.commit", false));
         var consumer = new KafkaConsumer<>(settings, new ByteArrayDeserializer(), new ByteArrayDeserializer());
-        consumer.subscribe(List.of(topic));
+        if (protocol.equals("consumer")) consumer.subscribe(new SubscriptionPattern(Pattern.quote(topic)));
+        else consumer.subscribe(List.of(topic));
         return consumer;
     }
 }
