@@ -15,6 +15,7 @@ from skidway.broker.operations import (
     Fetched,
     Operations,
     Pacer,
+    StreamTasks,
     Write,
     acks_from,
     check_count,
@@ -62,7 +63,7 @@ async def produce_stream(
         for _ in range(_places(writes)):
             room.release()
 
-    async with _Replies() as replies:
+    async with StreamTasks() as replies:
         async for request in requests:
             check_not_negative(request, "timeout_ms")
             check_count(len(request.batches), "batches")
@@ -96,7 +97,7 @@ async def fetch_stream(
         del positions, results  # The client may be slow to read.
         await send(response)
 
-    async with _Replies() as replies:
+    async with StreamTasks() as replies:
         current: tuple[asyncio.Task[None], FetchDeadline] | None = None
         async for request in requests:
             if current is not None and not current[0].done():
@@ -120,13 +121,3 @@ async def _batches_of(request: pb.ProduceStreamRequest, beside: Sequence[Bytes] 
 def _places(writes: list[Write]) -> int:
     """A request with very many batches counts as several, since each batch is remembered until it is answered."""
     return 1 + len(writes) // 1024
-
-
-class _Replies(asyncio.TaskGroup):
-    """The tasks that answer one stream. A failure comes out as itself, not wrapped in a group."""
-
-    async def __aexit__(self, *exception: object) -> None:
-        try:
-            await super().__aexit__(*exception)  # type: ignore[arg-type]
-        except BaseExceptionGroup as group:
-            raise group.exceptions[0] from None

@@ -20,6 +20,7 @@ from skidway.broker.node.environment import Environment
 from skidway.broker.node.membership import Membership
 from skidway.broker.node.waiting import Tasks
 from skidway.broker.replication.following import cut, follow
+from skidway.broker.replication.positions import WINDOW
 from skidway.broker.storage.log import CutNotCached, Log
 from skidway.coordinator.metadata.image import PartitionKey
 from skidway.v1 import replication_pb2 as pb
@@ -87,26 +88,35 @@ class Fetcher:
         unsent = dict.fromkeys(self.partitions)
         async with asyncio.timeout(_REPLY_SECONDS):
             stream = await self._env.network.open_stream(peers.address_of(self._leader), rpc.REPLICATE)
+        header = pb.ReplicateRequest(
+            cluster_id=peers.cluster_id,
+            follower=self._node_id,
+            leader=self._leader,
+            session=session,
+            max_wait_ms=round(_MAX_WAIT_SECONDS * 1000),
+        )
+        sent, window = 0, 1
         with closing(stream):
-            for sequence in itertools.count():
-                request = pb.ReplicateRequest(
-                    cluster_id=peers.cluster_id,
-                    follower=self._node_id,
-                    leader=self._leader,
-                    broker_epoch=self._membership.epoch,
-                    session=session,
-                    sequence=sequence,
-                    max_wait_ms=round(_MAX_WAIT_SECONDS * 1000),
-                )
-                await self._add_positions(request, unsent)
+            for applied in itertools.count():
+                requests = []
+                while sent < applied + window:
+                    request = pb.ReplicateRequest(
+                        broker_epoch=self._membership.epoch, sequence=sent, replies_applied=applied
+                    )
+                    request.MergeFrom(header)
+                    await self._add_positions(request, unsent)
+                    requests.append(request)
+                    sent += 1
                 try:
                     async with asyncio.timeout(_MAX_WAIT_SECONDS + _REPLY_SECONDS):
-                        await stream.send(request)
+                        for request in requests:
+                            await stream.send(request)
                         response, payloads = await stream.receive()
                 except Fault as fault:
                     raise ConnectionError(f"the leader ended the stream: {fault}") from None
                 if self._stopped or response.session_lost:
                     return
+                window = max(window, min(response.window, WINDOW))
                 for update, batches in zip(response.updates, payloads, strict=True):
                     key = (update.topic_id, update.partition)
                     if await self._apply(key, update, batches):
@@ -174,7 +184,7 @@ class Fetcher:
         """Returns whether the leader now needs the partition's position again."""
         log, leader_epoch = self.partitions[key]
         end, watermark = log.end_offset, log.high_watermark
-        if (update.leader_epoch, update.offset) != (leader_epoch, end):
+        if (update.leader_epoch, update.offset) != (leader_epoch, end) or key in self._held:
             return True
         try:
             try:

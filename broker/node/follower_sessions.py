@@ -3,40 +3,42 @@
 A session remembers the follower's positions, so that the work of a request grows with what has changed and not with
 the number of partitions. A position counts as progress only in the leader epoch that it names, and only if the
 follower's log agrees with ours up to there.
+
+Each request is taken in as it arrives, and is owed one reply. A follower sends a few ahead, so that a leader with much
+to send need not wait for a round trip.
 """
 
 from __future__ import annotations
 
+import asyncio
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.waiting import Signal
 from skidway.broker.replication.following import find_divergence
+from skidway.broker.replication.positions import WINDOW, Position, Positions
 from skidway.broker.replication.replicate_reply import ReplicateReply
 from skidway.broker.replication.throttle import Throttle
 from skidway.broker.storage.log import NotCached
 from skidway.coordinator.metadata.image import Image, PartitionKey
 from skidway.v1 import replication_pb2 as pb
+from skidway.wire.batch import offset_after
 from skidway.wire.errors import Fault
 
 _RESPONSE_BYTES = 4 * 1024 * 1024
 _PARTITION_BYTES = 2 * 1024 * 1024
 _MAX_WAIT_SECONDS = 5.0
+_OVERTAKING_SECONDS = 1.0
+_ABANDONED_SECONDS = 60.0
+_AHEAD_BYTES = 64 * 1024  # Less than this waits for the reply in flight, so that small writes share their replies.
 _THROTTLE_SECONDS = 0.02
 _COLD_READS_SECONDS = 0.05  # How long reads from the disk may hold up the rest of a reply.
 _NEW_LOGS_PER_REPLY = 64  # The follower makes a directory and a file for each, while the session's other logs wait.
-
-
-@dataclass(slots=True)
-class _Position:
-    leader_epoch: int
-    offset: int
-    last_epoch: int
-    saved_start: int | None
-    divergence: pb.Divergence | None = None
 
 
 @dataclass(slots=True)
@@ -44,9 +46,14 @@ class _Session:
     follower: int
     broker_epoch: int
     session_id: int
-    sequence: int = -1
-    positions: dict[PartitionKey, _Position] = field(default_factory=dict)
-    """Those not yet answered with batches or a divergence."""
+    next_sequence: int = 0
+    accepted: Signal = field(default_factory=Signal)
+    owed: deque[OwedReply] = field(default_factory=deque)
+    reply_by: float = 0.0
+    """When a reply goes even without news, if none is in flight."""
+    ended: bool = False
+    positions: Positions = field(default_factory=Positions)
+    unsent_bytes: int = 0
     urgent: dict[PartitionKey, None] = field(default_factory=dict)
     """Worth a reply of their own; the one that has waited longest first."""
     stale: dict[PartitionKey, None] = field(default_factory=dict)
@@ -59,7 +66,26 @@ class _Session:
     """The follower has none of their records, and earlier replies had their fill of such; the oldest first."""
     credited: dict[PartitionKey, tuple[int, int]] = field(default_factory=dict)
     """The leader epoch and the bytes appended in it, as of the last throttled read."""
-    signal: Signal = field(default_factory=Signal)
+
+    def has_news(self) -> bool:
+        if self.positions.has_replies_in_flight and self.unsent_bytes < _AHEAD_BYTES:
+            return False
+        return bool(self.urgent or self.new_logs)
+
+    def wake(self) -> None:
+        if self.owed and (not self.positions.has_replies_in_flight or self.has_news()):
+            self.owed[0].signal.notify()
+
+    def end(self) -> None:
+        self.ended = True
+        for owed in self.owed:
+            owed.signal.notify()
+
+
+class OwedReply(NamedTuple):
+    session: _Session
+    sequence: int
+    signal: Signal
 
 
 class FollowerSessions:
@@ -72,41 +98,73 @@ class FollowerSessions:
         self._sessions: dict[int, _Session] = {}
         self._throttle = Throttle(env.now())
 
-    async def serve(self, request: pb.ReplicateRequest) -> ReplicateReply:
+    async def accept(self, request: pb.ReplicateRequest) -> OwedReply | None:
+        """Takes in the positions. None means that the session is lost. Pass the result to `answer`."""
         session = self._session_for(request)
         if session is None:
-            return ReplicateReply.session_lost()
-        session.sequence = request.sequence
-        for sent in request.positions:
-            key = (sent.topic_id, sent.partition)
-            saved_start = sent.saved_start_offset if sent.HasField("saved_start_offset") else None
-            session.positions[key] = _Position(sent.leader_epoch, sent.offset, sent.last_epoch, saved_start)
+            return None
+        if request.sequence != session.next_sequence:  # It may have overtaken another, on a change of connection.
+            await session.accepted.until(
+                lambda: session.next_sequence >= request.sequence, self._env.now() + _OVERTAKING_SECONDS
+            )
+        applied = request.replies_applied if request.HasField("replies_applied") else request.sequence
+        is_in_window = len(session.owed) < WINDOW and applied <= request.sequence - len(session.owed)
+        if session.ended or request.sequence != session.next_sequence or not is_in_window:
+            return None
+        session.next_sequence += 1
+        session.accepted.notify()
+        for key in session.positions.report(applied, request.positions):
             self._check_position(session, key)
-        deadline = self._env.now() + min(request.max_wait_ms / 1000, _MAX_WAIT_SECONDS)
-        if session.throttled:
-            deadline = min(deadline, self._env.now() + _THROTTLE_SECONDS)
-        await session.signal.until(
-            lambda: session.urgent or session.new_logs or self._sessions[session.follower] is not session, deadline
-        )
-        if self._sessions[session.follower] is not session:
-            return ReplicateReply.session_lost()
-        return await self._respond(session)
+        if not session.positions.has_replies_in_flight:
+            wait = min(request.max_wait_ms / 1000, _THROTTLE_SECONDS if session.throttled else _MAX_WAIT_SECONDS)
+            session.reply_by = self._env.now() + wait
+        session.owed.append(OwedReply(session, request.sequence, Signal()))
+        session.wake()
+        return session.owed[-1]
 
-    def appended(self, key: PartitionKey) -> None:
+    async def answer(self, owed: OwedReply | None) -> ReplicateReply:
+        if owed is None:
+            return ReplicateReply.session_lost()
+        session, now = owed.session, self._env.now
+        try:
+            while not session.ended:
+                is_next = session.owed[0] is owed
+                if is_next and session.has_news():
+                    break
+                if is_next and not session.positions.has_replies_in_flight:
+                    if not await owed.signal.wait(session.reply_by):
+                        break
+                elif not await owed.signal.wait(now() + _ABANDONED_SECONDS):
+                    session.end()
+            if session.ended:
+                return ReplicateReply.session_lost()
+            reply = await self._respond(session)
+        except asyncio.CancelledError:
+            session.end()
+            raise
+        session.owed.popleft()
+        session.wake()
+        if not owed.sequence:
+            reply.response.window = WINDOW
+        return reply
+
+    def appended(self, key: PartitionKey, size: int) -> None:
         for session in self._sessions.values():
-            if key in session.positions:
+            if key in session.positions.known:
                 session.urgent[key] = None
-                session.signal.notify()
+                session.unsent_bytes += size
+                session.wake()
 
     def offsets_moved(self, key: PartitionKey) -> None:
         for session in self._sessions.values():
-            if key in session.positions:
+            if key in session.positions.known:
                 session.stale[key] = None
 
     def began_leading(self, key: PartitionKey) -> None:
         """Followers that heard of the election, or of a move, before we did have been waiting."""
         for session in self._sessions.values():
             self._check_position(session, key)
+            session.wake()
 
     def _session_for(self, request: pb.ReplicateRequest) -> _Session | None:
         broker = self._image().brokers.get(request.follower)
@@ -117,18 +175,12 @@ class FollowerSessions:
         if request.sequence == 0 and (session is None or asked > (session.broker_epoch, session.session_id)):
             self._sessions[request.follower] = _Session(request.follower, *asked)
             if session is not None:
-                session.signal.notify()
+                session.end()
             return self._sessions[request.follower]
-        if (
-            session is not None
-            and asked == (session.broker_epoch, session.session_id)
-            and request.sequence == session.sequence + 1
-        ):
-            return session
-        return None
+        return session if session is not None and asked == (session.broker_epoch, session.session_id) else None
 
-    def _match(self, session: _Session, key: PartitionKey) -> tuple[LeaderReplica, _Position] | None:
-        leader, position = self._leaders.get(key), session.positions.get(key)
+    def _match(self, session: _Session, key: PartitionKey) -> tuple[LeaderReplica, Position] | None:
+        leader, position = self._leaders.get(key), session.positions.known.get(key)
         if leader is None or position is None or position.leader_epoch != leader.epoch:
             return None
         return (leader, position) if session.follower in leader.leadership.partition.replicas else None
@@ -141,10 +193,11 @@ class FollowerSessions:
             position.divergence = find_divergence(leader.log, position.offset, position.last_epoch)
             if position.divergence is None:
                 leader.on_fetch(session.follower, session.broker_epoch, position.offset, position.saved_start)
-        behind = position.offset != leader.log.end_offset or leader.leadership.awaits_start(session.follower)
+            else:
+                position.send_from = position.offset
+        behind = position.send_from != leader.log.end_offset or leader.leadership.awaits_start(session.follower)
         if position.divergence is not None or behind:
             session.urgent[key] = None
-            session.signal.notify()
         else:
             session.stale[key] = None
 
@@ -163,35 +216,41 @@ class FollowerSessions:
         response = pb.ReplicateResponse()
         payloads: list[bytes] = []
         room, cold_until = _RESPONSE_BYTES, self._env.now() + _COLD_READS_SECONDS
+        session.positions.begin_reply()
+        session.unsent_bytes = 0
         _ration_new_logs(session)
-        session.urgent |= session.throttled | session.unreadable
-        session.throttled.clear()
-        session.unreadable.clear()
+        if session.throttled or session.unreadable:
+            session.urgent |= session.throttled | session.unreadable
+            session.throttled.clear()
+            session.unreadable.clear()
         for key in list(session.urgent):
             if room <= 0:
+                session.unsent_bytes += _AHEAD_BYTES
                 break
             session.urgent.pop(key, None)
             session.stale.pop(key, None)
             if (match := self._match(session, key)) is None:
                 continue
             leader, position = match
-            log, batches = leader.log, b""
-            if position.divergence is None and position.offset >= log.start_offset:
+            log, batches, offset = leader.log, b"", position.send_from
+            if position.divergence is None and offset >= log.start_offset:
                 allowance = self._allowance(session, leader)
                 if allowance is not None and allowance <= 0:
                     session.throttled[key] = None
                     continue
-                wanted = (position.offset, min(room, allowance or room, _PARTITION_BYTES), log.end_offset)
+                max_bytes = min(room, allowance or room, _PARTITION_BYTES)
                 try:
                     try:
-                        batches = log.read(*wanted)
+                        batches, next_offset = leader.read_for_follower(offset, max_bytes)
                     except NotCached:
                         if self._env.now() > cold_until:
                             session.urgent[key] = None
                             continue
-                        batches = await log.read_from_disk(*wanted)
-                        if leader.resigned:  # The log may have been cut and written again since.
+                        batches = await log.read_from_disk(offset, max_bytes, log.end_offset)
+                        # The log may have been cut and written again since, or the follower may want other batches.
+                        if leader.resigned or session.positions.known.get(key) is not position:
                             continue
+                        next_offset = offset_after(batches, offset)
                 except Fault:
                     session.unreadable[key] = None  # The log has reported it.
                     continue
@@ -200,8 +259,13 @@ class FollowerSessions:
             room -= len(batches)
             _add_update(response, session.follower, leader, position, batches)
             payloads.append(batches)
-            if batches or position.divergence is not None:
-                del session.positions[key]
+            if position.divergence is not None:
+                del session.positions.known[key]
+            elif batches:
+                session.positions.note_batches(key, position, next_offset)
+                if next_offset < log.end_offset and allowance is None:
+                    session.urgent[key] = None
+                    session.unsent_bytes += len(batches)
         for key in session.stale:
             if (
                 key not in session.urgent
@@ -217,7 +281,9 @@ class FollowerSessions:
 
 def _ration_new_logs(session: _Session) -> None:
     """Leaves only a few of them among the urgent, where they keep their places. The others wait for later replies."""
-    new = [key for key in session.urgent if (position := session.positions.get(key)) and not position.offset]
+    if len(session.urgent) <= _NEW_LOGS_PER_REPLY and not session.new_logs:
+        return
+    new = [key for key in session.urgent if (position := session.positions.known.get(key)) and not position.send_from]
     for key in new[_NEW_LOGS_PER_REPLY:]:
         session.new_logs[key] = session.urgent.pop(key)
     for key in list(islice(session.new_logs, max(0, _NEW_LOGS_PER_REPLY - len(new)))):
@@ -225,20 +291,20 @@ def _ration_new_logs(session: _Session) -> None:
 
 
 def _add_update(
-    response: pb.ReplicateResponse, follower: int, leader: LeaderReplica, position: _Position, batches: bytes
+    response: pb.ReplicateResponse, follower: int, leader: LeaderReplica, position: Position, batches: bytes
 ) -> None:
     log = leader.log
     response.updates.add(
         topic_id=leader.key[0],
         partition=leader.key[1],
         leader_epoch=position.leader_epoch,
-        offset=position.offset,
+        offset=position.send_from,
         batch_bytes=len(batches),
         high_watermark=log.high_watermark,
         log_start_offset=log.start_offset,
         # A log that lost its state assumes the most, and that must not make a complete follower start again.
         purged_below=min(log.purged_below, log.high_watermark),
         divergence=position.divergence,
-        written_ms=log.written_ms(position.offset, batches) if batches else 0,
+        written_ms=log.written_ms(position.send_from, batches) if batches else 0,
         save_start=leader.leadership.awaits_start(follower),
     )

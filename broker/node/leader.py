@@ -7,6 +7,7 @@ high watermark that has passed other records at its offsets.
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Callable, Collection
 from typing import Protocol
 
@@ -16,9 +17,10 @@ from skidway.broker.node.environment import Environment
 from skidway.broker.node.waiting import Signal, Tasks
 from skidway.broker.node.writes import Acks, WaitingWrites, Write
 from skidway.broker.replication.leadership import Leadership
+from skidway.broker.replication.recent_batches import RecentAllowance, RecentBatches
 from skidway.broker.storage.log import Log
 from skidway.coordinator.metadata.image import Image, Partition, PartitionKey, Topic
-from skidway.wire.batch import BatchHeader
+from skidway.wire.batch import BatchHeader, offset_after
 from skidway.wire.errors import Code, Fault
 
 _FLUSH_RETRY_SECONDS = 0.5
@@ -27,7 +29,7 @@ logger = structlog.get_logger()
 
 
 class LeaderEvents(Protocol):
-    def appended(self, key: PartitionKey) -> None: ...
+    def appended(self, key: PartitionKey, size: int) -> None: ...
     def offsets_moved(self, key: PartitionKey) -> None: ...
     def proposed(self) -> None: ...
 
@@ -42,6 +44,7 @@ class LeaderReplica:
         env: Environment,
         tasks: Tasks,
         events: LeaderEvents,
+        allowance: RecentAllowance,
     ) -> None:
         self.key = (topic.id, partition.index)
         self.name = f"partition {partition.index} of {topic.name!r}"
@@ -66,6 +69,8 @@ class LeaderReplica:
         self._env = env
         self._tasks = tasks
         self._events = events
+        self._recent = RecentBatches(allowance)
+        self._end_at_last_tick = 0
         self._unreplicated = WaitingWrites()
         self._unflushed = WaitingWrites()
         self._flushing = False
@@ -111,7 +116,8 @@ class LeaderReplica:
         if not appended.duplicate:
             self.bytes_appended += len(batch)
             leadership.on_append(previous_end, self._env.now())
-            self._events.appended(self.key)
+            self._recent.add(appended.stored, appended.base_offset, appended.next_offset)
+            self._events.appended(self.key, len(batch))
         self._advance()
         return write
 
@@ -121,10 +127,20 @@ class LeaderReplica:
         self._check_range(offset)
         if offset >= log.high_watermark:
             return b""
+        if log.damage is None and (recent := self._recent.read(offset, max_bytes, log.high_watermark, at_least_one)[0]):
+            return recent
         try:
             return log.read(offset, max_bytes, log.high_watermark, at_least_one)
         except Fault as fault:
             raise self._for_readers(fault) from None
+
+    def read_for_follower(self, offset: int, max_bytes: int) -> tuple[bytes, int]:
+        """Batches, committed or not, and the offset after them. Raises `NotCached` rather than wait for the disk."""
+        log = self.log
+        if log.damage is None and (recent := self._recent.read(offset, max_bytes, log.end_offset, True))[0]:
+            return recent
+        batches = log.read(offset, max_bytes, log.end_offset)
+        return batches, offset_after(batches, offset)
 
     async def read_from_disk(self, offset: int, max_bytes: int, *, at_least_one: bool = True) -> bytes:
         try:
@@ -188,12 +204,15 @@ class LeaderReplica:
         at_rest = log.high_watermark == end and self.leadership.all_hold(end) and not log.needs_flush
         if at_rest and not self.topic.config.compacts:
             return  # Time alone changes nothing here, and an idle broker may lead thousands of these.
+        self._recent.drop_below(self._end_at_last_tick)  # A stalled partition must not use up the others' allowance.
+        self._end_at_last_tick = end
         self.log.keep_tombstones_from = self.leadership.slowest_follower(self._env.now())
         self._advance()
         self._review()
 
     def resign(self) -> None:
         self.resigned = True
+        self._recent.drop_below(math.inf)
         self.log.keep_tombstones_from = 0
         self.start_saved.notify()
         fault = Fault(
@@ -228,7 +247,11 @@ class LeaderReplica:
         if watermark > log.high_watermark:
             log.high_watermark = watermark
             self._events.offsets_moved(self.key)
-            self._wake_watchers()
+            if self.watchers:
+                self._wake_watchers()
+                asyncio.get_running_loop().call_soon(self._recent.drop_below, watermark)  # They read first.
+            else:
+                self._recent.drop_below(watermark)
         self._unreplicated.release(watermark)
 
     def _fail_damaged_writes(self) -> None:

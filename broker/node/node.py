@@ -20,6 +20,7 @@ from skidway.broker.node.clock import Clock
 from skidway.broker.node.directory_claim import DirectoryClaim
 from skidway.broker.node.disk_monitor import DiskMonitor
 from skidway.broker.node.environment import Environment
+from skidway.broker.node.follower_sessions import OwedReply
 from skidway.broker.node.groups import Groups
 from skidway.broker.node.health import Health
 from skidway.broker.node.membership import Membership
@@ -28,7 +29,6 @@ from skidway.broker.node.pacing import LimitedOffload
 from skidway.broker.node.partitions import Partitions
 from skidway.broker.node.replicas import Replicas
 from skidway.broker.node.waiting import Tasks
-from skidway.broker.replication.replicate_reply import ReplicateReply
 from skidway.broker.storage.log import Log
 from skidway.broker.storage.store import FLUSH_INTERVAL_MS, LogStore
 from skidway.broker.storage.watch import WatchedDisk
@@ -150,10 +150,11 @@ class Node:
     def receive(self, message: peer_pb2.LinkRequest) -> None:
         self.guard(self.membership.receive, message)
 
-    async def replicate(self, request: ReplicateRequest) -> ReplicateReply:
+    async def accept_replicate(self, request: ReplicateRequest) -> OwedReply | None:
+        """As `FollowerSessions.accept`."""
         if not self._running or (request.cluster_id, request.leader) != (self.image.cluster_id, self.node_id):
-            return ReplicateReply.session_lost()
-        return await self.replicas.follower_sessions.serve(request)
+            return None
+        return await self.replicas.follower_sessions.accept(request)
 
     # The rest is what `Membership` asks of its node.
 

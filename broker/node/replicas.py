@@ -17,6 +17,7 @@ from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.membership import Membership
 from skidway.broker.node.waiting import Tasks
 from skidway.broker.replication.disk_standing import Condition
+from skidway.broker.replication.recent_batches import RecentAllowance
 from skidway.broker.storage.log import Log
 from skidway.broker.storage.store import LogStore
 from skidway.coordinator.metadata.image import BrokerState, Image, Partition, PartitionKey, Topic
@@ -44,6 +45,7 @@ class Replicas:
         self._followed: dict[int, dict[PartitionKey, Followed]] = {}
         self._repairs: set[PartitionKey] = set()
         """Damaged logs that their fetchers are to cut back before they first speak to this epoch's leader."""
+        self._recent = RecentAllowance()
         self._is_copying = True
         self._session_ids = itertools.count(1)
         self._deleted_below: dict[PartitionKey, tuple[int, int]] = {}
@@ -151,8 +153,8 @@ class Replicas:
                     self._deleted_below[key] = deleted_below
                     self.follower_sessions.offsets_moved(key)
 
-    def appended(self, key: PartitionKey) -> None:
-        self.follower_sessions.appended(key)
+    def appended(self, key: PartitionKey, size: int) -> None:
+        self.follower_sessions.appended(key, size)
 
     def offsets_moved(self, key: PartitionKey) -> None:
         self.follower_sessions.offsets_moved(key)
@@ -182,7 +184,7 @@ class Replicas:
         self._repairs.discard(key)
         log.keep_tombstones_from = 0  # Until a leader says how far it has dropped them.
         if partition.leader == self._node_id:
-            self.leaders[key] = LeaderReplica(image, topic, partition, log, self._env, self._tasks, self)
+            self.leaders[key] = LeaderReplica(image, topic, partition, log, self._env, self._tasks, self, self._recent)
             self.follower_sessions.began_leading(key)
         elif log.damage and partition.leader is not None and self._node_id not in partition.isr + partition.eligible:
             # Only now is it safe to drop records: nobody counts on them, and this epoch's leader has not heard of them.

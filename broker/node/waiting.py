@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from skidway.wire.waiting import Signal
 
-__all__ = ["Signal", "Tasks", "start_optional"]
+__all__ = ["Signal", "StreamTasks", "Tasks", "start_optional"]
 
 _T = TypeVar("_T")
 
@@ -43,3 +43,13 @@ class Tasks:
         del self._running[task]
         if not task.cancelled() and (error := task.exception()) is not None:
             self._on_error(error)
+
+
+class StreamTasks(asyncio.TaskGroup):
+    """The tasks that answer one stream. A failure comes out as itself, not wrapped in a group."""
+
+    async def __aexit__(self, *exception: object) -> None:
+        try:
+            await super().__aexit__(*exception)  # type: ignore[arg-type]
+        except BaseExceptionGroup as group:
+            raise group.exceptions[0] from None

@@ -13,6 +13,7 @@ from skidway.broker.gateway.messages import acks_from, add_fetched, encode_fetch
 from skidway.broker.node.memory import SMALL_BYTES, MemoryBudget, Reservation
 from skidway.broker.node.pacing import Pacer, paced, paced_map
 from skidway.broker.node.partitions import MAX_FETCH_BYTES, FetchDeadline, Fetched, Position
+from skidway.broker.node.waiting import StreamTasks
 from skidway.broker.node.writes import Acks, Write, settle
 from skidway.broker.operations.audit import LogLimiter
 from skidway.broker.operations.classic_groups import ClassicGroupOperations, InvalidGroupName
@@ -90,6 +91,7 @@ __all__ = [
     "Reservation",
     "Resource",
     "SaslLogin",
+    "StreamTasks",
     "ThisBroker",
     "Topic",
     "TopicDefaults",

@@ -5,13 +5,17 @@ The check is made once for a stream, which ends with its login if the cluster se
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 import structlog
 
+from skidway.broker.node.follower_sessions import OwedReply
 from skidway.broker.node.node import Node
+from skidway.broker.node.waiting import StreamTasks
 from skidway.broker.operations.authorizer import Authorizer
 from skidway.broker.peers.checks import objection
+from skidway.broker.replication.positions import WINDOW
 from skidway.broker.replication.replicate_reply import ReplicateReply
 from skidway.broker.security.caller import Caller
 from skidway.internal.v1.peer_pb2 import LinkRequest
@@ -45,7 +49,19 @@ class NodeOperations:
         requests: AsyncIterator[ReplicateRequest],
         write: Callable[[ReplicateReply], Awaitable[None]],
     ) -> None:
-        """Writes one reply for each request."""
+        """Writes one reply for each request, in order. A request counts at once, even while an earlier one waits."""
         self._authorizer.check_member(caller, "Replicate")
-        async for request in requests:
-            await write(await self._node.replicate(request))
+        sessions = self._node.replicas.follower_sessions
+        owed: asyncio.Queue[OwedReply | None] = asyncio.Queue(WINDOW)
+
+        async def answer() -> None:
+            while True:
+                await write(await sessions.answer(await owed.get()))
+                owed.task_done()
+
+        async with StreamTasks() as tasks:
+            answering = tasks.create_task(answer())
+            async for request in requests:
+                await owed.put(await self._node.accept_replicate(request))
+            await owed.join()
+            answering.cancel()

@@ -1,6 +1,6 @@
 """`Replicate` over the leader's direct port when that works, and over gRPC meanwhile.
 
-A session belongs to no connection and has one request under way at a time, so each request can take the better way. The
+A session belongs to no connection, and the leader puts its requests in order, so each can take the better way. The
 follower never waits for a dial. Like a gRPC channel, a connection is given up once the node has other credentials.
 """
 
@@ -40,6 +40,7 @@ class ReplicationStream:
     ) -> None:
         self._address = address
         self._by_grpc = by_grpc
+        self._unanswered_by_grpc = 0
         self._channel = channel
         self._keyring = keyring
         self._failures = failures
@@ -55,10 +56,12 @@ class ReplicationStream:
             return self._direct.send(request)
         if self._dialling is None and self._failures.is_due(self._address, self._now()):
             self._dialling = asyncio.create_task(self._dial())
+        self._unanswered_by_grpc += 1
         await self._by_grpc.send(request)
 
     async def receive(self) -> ReplicateReply:
-        if self._direct is None or not self._direct.unanswered:
+        if self._direct is None or self._unanswered_by_grpc:
+            self._unanswered_by_grpc -= 1
             return await self._by_grpc.receive()
         try:
             frame = await self._direct.receive()

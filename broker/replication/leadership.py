@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from skidway.broker.replication.positions import WINDOW
 from skidway.coordinator.metadata.image import Partition
 
 MAX_LAG_SECONDS = 10.0
@@ -25,7 +26,8 @@ class Progress:
     """-1 until its first fetch in this epoch."""
     broker_epoch: int = -1
     fetched_at: float = -math.inf
-    leader_end_at_fetch: float = math.inf
+    goals: list[tuple[int, float]] = field(default_factory=list)
+    """Where the leader's log ended at each of its last few fetches, and when. It has reached none of them yet."""
     saved_start: float = 0
     """The log start that it has stored durably. Infinite for one of the first release, which does not say."""
 
@@ -92,10 +94,14 @@ class Leadership:
         progress = self._followers[node]
         if offset >= leader_end:
             progress.caught_up_at = now
-        elif offset >= progress.leader_end_at_fetch:
-            progress.caught_up_at = max(progress.caught_up_at, progress.fetched_at)
-        progress.end_offset, progress.broker_epoch = offset, broker_epoch
-        progress.fetched_at, progress.leader_end_at_fetch = now, leader_end
+            progress.goals.clear()
+        else:
+            # With several replies in flight, a fetch answers for what the leader had as many fetches ago.
+            while progress.goals and offset >= progress.goals[0][0]:
+                progress.caught_up_at = max(progress.caught_up_at, progress.goals.pop(0)[1])
+            progress.goals.append((leader_end, now))
+            del progress.goals[:-WINDOW]
+        progress.end_offset, progress.broker_epoch, progress.fetched_at = offset, broker_epoch, now
         progress.saved_start = math.inf if saved_start is None else saved_start
 
     def require_start(self, offset: int) -> None:

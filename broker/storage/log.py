@@ -40,6 +40,8 @@ class Appended(NamedTuple):
     base_offset: int
     next_offset: int
     duplicate: bool
+    stored: bytes = b""
+    """The batch with its offsets and epoch, unless it is a duplicate."""
 
 
 class CutNotCached(NotCached):
@@ -160,12 +162,13 @@ class Log:
             original = state.producers.check(header, log_is_new=base_offset == 0 and not any_sequence)
             if original is not None:
                 return Appended(original, original + header.last_offset_delta + 1, True)
+        stored = stamp(batch, base_offset, epoch)
         try:
-            self._write(stamp(batch, base_offset, epoch), now_ms)
+            self._write(stored, now_ms)
         except OSError as error:
             raise self._storage_failed("write to", error) from error
         state.note_batch(header, epoch, now_ms)
-        return Appended(base_offset, self.end_offset, False)
+        return Appended(base_offset, self.end_offset, False, stored)
 
     def append_as_follower(self, batches: Bytes, max_epoch: int, now_ms: int, written_ms: int = 0) -> None:
         """Stores the leader's batches up to the first that is stamped above `max_epoch`, or that is refused.

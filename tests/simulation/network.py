@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import random
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -127,11 +128,15 @@ class Network:
         return 0.0002 + 0.002 * self._rng.random()
 
     def transmit(self, packet: Packet) -> None:
-        route = (packet.source, packet.target)
         for hold in self.holds:
             if hold.matches(packet):
                 hold.packets.append(packet)
                 return
+        self.deliver(packet)
+
+    def deliver(self, packet: Packet) -> None:
+        """Past any hold."""
+        route = (packet.source, packet.target)
         if packet.kind != "reset" and (route[::-1] if packet.kind.endswith(" reply") else route) in self._rejected:
             if packet.break_connection is not None:
                 self.scheduler.world.call_later(self.latency(), packet.break_connection)
@@ -237,8 +242,10 @@ class Port:
         return ReplicaStream(self, address)
 
     def fetch(self, address: str, request) -> Call:
-        loop, target = self._process.loop, self._reach(address)
-        return Call(self._network, loop, "fetch", self._source, target, lambda node: node.replicate(request), request)
+        async def serve(node):
+            return await node.replicas.follower_sessions.answer(await node.accept_replicate(request))
+
+        return Call(self._network, self._process.loop, "fetch", self._source, self._reach(address), serve, request)
 
     def peer_closed(self, target: int) -> None:
         if self._peers.get(target) is not None:
@@ -273,20 +280,33 @@ class ReplicaStream:
     def __init__(self, port: Port, address: str) -> None:
         self._port = port
         self._address = address
-        self._call: Call | None = None
+        self._calls: deque[Call] = deque()
+        self._is_broken = False
 
     async def send(self, request) -> None:
-        self._call = self._port.fetch(self._address, request)
+        if self._is_broken:
+            raise ConnectionError("the connection broke")
+        self._calls.append(self._port.fetch(self._address, request))
+        self._calls[-1].reply.add_done_callback(self._break_if_failed)
 
     async def receive(self):
-        answer = await self._call.reply
+        answer = await self._calls[0].reply
+        self._calls.popleft()
         if isinstance(answer, Exception):
             raise answer
         return answer
 
     def close(self) -> None:
-        if self._call is not None and self._port._process.alive:
-            self._call.abandon()
+        if self._port._process.alive:
+            for call in self._calls:
+                call.abandon()
+
+    def _break_if_failed(self, reply) -> None:
+        """The calls share a connection, so what breaks one breaks them all."""
+        if not reply.cancelled() and isinstance(reply.result(), Exception):
+            self._is_broken = True
+            for call in self._calls:
+                call._finish(reply.result())
 
 
 def address_of(node: int) -> str:

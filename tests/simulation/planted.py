@@ -14,6 +14,7 @@ from skidway.broker.node.runtime import ActiveShard
 from skidway.broker.node.writes import WaitingWrites
 from skidway.broker.replication.following import cut
 from skidway.broker.replication.leadership import Leadership
+from skidway.broker.replication.recent_batches import RecentBatches
 from skidway.broker.storage import retention, store
 from skidway.broker.storage.log import Log
 from skidway.broker.storage.producers import Producers
@@ -61,6 +62,22 @@ def acknowledge_a_retry_at_once(patch):
         return write
 
     wrap(patch, LeaderReplica, "append", append)
+
+
+def count_what_was_sent_as_replicated(patch):
+    def check_position(original, self, session, key):
+        if (position := session.positions.known.get(key)) is not None:
+            position.offset = position.send_from
+        original(self, session, key)
+
+    wrap(patch, follower_sessions.FollowerSessions, "_check_position", check_position)
+
+
+def serve_recent_batches_past_the_watermark(patch):
+    def read(original, self, offset, max_bytes, limit_offset, at_least_one):
+        return original(self, offset, max_bytes, math.inf, at_least_one)
+
+    wrap(patch, RecentBatches, "read", read)
 
 
 def skip_deduplication(patch):

@@ -6,7 +6,9 @@ import gc
 import hashlib
 import random
 from collections import Counter
+from unittest import mock
 
+from skidway.broker.node import follower_sessions
 from skidway.coordinator.raft.timing import Timing
 from tests.simulation.cluster import Cluster
 from tests.simulation.faults import Faults
@@ -28,6 +30,8 @@ class Run:
         self._seconds = rng.choice((4, 6, 8, 16))
         self._workload = Workload(self.cluster)
         self._faults = Faults(self.cluster, self._workload)
+        # Simulated records are tiny, and would never be worth sending behind a reply that is in flight.
+        self._ahead_bytes = rng.choice((1, 1, 300, follower_sessions._AHEAD_BYTES))
         mixed = seed % UPGRADE_EVERY == UPGRADE_EVERY - 1
         self._upgrade = RollingUpgrade(self.cluster, random.Random(f"upgrade {seed}")) if mixed else None
 
@@ -36,7 +40,8 @@ class Run:
         collecting = gc.isenabled()
         gc.disable()  # Nearly all that a run makes lives until its end.
         try:
-            self.cluster.run(self._main())
+            with mock.patch.object(follower_sessions, "_AHEAD_BYTES", self._ahead_bytes):
+                self.cluster.run(self._main())
         finally:
             if collecting:
                 gc.enable()

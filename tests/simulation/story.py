@@ -155,6 +155,11 @@ class Actor:
         """Once, without waiting for records."""
         return self._cluster.client.call(at.node_id, partial(clients.fetch, self.ledger, offset, 0), 5)
 
+    async def wait_for_records(self, at: Machine, offset: int) -> list[bytes]:
+        """What one fetch gets that waits at the end of the log."""
+        found, _ = await self._cluster.client.call(at.node_id, partial(clients.fetch, self.ledger, offset, 5), 10)
+        return [stored.record.name for stored in found]
+
     async def latest(self, at: Machine) -> int | Exception:
         return await self._cluster.client.call(
             at.node_id, partial(clients.confirmed_end, self._cluster, self.ledger), 5

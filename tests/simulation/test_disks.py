@@ -255,8 +255,10 @@ async def test_a_flipped_bit_that_raises_the_epoch_of_an_unflushed_batch_is_dama
     await sleep(3)
     ((path, before),) = c.segments(t.ledger.key).items()
     written.append(await t.write())
-    for machine in t.replicas:
-        machine.kill()
+    a.kill()
+    await cluster.until(lambda: a not in t.isr)
+    b.kill()
+    c.kill()
     await cluster.until(lambda: c.node_id in t.state.eligible)
     cluster.checker.log_damaged(c, t.ledger.key)
     c.disk.flip_bit(path, len(before) + 15, bit=6)

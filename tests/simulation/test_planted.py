@@ -15,6 +15,7 @@ from tests.simulation import (
     test_disks,
     test_firewalls,
     test_in_sync,
+    test_pipelining,
     test_replication,
     test_retries,
 )
@@ -46,6 +47,14 @@ def test_some_seed_catches(monkeypatch, plant, rule):
 
 
 STORIES = {
+    planted.count_what_was_sent_as_replicated: (
+        test_pipelining.test_only_what_a_follower_has_confirmed_is_acknowledged_or_read,
+        "incomplete replica",
+    ),
+    planted.serve_recent_batches_past_the_watermark: (
+        test_pipelining.test_only_what_a_follower_has_confirmed_is_acknowledged_or_read,
+        "offset reused",
+    ),
     planted.ignore_a_pending_addition_to_the_in_sync_set: (
         test_in_sync.test_a_replica_counts_from_the_moment_that_it_is_proposed,
         "incomplete replica",

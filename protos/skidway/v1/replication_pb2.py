@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cskidway/v1/replication.proto\x12\nskidway.v1\"\xc6\x01\n\x10ReplicateRequest\x12\x12\n\ncluster_id\x18\x01 \x01(\t\x12\x10\n\x08\x66ollower\x18\x02 \x01(\x05\x12\x14\n\x0c\x62roker_epoch\x18\x03 \x01(\x03\x12\x0f\n\x07session\x18\x04 \x01(\x03\x12\x10\n\x08sequence\x18\x05 \x01(\x03\x12.\n\tpositions\x18\x06 \x03(\x0b\x32\x1b.skidway.v1.ReplicaPosition\x12\x13\n\x0bmax_wait_ms\x18\x07 \x01(\x05\x12\x0e\n\x06leader\x18\x08 \x01(\x05\"\xa8\x01\n\x0fReplicaPosition\x12\x10\n\x08topic_id\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x14\n\x0cleader_epoch\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x12\n\nlast_epoch\x18\x05 \x01(\x05\x12\x1f\n\x12saved_start_offset\x18\x06 \x01(\x03H\x00\x88\x01\x01\x42\x15\n\x13_saved_start_offset\"f\n\x11ReplicateResponse\x12\x14\n\x0csession_lost\x18\x01 \x01(\x08\x12*\n\x07updates\x18\x02 \x03(\x0b\x32\x19.skidway.v1.ReplicaUpdate\x12\x0f\n\x07\x62\x61tches\x18\x03 \x01(\x0c\"\x8b\x02\n\rReplicaUpdate\x12\x10\n\x08topic_id\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x14\n\x0cleader_epoch\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x13\n\x0b\x62\x61tch_bytes\x18\x05 \x01(\r\x12\x16\n\x0ehigh_watermark\x18\x06 \x01(\x03\x12\x18\n\x10log_start_offset\x18\x07 \x01(\x03\x12*\n\ndivergence\x18\x08 \x01(\x0b\x32\x16.skidway.v1.Divergence\x12\x14\n\x0cpurged_below\x18\t \x01(\x03\x12\x12\n\nwritten_ms\x18\n \x01(\x03\x12\x12\n\nsave_start\x18\x0b \x01(\x08\"/\n\nDivergence\x12\r\n\x05\x65poch\x18\x01 \x01(\x05\x12\x12\n\nend_offset\x18\x02 \x01(\x03\x32\x62\n\x12ReplicationService\x12L\n\tReplicate\x12\x1c.skidway.v1.ReplicateRequest\x1a\x1d.skidway.v1.ReplicateResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cskidway/v1/replication.proto\x12\nskidway.v1\"\xf8\x01\n\x10ReplicateRequest\x12\x12\n\ncluster_id\x18\x01 \x01(\t\x12\x10\n\x08\x66ollower\x18\x02 \x01(\x05\x12\x14\n\x0c\x62roker_epoch\x18\x03 \x01(\x03\x12\x0f\n\x07session\x18\x04 \x01(\x03\x12\x10\n\x08sequence\x18\x05 \x01(\x03\x12.\n\tpositions\x18\x06 \x03(\x0b\x32\x1b.skidway.v1.ReplicaPosition\x12\x13\n\x0bmax_wait_ms\x18\x07 \x01(\x05\x12\x0e\n\x06leader\x18\x08 \x01(\x05\x12\x1c\n\x0freplies_applied\x18\t \x01(\x03H\x00\x88\x01\x01\x42\x12\n\x10_replies_applied\"\xa8\x01\n\x0fReplicaPosition\x12\x10\n\x08topic_id\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x14\n\x0cleader_epoch\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x12\n\nlast_epoch\x18\x05 \x01(\x05\x12\x1f\n\x12saved_start_offset\x18\x06 \x01(\x03H\x00\x88\x01\x01\x42\x15\n\x13_saved_start_offset\"v\n\x11ReplicateResponse\x12\x14\n\x0csession_lost\x18\x01 \x01(\x08\x12*\n\x07updates\x18\x02 \x03(\x0b\x32\x19.skidway.v1.ReplicaUpdate\x12\x0f\n\x07\x62\x61tches\x18\x03 \x01(\x0c\x12\x0e\n\x06window\x18\x04 \x01(\x05\"\x8b\x02\n\rReplicaUpdate\x12\x10\n\x08topic_id\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x14\n\x0cleader_epoch\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x13\n\x0b\x62\x61tch_bytes\x18\x05 \x01(\r\x12\x16\n\x0ehigh_watermark\x18\x06 \x01(\x03\x12\x18\n\x10log_start_offset\x18\x07 \x01(\x03\x12*\n\ndivergence\x18\x08 \x01(\x0b\x32\x16.skidway.v1.Divergence\x12\x14\n\x0cpurged_below\x18\t \x01(\x03\x12\x12\n\nwritten_ms\x18\n \x01(\x03\x12\x12\n\nsave_start\x18\x0b \x01(\x08\"/\n\nDivergence\x12\r\n\x05\x65poch\x18\x01 \x01(\x05\x12\x12\n\nend_offset\x18\x02 \x01(\x03\x32\x62\n\x12ReplicationService\x12L\n\tReplicate\x12\x1c.skidway.v1.ReplicateRequest\x1a\x1d.skidway.v1.ReplicateResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,15 +22,15 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'skidway.v1.replication_pb2'
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_REPLICATEREQUEST']._serialized_start=45
-  _globals['_REPLICATEREQUEST']._serialized_end=243
-  _globals['_REPLICAPOSITION']._serialized_start=246
-  _globals['_REPLICAPOSITION']._serialized_end=414
-  _globals['_REPLICATERESPONSE']._serialized_start=416
-  _globals['_REPLICATERESPONSE']._serialized_end=518
-  _globals['_REPLICAUPDATE']._serialized_start=521
-  _globals['_REPLICAUPDATE']._serialized_end=788
-  _globals['_DIVERGENCE']._serialized_start=790
-  _globals['_DIVERGENCE']._serialized_end=837
-  _globals['_REPLICATIONSERVICE']._serialized_start=839
-  _globals['_REPLICATIONSERVICE']._serialized_end=937
+  _globals['_REPLICATEREQUEST']._serialized_end=293
+  _globals['_REPLICAPOSITION']._serialized_start=296
+  _globals['_REPLICAPOSITION']._serialized_end=464
+  _globals['_REPLICATERESPONSE']._serialized_start=466
+  _globals['_REPLICATERESPONSE']._serialized_end=584
+  _globals['_REPLICAUPDATE']._serialized_start=587
+  _globals['_REPLICAUPDATE']._serialized_end=854
+  _globals['_DIVERGENCE']._serialized_start=856
+  _globals['_DIVERGENCE']._serialized_end=903
+  _globals['_REPLICATIONSERVICE']._serialized_start=905
+  _globals['_REPLICATIONSERVICE']._serialized_end=1003
 # @@protoc_insertion_point(module_scope)

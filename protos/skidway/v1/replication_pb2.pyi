@@ -32,6 +32,7 @@ class ReplicateRequest(_message.Message):
     POSITIONS_FIELD_NUMBER: _builtins.int
     MAX_WAIT_MS_FIELD_NUMBER: _builtins.int
     LEADER_FIELD_NUMBER: _builtins.int
+    REPLIES_APPLIED_FIELD_NUMBER: _builtins.int
     cluster_id: _builtins.str
     follower: _builtins.int
     """The follower's node id."""
@@ -45,6 +46,8 @@ class ReplicateRequest(_message.Message):
     """How long the leader may wait for something to send."""
     leader: _builtins.int
     """The node id that the follower means to ask."""
+    replies_applied: _builtins.int
+    """How many of the session's replies the positions take into account. If unset, all the earlier ones."""
     @_builtins.property
     def positions(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaPosition]: ...
     def __init__(
@@ -58,12 +61,15 @@ class ReplicateRequest(_message.Message):
         positions: _abc.Iterable[Global___ReplicaPosition] | None = ...,
         max_wait_ms: _builtins.int = ...,
         leader: _builtins.int = ...,
+        replies_applied: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_replies_applied", b"_replies_applied", "replies_applied", b"replies_applied"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["broker_epoch", b"broker_epoch", "cluster_id", b"cluster_id", "follower", b"follower", "leader", b"leader", "max_wait_ms", b"max_wait_ms", "positions", b"positions", "sequence", b"sequence", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replies_applied", b"_replies_applied", "broker_epoch", b"broker_epoch", "cluster_id", b"cluster_id", "follower", b"follower", "leader", b"leader", "max_wait_ms", b"max_wait_ms", "positions", b"positions", "replies_applied", b"replies_applied", "sequence", b"sequence", "session", b"session"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__replies_applied: _TypeAlias = _typing.Literal["replies_applied"]  # noqa: Y015
+    _WhichOneofArgType__replies_applied: _TypeAlias = _typing.Literal["_replies_applied", b"_replies_applied"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__replies_applied) -> _WhichOneofReturnType__replies_applied | None: ...
 
 Global___ReplicateRequest: _TypeAlias = ReplicateRequest  # noqa: Y015
 
@@ -116,13 +122,18 @@ class ReplicateResponse(_message.Message):
     SESSION_LOST_FIELD_NUMBER: _builtins.int
     UPDATES_FIELD_NUMBER: _builtins.int
     BATCHES_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
     session_lost: _builtins.bool
     """The leader does not know the session, or the follower's broker epoch is old: start another."""
     batches: _builtins.bytes
     """Whole batches, as stored: those of each update in turn."""
+    window: _builtins.int
+    """In a session's first reply: how many requests may be unanswered at once. Otherwise, and from version 0.1, it is one."""
     @_builtins.property
     def updates(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaUpdate]:
-        """Only partitions with news. One that gets batches or a divergence is silent until its position is sent again."""
+        """Only partitions with news. One that gets batches or a divergence falls silent, unless its position is in the
+        request that first counts this reply as applied.
+        """
 
     def __init__(
         self,
@@ -130,10 +141,11 @@ class ReplicateResponse(_message.Message):
         session_lost: _builtins.bool = ...,
         updates: _abc.Iterable[Global___ReplicaUpdate] | None = ...,
         batches: _builtins.bytes = ...,
+        window: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "session_lost", b"session_lost", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "session_lost", b"session_lost", "updates", b"updates", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -161,7 +173,7 @@ class ReplicaUpdate(_message.Message):
     leader_epoch: _builtins.int
     """The leader epoch of the position that this answers."""
     offset: _builtins.int
-    """The offset of the position that this answers."""
+    """Where the leader expects the follower's log to end when this arrives. If it ends elsewhere, this is ignored."""
     batch_bytes: _builtins.int
     """Its share of the response's `batches`."""
     high_watermark: _builtins.int

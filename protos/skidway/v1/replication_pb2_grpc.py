@@ -27,7 +27,7 @@ class ReplicationServiceServicer(object):
     """
 
     def Replicate(self, request_iterator, context):
-        """One stream carries every partition that one broker follows on another, one request at a time.
+        """One stream carries every partition that one broker follows on another. Each request has one reply, in order.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

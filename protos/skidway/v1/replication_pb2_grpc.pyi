@@ -34,7 +34,7 @@ class ReplicationServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ReplicationServiceAsyncStub: ...
     Replicate: _grpc.StreamStreamMultiCallable[_replication_pb2.ReplicateRequest, _replication_pb2.ReplicateResponse]
-    """One stream carries every partition that one broker follows on another, one request at a time."""
+    """One stream carries every partition that one broker follows on another. Each request has one reply, in order."""
 
 @_typing.type_check_only
 class ReplicationServiceAsyncStub(ReplicationServiceStub):
@@ -42,7 +42,7 @@ class ReplicationServiceAsyncStub(ReplicationServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Replicate: _aio.StreamStreamMultiCallable[_replication_pb2.ReplicateRequest, _replication_pb2.ReplicateResponse]  # type: ignore[assignment]
-    """One stream carries every partition that one broker follows on another, one request at a time."""
+    """One stream carries every partition that one broker follows on another. Each request has one reply, in order."""
 
 class ReplicationServiceServicer(metaclass=_abc_1.ABCMeta):
     """How followers copy from leaders. For brokers only."""
@@ -53,6 +53,6 @@ class ReplicationServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_replication_pb2.ReplicateRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_replication_pb2.ReplicateResponse], _abc.AsyncIterator[_replication_pb2.ReplicateResponse]]:
-        """One stream carries every partition that one broker follows on another, one request at a time."""
+        """One stream carries every partition that one broker follows on another. Each request has one reply, in order."""
 
 def add_ReplicationServiceServicer_to_server(servicer: ReplicationServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

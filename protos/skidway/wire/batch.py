@@ -36,6 +36,7 @@ crc32c: Callable[[Bytes], int] = crc32.iscsi  # The catalogue's name for CRC-32C
 _HEADER = struct.Struct(">qiib4xhiqqqhii")
 _UNCHECKED = struct.Struct(">qiibI")
 _CHECKED = struct.Struct(">hiqqqhii")
+_EXTENT = struct.Struct(">qi11xi")
 _STAMP = struct.Struct(">qii")
 
 
@@ -96,6 +97,15 @@ def iter_batches(data: Bytes) -> Iterator[tuple[int, BatchHeader]]:
             raise Fault(Code.CORRUPT_BATCH, f"a batch is cut short: {end - position} of its {header.size} bytes came")
         yield position, header
         position += header.size
+
+
+def offset_after(batches: Bytes, offset: int) -> int:
+    """Where whole batches that have been checked end, or `offset` if there are none."""
+    position = 0
+    while position < len(batches):
+        base_offset, length, last_offset_delta = _EXTENT.unpack_from(batches, position)
+        position, offset = position + LENGTH_PREFIX_BYTES + length, base_offset + last_offset_delta + 1
+    return offset
 
 
 def checksum_matches(data: Bytes, position: int, size: int) -> bool:
