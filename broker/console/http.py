@@ -74,17 +74,19 @@ class HttpServer:
         connection.add_done_callback(self._connections.discard)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        parser = h11.Connection(h11.SERVER, _MAX_HEAD_BYTES)
+        parser, is_closed = h11.Connection(h11.SERVER, _MAX_HEAD_BYTES), False
         try:
             with contextlib.suppress(h11.LocalProtocolError):
                 await self._exchange(parser, reader, writer)
             writer.close()
             async with asyncio.timeout(_IDLE_SECONDS):
                 await writer.wait_closed()
+            is_closed = True
         except OSError:
             pass  # The client left, or was too slow.
         finally:
-            writer.transport.abort()
+            if not is_closed:  # asyncio fails on aborting a transport that has closed after sending what it held.
+                writer.transport.abort()
 
     async def _exchange(
         self, parser: h11.Connection, reader: asyncio.StreamReader, writer: asyncio.StreamWriter

@@ -34,12 +34,14 @@ class Connection(FrameConnection):
         self.host = ""
         self.task: asyncio.Task[None] | None = None
         """Cancelled when the connection is lost."""
+        self.refills_window = False
+        """Its caller follows each reply with a request, so fewer unanswered than before means that one is missing."""
         self._opened = opened
         self._hung_up = hung_up
         self._memory: MemoryBudget | None = None
         self._held: Reservation | None = None
         self._progress_at = 0
-        self._unanswered = 0
+        self._unanswered = self._window = 0
         self._is_mid_frame = False
         self._writable = asyncio.Event()
         self._writable.set()
@@ -94,6 +96,8 @@ class Connection(FrameConnection):
         while (size := parser.next_size()) is None:
             await self.more()
         self._unanswered += 1
+        if self.refills_window:
+            self._window = max(self._window, self._unanswered)
         if held is not None and size > _UNCOUNTED_BYTES:
             if not held.pool.has_room(_COPIES * size):
                 await held.pool.wait_for_room(math.inf)
@@ -123,7 +127,7 @@ class Connection(FrameConnection):
     def show_alive(self) -> None:
         # A request that has stopped arriving is owed nothing, so that its sender notices what the network has done.
         is_stuck = self.parser.missing > 0 and self.loop.time() - self.heard_at > ALIVE_SECONDS
-        if self._unanswered > is_stuck and not self._is_mid_frame and self._writable.is_set():
+        if self._unanswered - is_stuck >= max(1, self._window) and not self._is_mid_frame and self._writable.is_set():
             self.write([_ALIVE])
 
     async def end(self, fault: Fault | None) -> None:

@@ -120,7 +120,9 @@ class DirectServer:
         _keep_alive(connection.transport.get_extra_info("socket"))
         request, serve = METHODS[hello.method]
         connection.parser.max_bytes, connection.parser.max_batches = MAX_FRAME_BYTES, MAX_PARTITIONS
-        if hello.method != "Replicate":  # Which refuses all but nodes before it reads, and must never wait for memory.
+        if hello.method == "Replicate":  # It refuses all but nodes before it reads, and must never wait for memory.
+            connection.refills_window = True
+        else:
             connection.count_in(self._broker.memory)
         await connection.reply(Kind.WELCOME)
         with logins.while_logged_in(caller):

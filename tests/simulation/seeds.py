@@ -9,6 +9,7 @@ from collections import Counter
 from unittest import mock
 
 from skidway.broker.node import follower_sessions
+from skidway.broker.replication import recent_batches
 from skidway.coordinator.raft.timing import Timing
 from tests.simulation.cluster import Cluster
 from tests.simulation.faults import Faults
@@ -32,6 +33,7 @@ class Run:
         self._faults = Faults(self.cluster, self._workload)
         # Simulated records are tiny, and would never be worth sending behind a reply that is in flight.
         self._ahead_bytes = rng.choice((1, 1, 300, follower_sessions._AHEAD_BYTES))
+        self._recent_bytes = rng.choice((0, 1000, recent_batches.MAX_RECENT_BYTES))
         mixed = seed % UPGRADE_EVERY == UPGRADE_EVERY - 1
         self._upgrade = RollingUpgrade(self.cluster, random.Random(f"upgrade {seed}")) if mixed else None
 
@@ -40,7 +42,10 @@ class Run:
         collecting = gc.isenabled()
         gc.disable()  # Nearly all that a run makes lives until its end.
         try:
-            with mock.patch.object(follower_sessions, "_AHEAD_BYTES", self._ahead_bytes):
+            with (
+                mock.patch.object(follower_sessions, "_AHEAD_BYTES", self._ahead_bytes),
+                mock.patch.object(recent_batches, "MAX_RECENT_BYTES", self._recent_bytes),
+            ):
                 self.cluster.run(self._main())
         finally:
             if collecting:

@@ -207,6 +207,7 @@ async def test_a_leader_that_cannot_read_does_not_blame_its_follower(cluster):
     await sleep(2)
     await t.in_sync(a, b)
     leader = t.leader
+    leader.node.replicas._recent.free_bytes = 0  # Or the follower would be served from memory.
     await t.write_unreplicated(leader)
     await sleep(2 * MAX_LAG_SECONDS)
     if set(t.isr) != {a, b}:

@@ -19,7 +19,7 @@ async def test_ten_times_the_groups_take_no_more_requests_to_leaders(cluster):
     t, group = await new_partition(cluster), await new_group(cluster)
     for _ in range(2):
         await t.write(clients.make_batch(cluster, t.ledger, [(None, 8)] * 3))
-        await asyncio.sleep(10)
+        await asyncio.sleep(11)
 
     async def scrape(node, count):
         places = {f"g{number}": number % 7 for number in range(count)}

@@ -50,6 +50,7 @@ class DirectStream(FrameConnection):
 
     async def receive(self) -> Frame:
         """Raises the `Fault` with which the broker ended the stream, or `ConnectionError`."""
+        self.heard_at = self.loop.time()  # The broker may have been waiting for us until now.
         frame = await self._next(Kind.MESSAGE)
         self.unanswered -= 1
         return frame
