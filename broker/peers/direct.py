@@ -70,6 +70,7 @@ class ReplicationStream:
                 raise ConnectionError("its updates do not match its batches")
         except (ConnectionError, DecodeError, Fault) as error:
             self._failures.add(self._address, self._now())
+            log.info("gave up a direct connection to a leader", leader=self._address, reason=str(error))
             raise ConnectionError(f"on the direct port: {error}") from None
         return ReplicateReply(response, frame.batches)
 

@@ -196,6 +196,8 @@ class Link:
             task.get_loop().call_soon(task.cancel)  # One more turn lets it begin, so that it can tell its owner.
         if channel is not None:
             await channel.close(None)
+        if self._borrowers:  # Or a fork could come before their sockets are closed.
+            await asyncio.wait(self._borrowers)
 
     def _metadata(self) -> tuple[tuple[str, str], ...] | None:
         return None if self.credentials is None else self.credentials.metadata(self.address)

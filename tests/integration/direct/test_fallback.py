@@ -119,7 +119,11 @@ def test_a_producer_that_cannot_repeat_a_write_keeps_to_grpc(cluster, topic):
         assert not passes(relay, "up", lambda: [producer.send(name, value(n)).result() for n in range(3)])
 
 
-def test_a_follower_falls_back_and_comes_back(cluster, topic):
+@pytest.mark.parametrize("dropped", [{"up", "down"}, {"up"}], ids=["silent", "requests lost"])
+def test_a_follower_falls_back_and_comes_back(cluster, topic, dropped):
+    def connections_given_up():
+        return sum(node.log().count("gave up a direct connection") for node in cluster.nodes.values())
+
     (name, relay), counter = topic(replicas=2), itertools.count()
     with Producer(cluster.address) as producer, Admin(cluster.address) as admin:
 
@@ -127,8 +131,10 @@ def test_a_follower_falls_back_and_comes_back(cluster, topic):
             producer.send(name, value(next(counter))).result()
 
         wait_for(lambda: passes(relay, "down", write), "replication over the direct port", step=0.3)
-        FAILURES["silent"](relay)
+        before = connections_given_up()
+        relay.drops.update(dropped)
         write()
+        assert connections_given_up() > before, "it noticed the silence, and did not sit out a request's deadline"
         wait_until_in_sync(admin, name)
         relay.drops.clear()
         wait_for(lambda: passes(relay, "down", write), "replication over the direct port again", step=0.3)
