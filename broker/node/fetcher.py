@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from typing import NamedTuple
@@ -16,11 +17,12 @@ from typing import NamedTuple
 import structlog
 
 from skidway.broker.node import rpc
-from skidway.broker.node.environment import Environment
+from skidway.broker.node.environment import Environment, Stream
 from skidway.broker.node.membership import Membership
-from skidway.broker.node.waiting import Tasks
+from skidway.broker.node.waiting import Alarm, Tasks
 from skidway.broker.replication.following import cut, follow
 from skidway.broker.replication.positions import WINDOW
+from skidway.broker.replication.replicate_reply import ReplicateReply
 from skidway.broker.storage.log import CutNotCached, Log
 from skidway.coordinator.metadata.image import PartitionKey
 from skidway.v1 import replication_pb2 as pb
@@ -84,43 +86,53 @@ class Fetcher:
             await asyncio.sleep(_REDIAL_SECONDS)
 
     async def _session(self) -> None:
-        peers, session = self._membership.peers, next(self._session_ids)
-        unsent = dict.fromkeys(self.partitions)
-        async with asyncio.timeout(_REPLY_SECONDS):
-            stream = await self._env.network.open_stream(peers.address_of(self._leader), rpc.REPLICATE)
+        now = self._env.now
+        async with asyncio.timeout(None) as limit:
+            with closing(Alarm(lambda: limit.reschedule(now()))) as alarm:
+                alarm.set(now() + _REPLY_SECONDS)
+                address = self._membership.peers.address_of(self._leader)
+                with closing(await self._env.network.open_stream(address, rpc.REPLICATE)) as stream:
+                    await self._exchange(stream, alarm)
+
+    async def _exchange(self, stream: Stream[pb.ReplicateRequest, ReplicateReply], alarm: Alarm) -> None:
+        """The alarm ends the session. It is set only for waits on the leader, not for those on the disk."""
         header = pb.ReplicateRequest(
-            cluster_id=peers.cluster_id,
+            cluster_id=self._membership.peers.cluster_id,
             follower=self._node_id,
             leader=self._leader,
-            session=session,
+            session=next(self._session_ids),
             max_wait_ms=round(_MAX_WAIT_SECONDS * 1000),
         )
+        unsent = dict.fromkeys(self.partitions)
         sent, window = 0, 1
-        with closing(stream):
-            for applied in itertools.count():
-                requests = []
-                while sent < applied + window:
-                    request = pb.ReplicateRequest(
-                        broker_epoch=self._membership.epoch, sequence=sent, replies_applied=applied
-                    )
-                    request.MergeFrom(header)
-                    await self._add_positions(request, unsent)
-                    requests.append(request)
-                    sent += 1
-                try:
-                    async with asyncio.timeout(_MAX_WAIT_SECONDS + _REPLY_SECONDS):
-                        for request in requests:
-                            await stream.send(request)
-                        response, payloads = await stream.receive()
-                except Fault as fault:
-                    raise ConnectionError(f"the leader ended the stream: {fault}") from None
-                if self._stopped or response.session_lost:
-                    return
-                window = max(window, min(response.window, WINDOW))
-                for update, batches in zip(response.updates, payloads, strict=True):
-                    key = (update.topic_id, update.partition)
-                    if await self._apply(key, update, batches):
-                        unsent[key] = None
+        alarm.set(math.inf)
+        for applied in itertools.count():
+            requests = []
+            while sent < applied + window:
+                request = pb.ReplicateRequest(
+                    broker_epoch=self._membership.epoch, sequence=sent, replies_applied=applied
+                )
+                request.MergeFrom(header)
+                await self._add_positions(request, unsent)
+                requests.append(request)
+                sent += 1
+            alarm.set(self._env.now() + _MAX_WAIT_SECONDS + _REPLY_SECONDS)
+            try:
+                for request in requests:
+                    await stream.send(request)
+                response, payloads = await stream.receive()
+            except Fault as fault:
+                raise ConnectionError(f"the leader ended the stream: {fault}") from None
+            alarm.set(math.inf)
+            if self._stopped or response.session_lost:
+                return
+            if not applied:
+                window = max(1, min(response.window, WINDOW))
+            now_ms = self._env.wall_ms()
+            for update, batches in zip(response.updates, payloads, strict=True):
+                key = (update.topic_id, update.partition)
+                if await self._apply(key, update, batches, now_ms):
+                    unsent[key] = None
 
     async def _add_positions(self, request: pb.ReplicateRequest, unsent: dict[PartitionKey, None]) -> None:
         if self._held:
@@ -180,7 +192,7 @@ class Fetcher:
             self._saved_starts[key] = start_offset
             self._unsaved_starts.discard(key)
 
-    async def _apply(self, key: PartitionKey, update: pb.ReplicaUpdate, batches: Bytes) -> bool:
+    async def _apply(self, key: PartitionKey, update: pb.ReplicaUpdate, batches: Bytes, now_ms: int) -> bool:
         """Returns whether the leader now needs the partition's position again."""
         log, leader_epoch = self.partitions[key]
         end, watermark = log.end_offset, log.high_watermark
@@ -188,7 +200,7 @@ class Fetcher:
             return True
         try:
             try:
-                answered = follow(log, update, batches, self._env.wall_ms())
+                answered = follow(log, update, batches, now_ms)
             except CutNotCached as pending:
                 await log.truncate_from_disk(pending.offset)
                 answered = True

@@ -11,6 +11,7 @@ to send need not wait for a round trip.
 from __future__ import annotations
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from typing import NamedTuple
 
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.leader import LeaderReplica
-from skidway.broker.node.waiting import Signal
+from skidway.broker.node.waiting import Alarm, Signal
 from skidway.broker.replication.following import find_divergence
 from skidway.broker.replication.positions import WINDOW, Position, Positions
 from skidway.broker.replication.replicate_reply import ReplicateReply
@@ -36,6 +37,7 @@ _MAX_WAIT_SECONDS = 5.0
 _OVERTAKING_SECONDS = 1.0
 _ABANDONED_SECONDS = 60.0
 _AHEAD_BYTES = 64 * 1024  # Less than this waits for the reply in flight, so that small writes share their replies.
+_OFFSETS_SECONDS = 0.1  # How often busy replies also bring the offsets of the partitions that have no batches.
 _THROTTLE_SECONDS = 0.02
 _COLD_READS_SECONDS = 0.05  # How long reads from the disk may hold up the rest of a reply.
 _NEW_LOGS_PER_REPLY = 64  # The follower makes a directory and a file for each, while the session's other logs wait.
@@ -49,15 +51,17 @@ class _Session:
     next_sequence: int = 0
     accepted: Signal = field(default_factory=Signal)
     owed: deque[OwedReply] = field(default_factory=deque)
-    reply_by: float = 0.0
-    """When a reply goes even without news, if none is in flight."""
+    alarm: Alarm = field(init=False)
+    """For a reply without news, or for giving up on a follower that does not confirm the last."""
+    is_overdue: bool = False
+    offsets_sent_at: float = -math.inf
     ended: bool = False
     positions: Positions = field(default_factory=Positions)
     unsent_bytes: int = 0
     urgent: dict[PartitionKey, None] = field(default_factory=dict)
     """Worth a reply of their own; the one that has waited longest first."""
     stale: dict[PartitionKey, None] = field(default_factory=dict)
-    """Their offsets have moved, which can wait for the next reply."""
+    """Their offsets have moved, which can wait for a later reply."""
     throttled: dict[PartitionKey, None] = field(default_factory=dict)
     """They have batches to copy for a move, and wait for the throttle."""
     unreadable: dict[PartitionKey, None] = field(default_factory=dict)
@@ -67,25 +71,35 @@ class _Session:
     credited: dict[PartitionKey, tuple[int, int]] = field(default_factory=dict)
     """The leader epoch and the bytes appended in it, as of the last throttled read."""
 
-    def has_news(self) -> bool:
-        if self.positions.has_replies_in_flight and self.unsent_bytes < _AHEAD_BYTES:
-            return False
-        return bool(self.urgent or self.new_logs)
+    def __post_init__(self) -> None:
+        self.alarm = Alarm(self._time_is_up)
 
     def wake(self) -> None:
-        if self.owed and (not self.positions.has_replies_in_flight or self.has_news()):
-            self.owed[0].signal.notify()
+        """Lets the next reply go, if it is time."""
+        if self.owed and not (ready := self.owed[0].ready).done():
+            may_go = self.unsent_bytes >= _AHEAD_BYTES or not self.positions.has_replies_in_flight
+            if self.is_overdue or (may_go and (self.urgent or self.new_logs)):
+                ready.set_result(None)
 
     def end(self) -> None:
         self.ended = True
+        self.alarm.close()
         for owed in self.owed:
-            owed.signal.notify()
+            if not owed.ready.done():
+                owed.ready.set_result(None)
+
+    def _time_is_up(self) -> None:
+        if self.positions.has_replies_in_flight:
+            self.end()
+        else:
+            self.is_overdue = True
+            self.wake()
 
 
 class OwedReply(NamedTuple):
     session: _Session
     sequence: int
-    signal: Signal
+    ready: asyncio.Future[None]
 
 
 class FollowerSessions:
@@ -117,25 +131,17 @@ class FollowerSessions:
             self._check_position(session, key)
         if not session.positions.has_replies_in_flight:
             wait = min(request.max_wait_ms / 1000, _THROTTLE_SECONDS if session.throttled else _MAX_WAIT_SECONDS)
-            session.reply_by = self._env.now() + wait
-        session.owed.append(OwedReply(session, request.sequence, Signal()))
+            session.alarm.set(self._env.now() + wait)
+        session.owed.append(OwedReply(session, request.sequence, asyncio.get_running_loop().create_future()))
         session.wake()
         return session.owed[-1]
 
     async def answer(self, owed: OwedReply | None) -> ReplicateReply:
         if owed is None:
             return ReplicateReply.session_lost()
-        session, now = owed.session, self._env.now
+        session = owed.session
         try:
-            while not session.ended:
-                is_next = session.owed[0] is owed
-                if is_next and session.has_news():
-                    break
-                if is_next and not session.positions.has_replies_in_flight:
-                    if not await owed.signal.wait(session.reply_by):
-                        break
-                elif not await owed.signal.wait(now() + _ABANDONED_SECONDS):
-                    session.end()
+            await owed.ready
             if session.ended:
                 return ReplicateReply.session_lost()
             reply = await self._respond(session)
@@ -215,9 +221,10 @@ class FollowerSessions:
     async def _respond(self, session: _Session) -> ReplicateReply:
         response = pb.ReplicateResponse()
         payloads: list[bytes] = []
-        room, cold_until = _RESPONSE_BYTES, self._env.now() + _COLD_READS_SECONDS
+        now, room = self._env.now(), _RESPONSE_BYTES
         session.positions.begin_reply()
-        session.unsent_bytes = 0
+        session.alarm.set(now + _ABANDONED_SECONDS)
+        session.unsent_bytes, session.is_overdue = 0, False
         _ration_new_logs(session)
         if session.throttled or session.unreadable:
             session.urgent |= session.throttled | session.unreadable
@@ -243,7 +250,7 @@ class FollowerSessions:
                     try:
                         batches, next_offset = leader.read_for_follower(offset, max_bytes)
                     except NotCached:
-                        if self._env.now() > cold_until:
+                        if self._env.now() > now + _COLD_READS_SECONDS:
                             session.urgent[key] = None
                             continue
                         batches = await log.read_from_disk(offset, max_bytes, log.end_offset)
@@ -266,6 +273,9 @@ class FollowerSessions:
                 if next_offset < log.end_offset and allowance is None:
                     session.urgent[key] = None
                     session.unsent_bytes += len(batches)
+        if payloads and now < session.offsets_sent_at + _OFFSETS_SECONDS:
+            return ReplicateReply(response, payloads)
+        session.offsets_sent_at = now
         for key in session.stale:
             if (
                 key not in session.urgent

@@ -106,7 +106,7 @@ class LeaderReplica:
                 f"{leadership.min_isr}, so this try was refused: start the brokers that are down",
             )
         previous_end = log.end_offset
-        appended = log.append_as_leader(batch, header, self.epoch, self._env.wall_ms(), any_sequence)
+        appended = log.append_as_leader(batch, header, self.epoch, self._env.wall_ms(), any_sequence, self._recent.add)
         # A repeat waits like its original, which may not be replicated yet either.
         write = Write(self.name, appended.base_offset, appended.next_offset)
         if acks is Acks.NONE:
@@ -116,7 +116,6 @@ class LeaderReplica:
         if not appended.duplicate:
             self.bytes_appended += len(batch)
             leadership.on_append(previous_end, self._env.now())
-            self._recent.add(appended.stored, appended.base_offset, appended.next_offset)
             self._events.appended(self.key, len(batch))
         self._advance()
         return write

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from skidway.wire.waiting import Signal
 
-__all__ = ["Signal", "StreamTasks", "Tasks", "start_optional"]
+__all__ = ["Alarm", "Signal", "StreamTasks", "Tasks", "start_optional"]
 
 _T = TypeVar("_T")
 
@@ -18,6 +19,34 @@ def start_optional(work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
     task = asyncio.get_running_loop().create_task(work)
     task.add_done_callback(lambda _: task.cancelled() or task.exception())
     return task
+
+
+class Alarm:
+    """For a deadline that is put off with every message. Moving it later costs no new timer."""
+
+    __slots__ = ("_at", "_ring", "_timer", "_timer_at")
+
+    def __init__(self, ring: Callable[[], None]) -> None:
+        self._ring = ring
+        self._at = self._timer_at = math.inf
+        self._timer: asyncio.TimerHandle | None = None
+
+    def set(self, at: float) -> None:
+        """Infinity means never."""
+        self._at = at
+        if at < self._timer_at:
+            self.close()
+            self._timer, self._timer_at = asyncio.get_running_loop().call_at(at, self._check), at
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._timer_at = None, math.inf
+
+    def _check(self) -> None:
+        is_due = self._at <= self._timer_at
+        self._timer, self._timer_at = None, math.inf
+        self._ring() if is_due else self.set(self._at)
 
 
 class Tasks:

@@ -5,14 +5,15 @@ The check is made once for a stream, which ends with its login if the cluster se
 
 from __future__ import annotations
 
-import asyncio
+import math
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 import structlog
 
 from skidway.broker.node.follower_sessions import OwedReply
 from skidway.broker.node.node import Node
-from skidway.broker.node.waiting import StreamTasks
+from skidway.broker.node.waiting import Signal, StreamTasks
 from skidway.broker.operations.authorizer import Authorizer
 from skidway.broker.peers.checks import objection
 from skidway.broker.replication.positions import WINDOW
@@ -20,6 +21,7 @@ from skidway.broker.replication.replicate_reply import ReplicateReply
 from skidway.broker.security.caller import Caller
 from skidway.internal.v1.peer_pb2 import LinkRequest
 from skidway.v1.replication_pb2 import ReplicateRequest
+from skidway.wire.errors import Code, Fault
 
 _COMPLAINT_SECONDS = 30.0
 
@@ -52,16 +54,22 @@ class NodeOperations:
         """Writes one reply for each request, in order. A request counts at once, even while an earlier one waits."""
         self._authorizer.check_member(caller, "Replicate")
         sessions = self._node.replicas.follower_sessions
-        owed: asyncio.Queue[OwedReply | None] = asyncio.Queue(WINDOW)
+        owed: deque[OwedReply | None] = deque()
+        changed, has_ended = Signal(), False
 
         async def answer() -> None:
-            while True:
-                await write(await sessions.answer(await owed.get()))
-                owed.task_done()
+            while owed or not has_ended:
+                if owed:
+                    await write(await sessions.answer(owed.popleft()))
+                else:
+                    await changed.wait(math.inf)
 
         async with StreamTasks() as tasks:
-            answering = tasks.create_task(answer())
+            tasks.create_task(answer())
             async for request in requests:
-                await owed.put(await self._node.accept_replicate(request))
-            await owed.join()
-            answering.cancel()
+                if len(owed) >= WINDOW:
+                    raise Fault(Code.LIMIT_EXCEEDED, f"more than {WINDOW} requests are unanswered: wait for a reply")
+                owed.append(await self._node.accept_replicate(request))
+                changed.notify()
+            has_ended = True
+            changed.notify()

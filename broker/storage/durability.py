@@ -20,6 +20,7 @@ from skidway.broker.storage.files import parent_of, remove_if_present, size_if_p
 from skidway.broker.storage.layout import LOGS, STATE
 from skidway.broker.storage.segment import BadIndex, Segment
 from skidway.broker.storage.state import LogState, PendingSave, encode
+from skidway.broker.storage.sync_groups import SyncGroups
 from skidway.broker.storage.work import Worker
 
 logger = structlog.get_logger()
@@ -106,7 +107,7 @@ class Durability:
             self.flushed_offset = state.end_offset
             self.sync_failure = None
 
-    async def flush(self) -> None:
+    async def flush(self, groups: SyncGroups | None = None) -> None:
         state = self._state
         wanted, cuts = state.end_offset, state.cuts
         if self.flushed_offset >= wanted and not self.blocks_writes:
@@ -115,7 +116,7 @@ class Durability:
             await self._settle()
             # A cut syncs all that it keeps.
             if self.flushed_offset < wanted and state.cuts == cuts:
-                await self._sync_in_background(save=False)
+                await self._sync_in_background(save=False, groups=groups)
             await self._settle()
             if not self.retired:  # Even with nothing to flush, or a caller that flushes until it can write would spin.
                 self._raise_if_failed()
@@ -222,7 +223,7 @@ class Durability:
                 self._disk.truncate(path, size)
         self._sync(list(sizes), [], [self._directory])
 
-    async def _sync_in_background(self, *, save: bool) -> bool:
+    async def _sync_in_background(self, *, save: bool, groups: SyncGroups | None = None) -> bool:
         """Returns False if a cut or a deletion overtook it."""
         state = self._state
         if self.retired:
@@ -242,7 +243,8 @@ class Durability:
 
         saved = False
         try:
-            await self._worker.run(partial(self._sync, paths, indexes, directories))
+            sync = partial(self._sync, paths, indexes, directories)
+            await (self._worker.run(sync) if groups is None else self._worker.start(partial(groups.run, sync)))
             if overtaken():
                 return False
             self._raise_if_failed()
@@ -280,12 +282,17 @@ class Durability:
             return [self._directory, parent_of(self._directory), LOGS, ""]
         return [] if self._names_synced_at is self._state.segments[-1] else [self._directory]
 
-    def _sync(self, paths: list[str], indexes: list[str], directories: list[str]) -> None:
+    def _sync(
+        self, paths: list[str], indexes: list[str], directories: list[str], synced: set[str] | None = None
+    ) -> None:
+        synced = set() if synced is None else synced
         try:
             for path in paths:
                 self._disk.sync(path)
             for path in directories:
-                self._disk.sync_dir(path)
+                if path not in synced:
+                    self._disk.sync_dir(path)
+                    synced.add(path)
         except OSError as error:
             if error.errno not in _NOT_FROM_SYNC:
                 self.sync_failure = error

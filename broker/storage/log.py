@@ -40,8 +40,6 @@ class Appended(NamedTuple):
     base_offset: int
     next_offset: int
     duplicate: bool
-    stored: bytes = b""
-    """The batch with its offsets and epoch, unless it is a duplicate."""
 
 
 class CutNotCached(NotCached):
@@ -151,9 +149,18 @@ class Log:
         return self.state.epochs.end_of(epoch, self.state.start_offset, self.end_offset)
 
     def append_as_leader(
-        self, batch: bytes, header: BatchHeader, epoch: int, now_ms: int, any_sequence: bool = False
+        self,
+        batch: bytes,
+        header: BatchHeader,
+        epoch: int,
+        now_ms: int,
+        any_sequence: bool = False,
+        on_stored: Callable[[bytes, int, int], None] | None = None,
     ) -> Appended:
-        """Stamps and stores a validated batch, unless it is a producer's retry of one that is already here."""
+        """Stamps and stores a validated batch, unless it is a producer's retry of one that is already here.
+
+        `on_stored` gets the stamped batch, its base offset and the offset after it.
+        """
         state = self.state
         if epoch < state.epochs.last:
             raise ValueError(f"leader epoch {epoch} cannot write after a batch of epoch {state.epochs.last}")
@@ -168,7 +175,10 @@ class Log:
         except OSError as error:
             raise self._storage_failed("write to", error) from error
         state.note_batch(header, epoch, now_ms)
-        return Appended(base_offset, self.end_offset, False, stored)
+        next_offset = self.end_offset
+        if on_stored is not None:
+            on_stored(stored, base_offset, next_offset)
+        return Appended(base_offset, next_offset, False)
 
     def append_as_follower(self, batches: Bytes, max_epoch: int, now_ms: int, written_ms: int = 0) -> None:
         """Stores the leader's batches up to the first that is stamped above `max_epoch`, or that is refused.

@@ -28,6 +28,7 @@ from skidway.broker.storage.reserve import DISK_FULL, Reserve
 from skidway.broker.storage.retention import apply_retention
 from skidway.broker.storage.scrub import Scrubber
 from skidway.broker.storage.state import LogState
+from skidway.broker.storage.sync_groups import LOGS_PER_ROUND, SyncGroups
 from skidway.broker.storage.work import Worker, for_each
 from skidway.coordinator.metadata.topic_config import TopicConfig
 from skidway.wire.errors import Code, Fault
@@ -50,6 +51,7 @@ class LogStore:
         self._disk = disk
         self._offload = offload
         self._worker = Worker(offload)
+        self._sync_groups = SyncGroups(offload)
         self.cold_reads = ColdReads(offload)
         self._shared = Shared(disk, Reserve(disk), self.cold_reads, self._report_damage)
         self._logs: dict[tuple[str, int], Log] = {}
@@ -131,14 +133,16 @@ class LogStore:
         async def flush(log: Log) -> None:
             since_ms = waiting.pop(log, now_ms)
             try:
-                await log.durability.flush()
+                await log.durability.flush(self._sync_groups)
                 self._recovered("flush", log.state.name.directory)
             except OSError as error:
                 self._trouble("flush", log.state.name.directory, error)
                 if not log.failed and not log.durability.retired:
                     waiting[log] = since_ms
 
-        await for_each([log for log, since_ms in waiting.items() if is_due(log, since_ms)], flush)
+        due = [log for log, since_ms in waiting.items() if is_due(log, since_ms)]
+        for first in range(0, len(due), LOGS_PER_ROUND):
+            await asyncio.gather(*map(flush, due[first : first + LOGS_PER_ROUND]))
 
     def redate_replayed(self, now_ms: int) -> None:
         """For a clock that turns out to have been behind at `open`, when it dated the batches that recovery read."""

@@ -21,9 +21,13 @@ class Worker:
         self._job: asyncio.Future[Any] | None = None
 
     async def run(self, work: Callable[[], T]) -> T:
+        return await self.start(lambda: self._offload(work))
+
+    async def start(self, begin: Callable[[], Awaitable[T]]) -> T:
+        """As `run`, for a job that reaches a thread in some other way."""
         while self._job is not None and not self._job.done():
             await asyncio.wait([self._job])
-        job: asyncio.Future[T] = asyncio.ensure_future(self._offload(work))
+        job: asyncio.Future[T] = asyncio.ensure_future(begin())
         self._job = job
         job.add_done_callback(self._finished)
         return await asyncio.shield(job)

@@ -107,6 +107,20 @@ async def test_a_follower_that_is_always_a_few_replies_behind_stays_in_sync(clus
 
 
 @story
+async def test_a_follower_learns_the_watermark_of_a_quiet_partition_beside_a_busy_one(cluster):
+    quiet = await new_partition(cluster)
+    busy = await new_partition(cluster, "busy")
+    while busy.replicas[0] is not quiet.leader:
+        busy = await new_partition(cluster, busy.ledger.topic.name + "r")
+    await busy.write()
+    await quiet.write()
+    until = cluster.now + 0.2
+    while cluster.now < until:
+        await busy.write()
+    assert [quiet.log(machine).high_watermark for machine in quiet.replicas] == [1, 1, 1]
+
+
+@story
 async def test_a_request_that_overtakes_another_waits_for_it(cluster):
     t = await new_partition(cluster)
     a, b, _ = t.replicas

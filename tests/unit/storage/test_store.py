@@ -12,7 +12,7 @@ from skidway.broker.storage import inspect
 from skidway.broker.storage.disk import RealDisk
 from skidway.wire.errors import Code, Fault
 from tests.simulation.disk import SimulatedDisk
-from tests.unit.storage.rig import KEY, TOPIC_ID, code_of, cut_durably
+from tests.unit.storage.rig import KEY, TOPIC_ID, code_of, cut_durably, inline
 
 
 def record_operations(rig):
@@ -28,6 +28,28 @@ def test_at_most_flush_ms_of_records_is_lost(rig):
         rig.run(rig.store.flush_due(rig.now))
     rig.power_cut(lose_everything_unsynced=True)
     assert 15 < rig.log.end_offset < 25
+
+
+def test_logs_that_are_due_together_share_their_syncs_and_one_failure_spoils_no_other(new_rig):
+    trips = []
+
+    def counted(work):
+        trips.append(work)
+        return inline(work)
+
+    rig = new_rig(offload=counted)
+    for partition in range(1, 201):
+        rig.log = rig.store.create("orders", TOPIC_ID, partition, rig.config)
+        rig.fill(1)
+    operations = record_operations(rig)
+    trips.clear()
+    rig.disk.fail_next_sync()
+    rig.run(rig.store.flush_due(rig.now + 1000))
+    assert len(trips) == operations.count(("sync_dir", "logs")) == 8
+    flushed = [key for key, log in rig.store.logs.items() if log.flushed_offset]
+    assert (len(flushed), sum(log.failed for log in rig.store.logs.values())) == (199, 1)
+    rig.power_cut(lose_everything_unsynced=True)
+    assert {rig.store.logs[key].end_offset for key in flushed} == {1}
 
 
 def test_flush_messages_counts_records(new_rig):

@@ -35,6 +35,8 @@ class Kind(IntEnum):
 
 
 _KINDS = {int(kind): kind for kind in Kind}
+_Header = tuple[Kind, int, int, int]
+"""The number of batches, the size of the message, and the size of all that follows the header."""
 
 
 class Frame(NamedTuple):
@@ -45,6 +47,9 @@ class Frame(NamedTuple):
 
 def encode(kind: Kind, message: bytes = b"", batches: Sequence[Sequence[Bytes]] = ()) -> Iterator[Bytes]:
     """What to write, in order. Each batch is given in pieces. Small pieces are joined; large ones are not copied."""
+    if not batches:
+        yield _HEADER.pack(kind, 0, len(message), 0) + message
+        return
     sizes = [sum(map(len, pieces)) for pieces in batches]
     header = _HEADER.pack(kind, len(sizes), len(message), sum(sizes))
     small: list[Bytes] = [header, struct.pack(f">{len(sizes)}I", *sizes), message]
@@ -68,7 +73,7 @@ class FrameParser:
         self.max_batches = 0
         self._ahead = memoryview(bytearray(_READ_AHEAD_BYTES))
         self._start = self._end = 0
-        self._header: tuple[Kind, int, int, int] | None = None
+        self._header: _Header | None = None
         self._body: memoryview | None = None
         self.missing = 0
         """How much of the frame that is being taken has yet to come."""
@@ -91,6 +96,8 @@ class FrameParser:
     def next_size(self) -> int | None:
         """Of the next frame without its header; None until the header has come."""
         if self._header is None:
+            if not self._end:
+                return None
             if (have := self._end - self._start) < _HEADER.size:
                 self._ahead[:have] = self._ahead[self._start : self._end]
                 self._start, self._end = 0, have
@@ -112,19 +119,30 @@ class FrameParser:
 
     def take(self) -> Frame | None:
         """Begins the next frame, and returns it once it is whole."""
-        self.begin_frame()
-        body = self._body
-        if self.missing or body is None or self._header is None:
+        if self._header is None:
+            self.next_size()
+        if self._header is None:
             return None
         kind, count, message_size, size = self._header
-        self._header = self._body = None
-        body, table_size = body.toreadonly(), count * _SIZE_BYTES
+        if self._body is None and (end := self._start + size) <= self._end:  # A small frame, which has come whole.
+            data = self._ahead[self._start : end].tobytes()
+            self._header = None
+            self._start, self._end = (0, 0) if end == self._end else (end, self._end)
+            if message_size == size:
+                return Frame(kind, data, [])
+            body = memoryview(data)
+        else:
+            self.begin_frame()
+            if self.missing or self._body is None:
+                return None
+            body, self._header, self._body = self._body.toreadonly(), None, None
+        table_size = count * _SIZE_BYTES
         ends = list(accumulate(struct.unpack_from(f">{count}I", body), initial=table_size + message_size))
         if ends[-1] != size:
             raise Fault(Code.INVALID_ARGUMENT, f"a frame of {size} bytes has parts that add up to {ends[-1]}")
         return Frame(kind, bytes(body[table_size : ends[0]]), [body[start:end] for start, end in pairwise(ends)])
 
-    def _checked(self, kind: int, count: int, message_size: int, batches_size: int) -> tuple[Kind, int, int, int]:
+    def _checked(self, kind: int, count: int, message_size: int, batches_size: int) -> _Header:
         if kind not in _KINDS:
             raise Fault(Code.INVALID_ARGUMENT, "that is not a frame of Skidway's direct port: check the port's number")
         if count > self.max_batches:
