@@ -81,6 +81,11 @@ class _Session:
             if self.is_overdue or (may_go and (self.urgent or self.new_logs)):
                 ready.set_result(None)
 
+    def would_continue_with(self, request: pb.ReplicateRequest) -> bool:
+        """False for a repeat, and for a late request from an earlier session or process."""
+        is_ours = request.session == self.session_id and request.broker_epoch >= self.broker_epoch
+        return is_ours and request.sequence >= self.next_sequence
+
     def end(self) -> None:
         self.ended = True
         self.alarm.close()
@@ -114,6 +119,13 @@ class FollowerSessions:
 
     async def accept(self, request: pb.ReplicateRequest) -> OwedReply | None:
         """Takes in the positions. None means that the session is lost. Pass the result to `answer`."""
+        owed = await self._accept(request)
+        session = self._sessions.get(request.follower)
+        if owed is None and session is not None and session.would_continue_with(request):
+            session.end()  # Replies go in order, so the refusal would wait behind those that are owed.
+        return owed
+
+    async def _accept(self, request: pb.ReplicateRequest) -> OwedReply | None:
         session = self._session_for(request)
         if session is None:
             return None
@@ -153,6 +165,10 @@ class FollowerSessions:
         if not owed.sequence:
             reply.response.window = WINDOW
         return reply
+
+    def end_all(self) -> None:
+        for session in self._sessions.values():
+            session.end()
 
     def appended(self, key: PartitionKey, size: int) -> None:
         for session in self._sessions.values():

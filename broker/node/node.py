@@ -218,6 +218,7 @@ class Node:
 
     def _halt(self) -> None:
         self._running = False
+        self.replicas.follower_sessions.end_all()
         self.replicas.stop()
 
     def _fail(self, error: BaseException) -> None:

@@ -142,3 +142,33 @@ async def test_a_request_that_overtakes_another_waits_for_it(cluster):
     assert not lost.packets
     assert t.held_by(b) == names(first, *batches)
     lost.release()
+
+
+@story
+async def test_a_follower_hears_at_once_that_its_session_is_lost_though_earlier_replies_are_owed(cluster):
+    t = await new_partition(cluster)
+    a, b, _ = t.replicas
+    await t.write()
+    await sleep(0.01)
+    requests = cluster.network.hold("fetch", source=b.node_id, target=a.node_id)
+    _, answers = await send_apart(t, 2, LARGE)
+    _, later = requests.packets
+    requests.packets.clear()
+    requests.release()
+    cluster.network.deliver(later)
+    await sleep(follower_sessions._OVERTAKING_SECONDS + 0.5)
+    assert [answer.done() for answer in answers] == [True, True]
+
+
+@story
+async def test_a_leader_that_stops_serving_answers_every_open_request(cluster):
+    t = await new_partition(cluster)
+    a, b, _ = t.replicas
+    await t.write()
+    await sleep(0.01)
+    stalled = t.stall(b, lambda reply: reply.response.session_lost)
+    a.node._halt()
+    await sleep(0.05)
+    assert len(stalled.packets) == WINDOW
+    stalled.release()
+    a.kill()
