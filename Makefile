@@ -6,7 +6,7 @@ OUT ?= protos
 PARALLEL ?= --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 .PHONY: run test test-compiled test-lowest fuzz bench bench-report simulate chaos test-interop interop-tools system-packages
-.PHONY: test-grpc lint generate generate-kafka check-generated record-api clean
+.PHONY: test-slow test-grpc lint generate generate-kafka check-generated record-api clean
 
 # .venv follows the checkout and is never compiled. INSTALLED holds a wheel of it, compiled wherever that is possible.
 INSTALLED := build/env
@@ -18,7 +18,10 @@ run: $(INSTALLED)/install.stamp
 	@exec $(INSTALLED)/bin/skidway dev --brokers 3 $(ARGS)
 
 test: .venv/dev.stamp
-	$(BIN)/pytest $(PARALLEL)
+	$(BIN)/pytest $(PARALLEL) -m 'not slow'
+
+test-slow: .venv/dev.stamp
+	$(BIN)/pytest $(PARALLEL) -m slow
 
 # The fixtures open the direct port, and everything must also work without it.
 test-grpc: .venv/dev.stamp
@@ -86,7 +89,7 @@ test-lowest:
 	$(PYTHON) -c '$(FLOORS)' > $(LOWEST)/floors.txt
 	SKIDWAY_COMPILE=0 $(LOWEST)/bin/python $(PIP_INSTALL) --requirement $(LOWEST)/floors.txt . $(TEST_PACKAGES) \
 		aiokafka confluent-kafka
-	$(LOWEST)/bin/pytest $(PARALLEL) tests/integration/security tests/integration/console tests/integration/cli \
+	$(LOWEST)/bin/pytest $(PARALLEL) -m 'not slow' tests/integration/security tests/integration/console tests/integration/cli \
 		tests/integration/broker/test_grpc_api.py tests/integration/client/connection/test_failover.py \
 		tests/unit/wire tests/unit/security tests/unit/cli tests/unit/commands
 

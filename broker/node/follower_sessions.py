@@ -106,6 +106,11 @@ class OwedReply(NamedTuple):
     sequence: int
     ready: asyncio.Future[None]
 
+    def expect_no_more_requests(self) -> None:
+        """Replies that wait for a confirmation would wait in vain."""
+        if len(self.session.owed) > 1 or self.session.positions.has_replies_in_flight:
+            self.session.end()
+
 
 class FollowerSessions:
     def __init__(

@@ -55,6 +55,7 @@ class NodeOperations:
         self._authorizer.check_member(caller, "Replicate")
         sessions = self._node.replicas.follower_sessions
         owed: deque[OwedReply | None] = deque()
+        latest: dict[int, OwedReply] = {}
         changed, has_ended = Signal(), False
 
         async def answer() -> None:
@@ -69,7 +70,11 @@ class NodeOperations:
             async for request in requests:
                 if len(owed) >= WINDOW:
                     raise Fault(Code.LIMIT_EXCEEDED, f"more than {WINDOW} requests are unanswered: wait for a reply")
-                owed.append(await self._node.accept_replicate(request))
+                owed.append(reply := await self._node.accept_replicate(request))
+                if reply is not None:
+                    latest[request.follower] = reply
                 changed.notify()
+            for reply in latest.values():
+                reply.expect_no_more_requests()
             has_ended = True
             changed.notify()

@@ -30,6 +30,7 @@ def anchors(page):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if examples(p) and p.name not in RUN_ELSEWHERE], ids=lambda p: p.name
 )
+@pytest.mark.slow
 def test_the_examples_run_in_order(page, tmp_path):
     with Cluster(tmp_path / "cluster") as cluster:
         first = cluster.nodes[1]

@@ -15,6 +15,7 @@ USER_TEST = """
 import skidway
 from skidway.client import Consumer, Producer
 
+@pytest.mark.slow
 def test_round_trip(skidway_broker):
     assert "installed" in skidway.__file__
     with Producer(skidway_broker.address) as producer:
@@ -31,6 +32,7 @@ def run(*command, **options):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_a_wheel_built_without_a_compiler_holds_every_file_and_runs(tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
     run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT, env=clean_environment(CC="no-such-compiler"))

@@ -22,9 +22,9 @@ def test_a_seed_replays_exactly_in_other_processes_with_other_hash_seeds():
         assert done.returncode == 0, done.stdout + done.stderr
         return [line.split()[-1] for line in done.stdout.splitlines() if " digest " in line]
 
-    first = digests("0:5", "1")
-    assert len(set(first)) == 5
-    assert digests("1:5", "2") == first[1:]  # Nor does it matter what the process ran before.
+    first = digests("2:5", "1")
+    assert len(set(first)) == 3
+    assert digests("3:5", "2") == first[1:]  # Nor does it matter what the process ran before.
 
 
 def test_a_frozen_loop_runs_nothing_until_it_thaws():

@@ -79,6 +79,7 @@ def test_a_variable_can_name_the_config_file(tmp_path, free_address):
         assert wait_for(lambda: live(address), "the broker") == [5]
 
 
+@pytest.mark.slow
 def test_voters_start_in_any_order_and_say_whom_they_wait_for(tmp_path, free_address):
     addresses = {node: free_address() for node in (3, 1, 4, 2)}
     voters = ",".join(f"{node}@{addresses[node]}" for node in (1, 2, 3))
@@ -113,6 +114,7 @@ def test_a_port_or_directory_in_use_is_refused(skidway_broker, tmp_path, free_ad
     assert live(skidway_broker.address) == [1]
 
 
+@pytest.mark.slow
 def test_a_directory_of_another_node_or_cluster_is_refused_with_its_records_kept(
     skidway_cluster, tmp_path, free_address
 ):

@@ -6,6 +6,8 @@ Add a line when something becomes public, and never remove or change one.
 import json
 from pathlib import Path
 
+import pytest
+
 from skidway.client import Admin, Consumer, Producer
 from tests.integration.client.support import take
 from tests.integration.console.test_http import get, samples, total
@@ -68,6 +70,7 @@ def output(broker, directory):
     return sorted(found)
 
 
+@pytest.mark.slow
 def test_json_keys_metrics_and_routes_are_those_recorded(skidway_broker, tmp_path):
     found, recorded = set(output(skidway_broker, tmp_path)), set(RECORDED.read_text().splitlines())
     assert {"gone": sorted(recorded - found), "unrecorded": sorted(found - recorded)} == {"gone": [], "unrecorded": []}

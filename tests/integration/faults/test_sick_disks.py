@@ -1,5 +1,7 @@
 """Real brokers whose disk calls fail, hang or lag. How soon the others take over is checked in the simulator."""
 
+import re
+
 import pytest
 
 from skidway.client import Admin, Consumer, Producer
@@ -50,7 +52,7 @@ def check_fault(cluster, topic, node, strike, reason, words):
             with Consumer(cluster.address, [topic], start="earliest") as consumer:
                 assert sorted(record.value for record in take(consumer, len(written))) == sorted(written)
             status, text = get(f"{broker.console_url}/readyz")
-            assert status == 503 and words in text, text
+            assert status == 503 and re.search(words, text), text
             assert admin.describe_cluster().brokers_with_sick_disks == [node]
             assert total(samples(broker), "unhealthy", reason=reason) == 1
             assert f'"reason": "{reason}"' in broker.log()
@@ -63,7 +65,8 @@ def check_fault(cluster, topic, node, strike, reason, words):
 
 
 def test_a_disk_that_returns_errors(cluster):
-    check_fault(cluster, "eio", 1, lambda c, node: c.sickness[node].fail(), "disk_failing", "Input/output error")
+    words = "Input/output error|disk I/O error"  # The second is SQLite's, when the Raft store meets the fault last.
+    check_fault(cluster, "eio", 1, lambda c, node: c.sickness[node].fail(), "disk_failing", words)
 
 
 def test_a_directory_that_vanishes_and_returns(cluster):

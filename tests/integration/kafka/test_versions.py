@@ -1,5 +1,7 @@
 """Every version that is advertised does its job. Clients pick from the middle of a range."""
 
+import pytest
+
 from skidway.wire.records import decode_records
 from tests.integration.kafka.clients import NOW_MS
 from tests.integration.kafka.consumer_member import ConsumerMember, describe
@@ -17,6 +19,7 @@ class Recorder(Wire):
         return super().send(api, version, **fields)
 
 
+@pytest.mark.slow
 def test_every_advertised_version_is_served(broker, name):
     with Recorder(broker.kafka_address) as wire:
         ranges = {api.api_key: (api.min_version, api.max_version) for api in wire.call("ApiVersions", 0).api_keys}

@@ -148,14 +148,16 @@ def _link(nonsense, cluster_id, voter, receiver, sequence):
     return message.SerializeToString()
 
 
-def _replicates(nonsense, cluster, leader, session):
+def _replicates(nonsense, cluster, leader, turn):
     check_unharmed(cluster, [leader])
     with Stubs(cluster.nodes[leader].address) as api:
         metadata = api.broker.Metadata(broker_pb2.MetadataRequest(), timeout=30)
-    for sequence in range(20):
+    for number in range(20):
         request = nonsense.fill(replication_pb2.ReplicateRequest())
         request.cluster_id, request.leader, request.follower = metadata.cluster_id, leader, 3
-        request.broker_epoch, request.session, request.sequence = metadata.version, session, sequence
+        request.broker_epoch = metadata.version
+        request.session, request.sequence = divmod(20 * turn + number, 4)  # A wrong count of replies ends a session.
+        request.replies_applied = min(request.replies_applied, request.sequence - 1)
         request.max_wait_ms = min(request.max_wait_ms, 0)
         yield request.SerializeToString()
 

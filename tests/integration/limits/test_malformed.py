@@ -14,6 +14,7 @@ from tests.integration.limits.fuzz import LINK, check_unharmed, deliver, fuzz
 from tests.waiting import wait_for
 
 
+@pytest.mark.slow
 def test_random_messages_and_batches_harm_nothing(tmp_path):
     fuzz(tmp_path, seed=1, rounds=2)
 

@@ -13,6 +13,7 @@ from tests.waiting import wait_for
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_no_record_is_lost_or_repeated_and_no_error_reaches_the_client(tmp_path):
     with voters_only(tmp_path, 5, secure=True, auto_create_topics=False) as cluster:
         files = cluster.credentials_dir

@@ -4,6 +4,8 @@ import json
 import shutil
 from contextlib import ExitStack
 
+import pytest
+
 from skidway.broker.testing import Cluster
 from skidway.broker.testing._ports import reserve_port
 from skidway.broker.version import VERSION
@@ -29,6 +31,7 @@ def read(address, count, **options):
     return values
 
 
+@pytest.mark.slow
 def test_a_throttled_rebalance_is_shown_cancelled_and_then_outlasts_its_controller(tmp_path):
     with voters_only(tmp_path, 4) as cluster, Admin(cluster.address) as admin:
 
@@ -70,6 +73,7 @@ def test_a_throttled_rebalance_is_shown_cancelled_and_then_outlasts_its_controll
             wait_for(lambda b=broker: len(list(b.data_dir.glob("logs/t/*"))) == 3, "the moved log to be deleted")
 
 
+@pytest.mark.slow
 def test_a_dead_broker_is_drained_and_a_topic_changes_its_replica_count(tmp_path):
     with Cluster(tmp_path, brokers=4) as cluster, Admin(cluster.address) as admin:
         admin.create_topic("t", partitions=4, replicas=1)
@@ -86,6 +90,7 @@ def test_a_dead_broker_is_drained_and_a_topic_changes_its_replica_count(tmp_path
         assert "has 3 replicas" in refusal("cluster", "drain", 3, "--bootstrap", cluster.address)
 
 
+@pytest.mark.slow
 def test_one_node_becomes_three_voters_with_its_records_and_commits(tmp_path):
     with Cluster(tmp_path, brokers=1) as lone, ExitStack() as stack:
         first = lone.nodes[1]
@@ -128,6 +133,7 @@ def test_one_node_becomes_three_voters_with_its_records_and_commits(tmp_path):
         assert read(addresses[2], 5000, group="g", auto_commit=False) == VALUES[1000:]
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_stopped_directories_restores_records_and_commits(tmp_path):
     with Cluster(tmp_path / "original") as original:
         fill(original.address)

@@ -52,6 +52,7 @@ def test_a_story_catches(monkeypatch, plant):
 @pytest.mark.parametrize(
     "plant", [planted.forward_with_acks_1, planted.commit_on_delivery, planted.seek_past_the_record_found_by_time]
 )
+@pytest.mark.slow
 def test_some_seed_catches(monkeypatch, plant):
     """So the seeded workload does reach the gateway."""
     plant(monkeypatch)
