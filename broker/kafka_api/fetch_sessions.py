@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from skidway.broker.kafka_api.errors import Error, Refusal
-from skidway.broker.operations import MemoryBudget
+from skidway.broker.operations import MemoryBudget, Pacer, paced_map
 from skidway.wire.kafka.reading import MAX_ITEMS
 
 if TYPE_CHECKING:
@@ -71,16 +71,17 @@ class FetchSession:
         self._partitions: dict[_Key, Wanted] = {}
         self._size = 0
 
-    def apply(self, request: FetchRequest, version: int) -> list[Wanted]:
+    async def apply(self, request: FetchRequest, version: int) -> list[Wanted]:
         """The partitions to read, in order. Raises `Refusal` if the client must start again with a full fetch."""
-        named = [Wanted(topic.topic, topic.topic_id, asked) for topic in request.topics for asked in topic.partitions]
+        asked = ((topic.topic, topic.topic_id, each) for topic in request.topics for each in topic.partitions)
+        named = await paced_map(lambda fields: Wanted(*fields), asked)
         if request.session_epoch not in (_OPEN, _CLOSE):
             self._advance(request, version)
-            if not self._update(named, request):
+            if not await self._update(named, request):
                 raise Refusal(Error.FETCH_SESSION_ID_NOT_FOUND, "there is no room for the session to grow")
             return list(self._partitions.values())
         self.close()
-        if request.session_epoch == _OPEN and self._update(named, request):
+        if request.session_epoch == _OPEN and await self._update(named, request):
             self.id, self._next_epoch, self._has_ids = self._shared.new_id(), 1, version >= FIRST_WITH_IDS
             return list(self._partitions.values())
         return named
@@ -105,10 +106,12 @@ class FetchSession:
             raise Refusal(Error.FETCH_SESSION_TOPIC_ID_ERROR, "a session names its topics in one way only")
         self._next_epoch = self._next_epoch % _MAX_INT32 + 1
 
-    def _update(self, named: Sequence[Wanted], request: FetchRequest) -> bool:
+    async def _update(self, named: Sequence[Wanted], request: FetchRequest) -> bool:
         """False if that makes it too large, which closes it."""
-        partitions, growth = self._partitions, 0
+        partitions, growth, pacer = self._partitions, 0, Pacer()
         for wanted in named:
+            if pacer.spend():
+                await pacer.give_way()
             known = partitions.setdefault(wanted.key, wanted)
             known.asked = wanted.asked
             growth += _size_of(wanted) if known is wanted else 0

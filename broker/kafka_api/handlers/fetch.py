@@ -29,7 +29,7 @@ async def handle(session: Session, request: Request[FetchRequest]) -> FetchRespo
     body, version = request.body, request.version
     session.advertised.was_reached = True
     try:
-        partitions = session.fetch_session.apply(body, version)
+        partitions = await session.fetch_session.apply(body, version)
     except Refusal as refusal:
         return FetchResponse(error_code=refusal.error)
 

@@ -18,7 +18,7 @@ def broker(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def short_turns(broker):
-    with broker.short_turns(references=3):  # Protobuf decodes a million fields in one step, which nothing can divide.
+    with broker.short_turns():
         yield
 
 
