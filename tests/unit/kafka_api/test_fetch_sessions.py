@@ -1,5 +1,7 @@
 """The bounds on fetch sessions. What they answer is compared with Apache Kafka by the script."""
 
+import asyncio
+
 import pytest
 
 from skidway.broker.kafka_api.errors import Error, Refusal
@@ -21,7 +23,7 @@ def fetch(session, epoch, partitions=(), forget=()):
         topics=[FetchTopic("t", partitions=[FetchPartition(index) for index in partitions])],
         forgotten_topics_data=[ForgottenTopic("t", partitions=list(forget))],
     )
-    return [wanted.asked.partition for wanted in session.apply(request, 12)]
+    return [wanted.asked.partition for wanted in asyncio.run(session.apply(request, 12))]
 
 
 def test_a_session_that_does_not_fit_is_declined_and_its_fetch_is_served(memory):
