@@ -125,7 +125,7 @@ class DirectServer:
         else:
             connection.count_in(self._broker.memory)
         await connection.reply(Kind.WELCOME)
-        with logins.while_logged_in(caller):
+        with logins.while_logged_in(caller), self._broker.count_direct_stream(hello.method):
             await serve(Stream(self._operations, connection, caller, request))
 
     async def _hello(self, connection: Connection) -> pb.DirectHello:

@@ -41,6 +41,8 @@ class Meters:
         self.total = Traffic()
         self.topics: dict[str, Traffic] = defaultdict(Traffic)
         self.requests: dict[str, Timings] = defaultdict(Timings)
+        self.direct_streams: Counter[str] = Counter()
+        """Those that are open, by method."""
 
     def written(self, topic: str, records: int, size: int) -> None:
         for traffic in (self.total, self.topics[topic]):

@@ -25,6 +25,7 @@ from skidway.wire.errors import Fault
 
 _GROUPS_SECONDS = 5.0
 _SUMS_PER_TURN = 4096
+_DIRECT_STREAMS = ("ProduceStream", "FetchStream", "Replicate")
 
 _Samples = Mapping[tuple[str, ...], float]
 
@@ -85,6 +86,8 @@ def _traffic(node: Node) -> Iterator[Metric]:
     ]:
         samples: _Samples = {(name,): getattr(traffic, field) for name, traffic in node.meters.topics.items()}
         yield _counter(field, text, samples, "topic")
+    streams: _Samples = {(name,): node.meters.direct_streams[name] for name in _DIRECT_STREAMS}
+    yield _gauge("direct_streams", "Streams that are open on the direct port.", streams, "call")
     stored: Counter[tuple[str, ...]] = Counter()
     for log in node.logs():
         stored[log.topic,] += log.size_bytes

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from skidway.broker.node.node import Node
 from skidway.broker.security.tls import Tls
@@ -47,6 +48,15 @@ class ThisBroker:
 
     def random_id(self) -> str:
         return self._node.env.random_id()
+
+    @contextmanager
+    def count_direct_stream(self, method: str) -> Iterator[None]:
+        """For the metrics."""
+        self._node.meters.direct_streams[method] += 1
+        try:
+            yield
+        finally:
+            self._node.meters.direct_streams[method] -= 1
 
     def count_request(self, name: str, seconds: float, fault: Fault | None) -> None:
         """For the metrics."""

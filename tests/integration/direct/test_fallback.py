@@ -12,6 +12,7 @@ from skidway.client import Admin, Consumer, Producer, Security
 from skidway.client._connection import record_stream
 from skidway.wire.direct.dialling import Failures
 from tests.integration.client.support import read_all, run, take
+from tests.integration.console.test_http import samples, total
 from tests.integration.direct.wire import Relay
 from tests.waiting import wait_for, wait_until_in_sync
 
@@ -94,6 +95,16 @@ def test_a_client_falls_back_in_the_middle_of_a_stream_and_comes_back(cluster, t
         relay.drops.clear()
         wait_for(both_are_direct, "the direct port to be used again", step=0.3)
     assert read == list(range(next(counter))) == numbers(read_all(cluster.address, name))
+
+
+def test_the_metrics_count_the_streams_that_are_open(cluster, topic):
+    def producing():
+        return sum(total(samples(node), "direct_streams", call="ProduceStream") for node in cluster.nodes.values())
+
+    name, _ = topic()
+    with Producer(cluster.address) as producer:
+        wait_for(lambda: producer.send(name, "a value").result() and producing() == 1, "the stream to be counted")
+    wait_for(lambda: producing() == 0, "its end to be counted")
 
 
 def test_a_port_that_never_answers_is_passed_over(cluster, topic):
