@@ -82,6 +82,8 @@ class Replicas:
                 self.leaders[key].on_metadata(image, topic, partition)
                 if before[key].replicas != partition.replicas:
                     self.follower_sessions.began_leading(key)
+                if before[key].isr != partition.isr and self.leaders[key].leadership.awaits_any_start():
+                    self.follower_sessions.appended(key, 0)  # One that has just left must be asked, to get back in.
             if partition.leader is not None and partition.leader != self._node_id:
                 followed[partition.leader][key] = Followed(log, partition.leader_epoch)
         self._followed = {leader: partitions for leader, partitions in followed.items() if partitions}

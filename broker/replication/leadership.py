@@ -113,6 +113,9 @@ class Leadership:
         behind = self._followers[node].saved_start < self._required_start
         return behind and (self._deleting or node not in self.partition.isr)
 
+    def awaits_any_start(self) -> bool:
+        return any(map(self.awaits_start, self._followers))
+
     def start_is_replicated(self, offset: int) -> bool:
         """Whether every replica that the controller might elect has stored a start of at least the offset."""
         members = self.partition.isr + (self.proposal.isr if self.proposal else ())

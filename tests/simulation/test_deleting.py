@@ -3,7 +3,7 @@
 from asyncio import sleep
 
 from skidway.wire.errors import Code
-from tests.simulation.story import code_of, names, new_partition, story
+from tests.simulation.story import CONTROLLER, code_of, names, new_partition, story
 
 
 @story
@@ -56,3 +56,19 @@ async def test_a_deletion_that_cannot_be_made_safe_says_so(cluster):
     await t.in_sync(a)
     assert code_of(await t.delete_before(3, a)) is Code.NOT_ENOUGH_REPLICAS
     assert t.log(a).start_offset == 1
+
+
+@story
+async def test_a_follower_that_is_fenced_while_it_goes_on_fetching_is_asked_for_the_start_and_rejoins(cluster):
+    t = await new_partition(cluster)
+    a, b, c = t.replicas
+    await t.write_many(3)
+    assert await t.delete_before(2, a) == 2
+    await t.stop(a)
+    await t.in_sync(b, c)
+    await sleep(1)
+
+    cluster.network.partition([c.node_id], [CONTROLLER])
+    await cluster.until(lambda: c not in t.isr)
+    cluster.network.heal()
+    await t.in_sync(b, c)

@@ -40,6 +40,10 @@ class RollingUpgrade:
         self._last.known_level = FIRST_LEVEL
         for machine in self._others:
             machine.known_level = rng.choice((FIRST_LEVEL, LATEST_LEVEL))
+        # New voters alone could found the cluster at the latest level before an old node had registered.
+        voters = [machine for node, machine in cluster.machines.items() if node in cluster.voters]
+        if all(machine.known_level == LATEST_LEVEL for machine in voters):
+            voters[0].known_level = FIRST_LEVEL
 
     async def run(self, seconds: float) -> None:
         rng, until = self._rng, self._cluster.now + seconds
