@@ -15,7 +15,6 @@ USER_TEST = """
 import skidway
 from skidway.client import Consumer, Producer
 
-@pytest.mark.slow
 def test_round_trip(skidway_broker):
     assert "installed" in skidway.__file__
     with Producer(skidway_broker.address) as producer:
