@@ -12,6 +12,8 @@ from skidway.v1 import errors_pb2
 from tests.integration.broker.serving import Stubs, reason
 from tests.waiting import wait_for, wait_until_in_sync
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def admin(skidway_cluster):

@@ -2,12 +2,16 @@
 
 import json
 
+import pytest
+
 from skidway.broker.testing import Cluster
 from skidway.client import Admin, Consumer, Producer
 from skidway.wire.batch import stamp
 from tests.integration.broker.serving import Stubs
 from tests.integration.limits.lowered import batch_of
 from tests.waiting import wait_for, wait_until_in_sync
+
+pytestmark = pytest.mark.slow
 
 VALUES = [b"%04d" % n + bytes(2000) for n in range(30)]
 

@@ -220,7 +220,7 @@ async def test_earlier_writes_are_answered_before_a_bad_request_closes_the_conne
 async def test_a_fetch_session_ends_with_its_connection(port):
     transport, connection = port.connect()
     asked = [{"topic": "t", "partitions": [{"partition": 0}]}]
-    connection.session.fetch_session.apply(build("Fetch", session_epoch=0, topics=asked), 12)
+    await connection.session.fetch_session.apply(build("Fetch", session_epoch=0, topics=asked), 12)
     await run_until_idle()
     assert port.server.memory.requests.used_bytes > 0
     transport.abort()
