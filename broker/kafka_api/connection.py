@@ -142,7 +142,8 @@ class Connection(asyncio.Protocol):
         self.inbox.clear()
         self._count()
         self.partial_since = None
-        self._transport.abort()
+        if not self._lost:  # Early releases of Python 3.11 fail on aborting a TLS transport that has closed.
+            self._transport.abort()
 
     def finish(self) -> None:
         """Carry out no further request, and close once those in progress are answered."""

@@ -55,5 +55,5 @@ def run(source, *arguments, **options):
     """Runs a program that must succeed, and returns its stdout and stderr."""
     with program(source, *arguments, **options) as process:
         out, err = process.communicate(timeout=60)
-    assert process.returncode == 0, err
+    assert process.returncode == 0, f"exit code {process.returncode}: {err}"
     return out, err

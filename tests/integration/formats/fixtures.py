@@ -32,7 +32,8 @@ SECRET = "the secret of bob"
 def unpack(directory, name="format-1", state="stopped"):
     """Returns the copy, which is where `Cluster(directory)` keeps the data of its first broker."""
     with tarfile.open(FIXTURES / f"{name}.tar.gz") as archive:
-        archive.extractall(directory, [m for m in archive if m.name.split("/")[0] == state], filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python has it since 3.11.4.
+        archive.extractall(directory, [m for m in archive if m.name.split("/")[0] == state])
     return (directory / state).rename(directory / "node-1")
 
 

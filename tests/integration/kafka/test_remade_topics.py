@@ -22,6 +22,7 @@ def values(cluster, name):
 def test_confluent_kafkas_idempotent_producer_carries_on(cluster, admin, name):
     admin.create_topic(name, partitions=4)
     settings = {"enable.idempotence": True, "topic.metadata.refresh.interval.ms": 200}
+    settings["allow.auto.create.topics"] = False  # Or a refresh could make the topic again before the test does.
     producer = confluent_kafka.Producer({"bootstrap.servers": cluster.kafka_address, **settings})
 
     def send(prefix):

@@ -36,7 +36,8 @@ def install():
             pytrace=False,
         )
     with tempfile.TemporaryDirectory() as source, tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(source, filter="data")
+        files.extraction_filter = getattr(tarfile, "data_filter", None)  # Python has it since 3.11.4.
+        files.extractall(source)
         pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check", "--python", OLD / "python"]
         subprocess.run([sys.executable, "-m", "venv", "--clear", "--without-pip", OLD.parent], check=True)
         subprocess.run([*pip, "install", f"{source}[kafka]"], check=True, env=clean_environment(SKIDWAY_COMPILE="0"))
