@@ -17,7 +17,7 @@ import sys
 from collections.abc import Iterator
 from typing import NoReturn
 
-from skidway.client._connection import forking, io_thread, link
+from skidway.client._connection import forking, io_thread, link, native
 
 _EXIT_TIMEOUT = 15.0  # More than any client's own limit.
 _GRACE = 2.0
@@ -59,6 +59,22 @@ async def _close_residents() -> None:
         await link.release_grpc(_GRACE)
 
 
+def _park_io_thread() -> None:
+    """Python ends a daemon thread that wakes while it shuts down, and greenlet can crash in cleaning up after one."""
+    if not io_thread.started() or io_thread.is_current():
+        return
+    parked, never = native.new_lock(), native.new_lock()
+    parked.acquire()
+    never.acquire()
+
+    def park() -> None:
+        parked.release()
+        never.acquire()
+
+    io_thread.call_soon(park)
+    parked.acquire(timeout=_GRACE)
+
+
 class _AfterExitHandlers:
     """Python drops its atexit handlers when all have run. Closing only then lets any of them still use a client."""
 
@@ -67,6 +83,8 @@ class _AfterExitHandlers:
 
     def __del__(self) -> None:
         close_clients()
+        if "greenlet" in sys.modules:
+            _park_io_thread()
 
 
 atexit.register(_AfterExitHandlers())
