@@ -11,6 +11,7 @@ import asyncio
 import atexit
 import contextlib
 import functools
+import operator
 import os
 import signal
 import sys
@@ -66,12 +67,8 @@ def _park_io_thread() -> None:
     parked, never = native.new_lock(), native.new_lock()
     parked.acquire()
     never.acquire()
-
-    def park() -> None:
-        parked.release()
-        never.acquire()
-
-    io_thread.call_soon(park)
+    # Called from C, one after the other, so that the thread cannot lose the interpreter's lock in between.
+    io_thread.call_soon(lambda: list(map(operator.call, [parked.release, never.acquire])))
     parked.acquire(timeout=_GRACE)
 
 
