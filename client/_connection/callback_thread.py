@@ -11,6 +11,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 
+from skidway.client._connection import native
 from skidway.client._connection.latch import Latch
 
 
@@ -55,6 +56,15 @@ class CallbackThread:
         return latch
 
     def _run(self) -> None:
+        while True:
+            try:
+                return self._serve()
+            except (SystemExit, KeyboardInterrupt, Exception) as error:
+                # A signal handler runs on whichever greenlet it interrupts, and what it raises is not meant for us.
+                if not native.raise_in_main_greenlet(error):
+                    raise
+
+    def _serve(self) -> None:
         while True:
             self._called = called = Latch()
             stopping = self._stopping

@@ -78,6 +78,17 @@ def green_sleep() -> Callable[[float], object] | None:
     return None if library.getcurrent() is hub else sleep  # Signal handlers run in the hub, which cannot switch.
 
 
+def raise_in_main_greenlet(error: BaseException) -> bool:
+    """Soon, and without stopping the caller. Returns False if neither gevent nor eventlet is in use."""
+    if (library := _green_library()) is None:
+        return False
+    main = library.getcurrent()
+    while main.parent is not None:
+        main = main.parent
+    library.spawn(main.throw, error)
+    return True
+
+
 class _OsThread:
     """As much of `threading.Thread` as the client and gRPC use, on a thread of the operating system."""
 

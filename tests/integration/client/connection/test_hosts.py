@@ -122,6 +122,31 @@ GREEN = {
 }
 
 
+@pytest.mark.parametrize("library", GREEN)
+def test_a_signal_handler_that_exits_on_one_of_the_clients_greenlets_ends_the_program(admin, address, name, library):
+    admin.create_topic(name)
+    source = """
+        import signal
+
+        def exit_if_it_has_interrupted_the_client(number, frame):
+            while frame is not None:
+                if frame.f_code.co_filename.endswith("callback_thread.py"):
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+                    sys.exit()
+                frame = frame.f_back
+
+        producer = Producer(argv[0])
+        producer.send(argv[1], "a value").result()
+        signal.signal(signal.SIGALRM, exit_if_it_has_interrupted_the_client)
+        signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
+        while signal.getitimer(signal.ITIMER_REAL)[1]:
+            time.sleep(0.01)
+        time.sleep(1)
+        print("still running")
+    """
+    assert run(source, address, name, first=GREEN[library]) == ("", "")
+
+
 @pytest.mark.parametrize(("library", "patched"), [("gevent", "first"), ("gevent", "last"), ("eventlet", "first")])
 def test_green_threads_share_clients_and_run_while_one_waits(admin, address, name, library, patched):
     admin.create_topic(name)
