@@ -68,7 +68,7 @@ def _park_io_thread() -> None:
     parked.acquire()
     never.acquire()
     # Called from C, one after the other, so that the thread cannot lose the interpreter's lock in between.
-    io_thread.call_soon(lambda: list(map(operator.call, [parked.release, never.acquire])))
+    io_thread.call_soon(lambda: list(map(operator.call, [parked.release, never.acquire])))  # type: ignore[arg-type]
     parked.acquire(timeout=_GRACE)
 
 
