@@ -119,6 +119,8 @@ class Compaction:
         state = log.state
         self.log = log
         self.finished = False
+        self.interrupted = False
+        """The result of a step was lost, so it can only be abandoned."""
         self._disk = disk
         self._worker = worker
         self._cuts = state.cuts
@@ -161,6 +163,8 @@ class Compaction:
     def _is_void(self) -> bool:
         log, state = self.log, self.log.state
         if log.durability.retired or state.cuts != self._cuts or log.config is None or not log.config.compacts:
+            return True
+        if self.interrupted:
             return True
         if len(state.damage) < self._damaged_ranges:  # What this pass left out can now be reached.
             return True

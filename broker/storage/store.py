@@ -385,7 +385,7 @@ class LogStore:
             with suppress(OSError):
                 await job.abandon()
         except asyncio.CancelledError:
-            self._compactions.remove(job)  # The result of its last step is lost. The next start removes its files.
+            job.interrupted = True
             raise
         else:
             if job.finished and not job.log.durability.retired:

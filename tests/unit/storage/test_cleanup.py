@@ -1,5 +1,7 @@
 """Retention and compaction."""
 
+import asyncio
+
 import pytest
 from kafka.record import MemoryRecords
 
@@ -278,3 +280,24 @@ def test_records_that_compaction_passed_over_for_damage_are_compacted_later(tabl
     table.maintain(1000)
     table.maintain(5000)
     assert table.pairs() == [(b"c", b"2")]
+
+
+def test_a_stop_in_the_middle_of_a_compaction_leaves_no_staged_file(new_rig):
+    async def stop_once_staged(work):
+        result = work()
+        if rig is not None and rig.paths(".swap") and not maintaining.cancelling():
+            maintaining.cancel()
+        await asyncio.sleep(0)
+        return result
+
+    rig = None
+    rig = new_rig(offload=stop_once_staged, cleanup_policy="compact")
+    for value in (b"old", b"new"):
+        rig.append((b"key", value))
+    rig.log.roll()
+    maintaining = rig.loop.create_task(rig.store.maintain(rig.now))
+    rig.run(asyncio.wait([maintaining]))
+    assert maintaining.cancelled()
+    assert (rig.close(), rig.paths(".swap")) == (True, [])
+    rig.open()
+    assert rig.offsets() == [0, 1]
