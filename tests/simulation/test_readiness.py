@@ -5,7 +5,7 @@ from asyncio import sleep
 import pytest
 
 from skidway.coordinator.metadata.image import BrokerState
-from tests.simulation.story import new_partition, story
+from tests.simulation.story import logged, new_partition, story
 
 
 @pytest.mark.parametrize("sees_itself_fenced", [True, False])
@@ -57,3 +57,16 @@ async def test_a_broker_that_recovers_before_it_was_relieved_is_in_sync_again(cl
     await sleep(2)
     assert c.node.membership.state is BrokerState.LIVE and c in t.isr and c.node.is_in_sync
     del controller.node.membership.voter._decide
+
+
+@story(nodes=3, voters=3)
+async def test_the_last_broker_of_a_cluster_that_is_stopping_does_not_call_itself_cut_off(cluster):
+    last, *others = cluster.machines.values()
+    for machine in others:
+        machine.kill()
+    last.process.loop.create_task(last.node.leave())
+    await sleep(15)  # As a long flush would take.
+    assert not logged(cluster, last, "cut_off")
+    last.kill()
+    for machine in cluster.machines.values():
+        machine.start()
