@@ -1,8 +1,8 @@
 """The follower's side of `Replicate`: one session with one leader, for every partition followed there.
 
-Sending a position acknowledges all before it, so a log is flushed first if its topic asks for that. The set of
-partitions and their epochs is fixed for the life of a fetcher: when it changes the fetcher is stopped and another
-started, and a reply that was asked for under an old epoch is never acted on.
+Sending a position acknowledges all before it, so a log is flushed first if its topic asks for that. A fetcher may gain
+partitions, but never loses one or changes its epoch: for that it is stopped and another started, so a reply that was
+asked for under an old epoch is never acted on.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import NamedTuple
 
@@ -55,6 +55,9 @@ class Fetcher:
         repairs: set[PartitionKey],
     ) -> None:
         self.partitions = partitions
+        self._unsent: dict[PartitionKey, None] = {}
+        """The partitions whose position the leader has yet to be told."""
+        self._window = 1
         self._node_id = node_id
         self._leader = leader
         self._env = env
@@ -63,8 +66,7 @@ class Fetcher:
         self._repairs = repairs
         self._held: dict[PartitionKey, float] = {}
         """Partitions whose log has just failed, and when to try them again. They do not hold up the others."""
-        topics = membership.image.topics_by_id
-        self._joining = {key for key in partitions if node_id not in topics[key[0]].partitions[key[1]].isr}
+        self._joining = self._out_of_sync(partitions)
         """Partitions whose next position may bring this replica into the in-sync set. They are flushed first: the
         records that it has caught up on are older than flush.ms, so a power cut must no longer be able to take them."""
         self._unsaved_starts: set[PartitionKey] = set()
@@ -76,6 +78,26 @@ class Fetcher:
     def stop(self) -> None:
         self._stopped = True
         self._task.cancel()
+
+    def extend_to(self, partitions: Mapping[PartitionKey, Followed]) -> bool:
+        """Takes on empty logs, such as a new topic's, without telling the leader of all the others again.
+
+        Returns False if the change is any other. Their positions go with the next request, which a leader of version
+        0.1 would hold back, and for which a log that has changed its leader should not wait.
+        """
+        if not self.partitions.items() <= partitions.items():
+            return False
+        added = [key for key in partitions if key not in self.partitions]
+        if added and (self._window == 1 or any(partitions[key].log.end_offset for key in added)):
+            return False
+        self.partitions = partitions
+        self._joining |= self._out_of_sync(added)
+        self._unsent |= dict.fromkeys(added)
+        return True
+
+    def _out_of_sync(self, keys: Iterable[PartitionKey]) -> set[PartitionKey]:
+        topics = self._membership.image.topics_by_id
+        return {key for key in keys if self._node_id not in topics[key[0]].partitions[key[1]].isr}
 
     async def _run(self) -> None:
         while not self._stopped:
@@ -103,12 +125,12 @@ class Fetcher:
             session=next(self._session_ids),
             max_wait_ms=round(_MAX_WAIT_SECONDS * 1000),
         )
-        unsent = dict.fromkeys(self.partitions)
-        sent, window = 0, 1
+        self._unsent = unsent = dict.fromkeys(self.partitions)
+        sent, self._window = 0, 1
         alarm.set(math.inf)
         for applied in itertools.count():
             requests = []
-            while sent < applied + window:
+            while sent < applied + self._window:
                 request = pb.ReplicateRequest(
                     broker_epoch=self._membership.epoch, sequence=sent, replies_applied=applied
                 )
@@ -127,7 +149,7 @@ class Fetcher:
             if self._stopped or response.session_lost:
                 return
             if not applied:
-                window = max(1, min(response.window, WINDOW))
+                self._window = max(1, min(response.window, WINDOW))
             now_ms = self._env.wall_ms()
             for update, batches in zip(response.updates, payloads, strict=True):
                 key = (update.topic_id, update.partition)

@@ -39,6 +39,8 @@ _ABANDONED_SECONDS = 60.0
 _AHEAD_BYTES = 64 * 1024  # Less than this waits for the reply in flight, so that small writes share their replies.
 _OFFSETS_SECONDS = 0.1  # How often busy replies also bring the offsets of the partitions that have no batches.
 _THROTTLE_SECONDS = 0.02
+_FIRST_PROMPT_SECONDS = 0.005
+_PROMPTING_SECONDS = 1.0
 _COLD_READS_SECONDS = 0.05  # How long reads from the disk may hold up the rest of a reply.
 _NEW_LOGS_PER_REPLY = 64  # The follower makes a directory and a file for each, while the session's other logs wait.
 
@@ -70,6 +72,9 @@ class _Session:
     """The follower has none of their records, and earlier replies had their fill of such; the oldest first."""
     credited: dict[PartitionKey, tuple[int, int]] = field(default_factory=dict)
     """The leader epoch and the bytes appended in it, as of the last throttled read."""
+    expected: set[PartitionKey] = field(default_factory=set)
+    """New here, and not yet named by the follower. It can name them only in a request, which follows a reply."""
+    expected_since: float = 0.0
 
     def __post_init__(self) -> None:
         self.alarm = Alarm(self._time_is_up)
@@ -80,6 +85,13 @@ class _Session:
             may_go = self.unsent_bytes >= _AHEAD_BYTES or not self.positions.has_replies_in_flight
             if self.is_overdue or (may_go and (self.urgent or self.new_logs)):
                 ready.set_result(None)
+
+    def longest_wait(self, now: float) -> float:
+        """For a reply without news."""
+        wait = _THROTTLE_SECONDS if self.throttled else _MAX_WAIT_SECONDS
+        if self.expected and now > self.expected_since + _PROMPTING_SECONDS:
+            self.expected.clear()
+        return min(wait, max(_FIRST_PROMPT_SECONDS, (now - self.expected_since) / 2)) if self.expected else wait
 
     def would_continue_with(self, request: pb.ReplicateRequest) -> bool:
         """False for a repeat, and for a late request from an earlier session or process."""
@@ -147,8 +159,8 @@ class FollowerSessions:
         for key in session.positions.report(applied, request.positions):
             self._check_position(session, key)
         if not session.positions.has_replies_in_flight:
-            wait = min(request.max_wait_ms / 1000, _THROTTLE_SECONDS if session.throttled else _MAX_WAIT_SECONDS)
-            session.alarm.set(self._env.now() + wait)
+            now = self._env.now()
+            session.alarm.set(now + min(request.max_wait_ms / 1000, session.longest_wait(now)))
         session.owed.append(OwedReply(session, request.sequence, asyncio.get_running_loop().create_future()))
         session.wake()
         return session.owed[-1]
@@ -182,6 +194,10 @@ class FollowerSessions:
                 session.unsent_bytes += size
                 session.wake()
 
+    def hasten(self, key: PartitionKey) -> None:
+        """Has the followers told of the partition now, though it has no new batch."""
+        self.appended(key, 0)
+
     def offsets_moved(self, key: PartitionKey) -> None:
         for session in self._sessions.values():
             if key in session.positions.known:
@@ -189,8 +205,14 @@ class FollowerSessions:
 
     def began_leading(self, key: PartitionKey) -> None:
         """Followers that heard of the election, or of a move, before we did have been waiting."""
+        replicas, now = self._leaders[key].leadership.partition.replicas, self._env.now()
         for session in self._sessions.values():
+            if session.follower in replicas and not session.ended:
+                session.expected.add(key)
+                session.expected_since = now
             self._check_position(session, key)
+            if key in session.expected and not session.positions.has_replies_in_flight:
+                session.alarm.set(now)
             session.wake()
 
     def _session_for(self, request: pb.ReplicateRequest) -> _Session | None:
@@ -216,6 +238,7 @@ class FollowerSessions:
         if (match := self._match(session, key)) is None:
             return
         leader, position = match
+        session.expected.discard(key)
         if position.offset >= leader.log.start_offset:
             position.divergence = find_divergence(leader.log, position.offset, position.last_epoch)
             if position.divergence is None:

@@ -46,7 +46,7 @@ async def delete_records_before(
     log.advance_start(offset)
     start_offset = log.start_offset
     leadership.require_start(start_offset)
-    node.replicas.appended(leader.key, 0)  # Ends the followers' waits, and each reply carries the start.
+    node.replicas.follower_sessions.hasten(leader.key)  # Each reply carries the start.
     try:
         await log.save()
     except OSError as error:

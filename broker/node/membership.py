@@ -71,7 +71,7 @@ class Membership:
         self.clock = clock
         self._probed_at = -math.inf
         self._clean_epoch = 0
-        self._stopping = False
+        self.is_leaving = False
         self._sequence = 0
         self._beat_due = False
         self._snapshots_sent: dict[int, tuple[int, float]] = {}
@@ -195,7 +195,7 @@ class Membership:
 
     async def leave(self) -> None:
         """Have this node's partitions and its office handed over. Gives up if no controller is left to do it."""
-        self._stopping = True
+        self.is_leaving = True
         self.beat_soon()
         deadline = self._env.now() + _HANDOVER_SECONDS
         await self.changed.until(lambda: self.state is not BrokerState.LIVE or not self._has_quorum(), deadline)
@@ -320,7 +320,7 @@ class Membership:
             version=self.image.version,
             known_epoch=(me.epoch if me else 0) if self._member.may_register() else _NO_EPOCH,
             clean_epoch=self._clean_epoch,
-            stopping=self._stopping or self.steps_aside,
+            stopping=self.is_leaving or self.steps_aside,
             disk_trouble=self.disk_trouble,
             hears=self._heard(now),
             sent_at=now,
@@ -341,7 +341,7 @@ class Membership:
     def _heard(self, now: float) -> list[int]:
         sessions = self.peers.sessions
         heard = sessions.heard(now)
-        if self.state is BrokerState.STOPPING and not (self._stopping or self.steps_aside):
+        if self.state is BrokerState.STOPPING and not (self.is_leaving or self.steps_aside):
             # A controller of the first release takes a broker back only after fencing it, which it does to a deaf one.
             return [node for node in heard if (session := sessions.get(node)) and session.status.known_level >= 2]
         return heard

@@ -73,7 +73,7 @@ class Node:
         self._image_watchers: list[Callable[[], None]] = []
         self._store: LogStore | None = None
         self._clean_epoch = 0
-        self._running = self._is_leaving = False
+        self._running = False
         self.groups = Groups(self)
 
     @property
@@ -126,7 +126,6 @@ class Node:
 
     async def leave(self) -> None:
         """Hand over all that can be handed over, then stop serving. Waiting calls get their answers."""
-        self._is_leaving = True
         if self._running and not self.failure.done():
             await self.membership.leave()
         self._halt()
@@ -215,7 +214,7 @@ class Node:
         while True:
             await asyncio.sleep(_CHECKUP_SECONDS)
             check_clock(self.clock, self.health)
-            if not self._is_leaving:  # When a whole cluster stops, the last to go has rightly lost the others.
+            if not self.membership.is_leaving:  # When a whole cluster stops, the last has rightly lost the others.
                 check_contact(self.config, self.membership, self.health, self.env.now())
 
     def _halt(self) -> None:

@@ -57,7 +57,7 @@ class Replicas:
 
     def apply(self, image: Image) -> None:
         outdated, changed = _changed_topics(self._applied, image)
-        # Copies, since each fetcher keeps the partitions that it was started with.
+        # Copies, since each fetcher keeps the partitions that it was given.
         before, self._held = self._held, self._held.copy()
         followed = defaultdict(dict, {leader: partitions.copy() for leader, partitions in self._followed.items()})
         for topic, partition in _partitions_of(outdated):
@@ -83,7 +83,7 @@ class Replicas:
                 if before[key].replicas != partition.replicas:
                     self.follower_sessions.began_leading(key)
                 if before[key].isr != partition.isr and self.leaders[key].leadership.awaits_any_start():
-                    self.follower_sessions.appended(key, 0)  # One that has just left must be asked, to get back in.
+                    self.follower_sessions.hasten(key)  # One that has just left must be asked, to get back in.
             if partition.leader is not None and partition.leader != self._node_id:
                 followed[partition.leader][key] = Followed(log, partition.leader_epoch)
         self._followed = {leader: partitions for leader, partitions in followed.items() if partitions}
@@ -200,7 +200,7 @@ class Replicas:
     def _follow(self) -> None:
         followed = self._followed if self._is_copying else {}
         for leader, fetcher in list(self._fetchers.items()):
-            if followed.get(leader) != fetcher.partitions:
+            if not fetcher.extend_to(followed.get(leader, {})):
                 self._fetchers.pop(leader).stop()
         for leader, partitions in followed.items():
             if leader not in self._fetchers:

@@ -6,8 +6,9 @@ checked on the way.
 
 from __future__ import annotations
 
+from skidway.broker.storage.reader import MAX_BATCHES_PER_READ
+
 MAX_RECENT_BYTES = 16 * 1024 * 1024
-_MAX_BATCHES = 10_000  # In one read, since each costs its reader time that its bytes do not show.
 _ENTRY_BYTES = 200  # Roughly what it costs to keep even an empty batch.
 
 
@@ -36,7 +37,7 @@ class RecentBatches:
     def read(self, offset: int, max_bytes: int, limit_offset: int, at_least_one: bool) -> tuple[bytes, int]:
         """Whole batches below `limit_offset` from one that begins at `offset`, if any are here, and where they end."""
         found: list[bytes] = []
-        while offset in self._batches and len(found) < _MAX_BATCHES:
+        while offset in self._batches and len(found) < MAX_BATCHES_PER_READ:
             batch, next_offset = self._batches[offset]
             max_bytes -= len(batch)
             if next_offset > limit_offset or (max_bytes < 0 and (found or not at_least_one)):

@@ -4,8 +4,12 @@ import asyncio
 from functools import partial
 from unittest import mock
 
+import pytest
+
 from skidway.broker.node import follower_sessions
+from skidway.broker.node.follower_sessions import FollowerSessions
 from skidway.broker.node.leader import LeaderReplica
+from skidway.broker.node.replicas import Replicas
 from skidway.broker.node.writes import Acks
 from tests.simulation import clients
 from tests.simulation.story import new_partition, story
@@ -44,3 +48,32 @@ async def test_creating_a_topic_does_not_visit_the_leaders_of_the_others(cluster
         await other.write()
     assert [call for call in told.call_args_list if call.args[0].key == t.ledger.key] == []
     await t.write()
+
+
+@pytest.mark.parametrize("late", ["leader", "follower"])
+@story(nodes=3, voters=1)
+async def test_a_new_topic_joins_the_sessions_that_exist_and_its_first_write_does_not_wait(cluster, late):
+    t = await new_partition(cluster, replicas=2)
+    await new_partition(cluster, "other-way", replicas=2)
+    await t.write()
+    await asyncio.sleep(1)
+    loop = asyncio.get_running_loop()
+    apply, accept, named = Replicas.apply, FollowerSessions.accept, []
+
+    def apply_late(replicas, image):
+        leads = "new" in image.topics and image.topics["new"].partitions[0].leader == replicas._node_id
+        if leads == (late == "leader"):
+            asyncio.get_running_loop().call_later(0.05, lambda: apply(replicas, replicas._membership.image))
+        else:
+            apply(replicas, image)
+
+    def note(sessions, request):
+        named.extend(position.topic_id for position in request.positions)
+        return accept(sessions, request)
+
+    with mock.patch.object(Replicas, "apply", apply_late), mock.patch.object(FollowerSessions, "accept", note):
+        new = await new_partition(cluster, "new", replicas=3)
+        began = loop.time()
+        await new.write()
+    assert loop.time() - began < 0.15
+    assert t.ledger.topic.id not in named
