@@ -7,7 +7,7 @@ import errno
 import time
 
 from tests.chaos.namespaces import both_ways
-from tests.chaos.servers import CLIENT
+from tests.chaos.servers import CLIENT, DIRECT_PORT
 from tests.chaos.sickness import Calls
 from tests.waiting import wait_for
 
@@ -95,6 +95,13 @@ def one_way_deaf(servers, nodes, hold):
 
 def one_way_mute(servers, nodes, hold):
     servers.network.cut_dialling([(nodes[0], other) for other in nodes[1:]])
+    hold()
+    servers.network.heal()
+
+
+def block_direct_port(servers, nodes, hold):
+    """Clients and followers must go on over gRPC, from the middle of their streams."""
+    servers.network.cut_port([(other, nodes[0]) for other in [*nodes[1:], CLIENT]], DIRECT_PORT)
     hold()
     servers.network.heal()
 
@@ -270,6 +277,7 @@ NETWORK_FAULTS = (
     drop_replies,
     one_way_deaf,
     one_way_mute,
+    block_direct_port,
     reject_in,
     reject_out,
     reject_both_ways,

@@ -76,6 +76,10 @@ class Network:
         """As `cut_dialling`, but each packet is answered with a TCP reset, as a firewall that rejects would."""
         self._drop(links, "tcp dport < 32768", "reject with tcp reset")
 
+    def cut_port(self, links, port):
+        """Drop, in silence, what each sender sends to one port of its receiver."""
+        self._drop(links, f"tcp dport {port}")
+
     def lose(self, links, percent):
         self._drop(links, f"numgen random mod 100 < {percent}")
 

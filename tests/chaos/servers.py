@@ -20,6 +20,7 @@ from tests.waiting import wait_for
 
 CLIENT = "client"
 """The host of a `Network` on which clients run. Each broker's host is named by its node id."""
+DIRECT_PORT = 7500
 
 # Where the machine can do it, a test that is itself killed takes its processes along.
 _TETHER = ["setpriv", "--pdeathsig", "KILL"] if shutil.which("setpriv") else []
@@ -132,7 +133,7 @@ class Servers:
         for node in self.nodes if all_ports else ():
             self.nodes[node].open_ports(self._address(node, 9092), self._address(node, 8400))
         for node in self.nodes if direct_by_default() else ():
-            self.nodes[node].open_direct_port(self._address(node, 7500))
+            self.nodes[node].open_direct_port(self._address(node, DIRECT_PORT))
 
     def __enter__(self):
         for server in self.nodes.values():
