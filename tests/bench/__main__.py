@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tests.bench import report, rows, scaling
+from tests.bench import delay, report, rows, scaling
 from tests.bench.results import continued, empty
 from tests.bench.session import QUICK, ROOT, Scale, Session
 
@@ -25,8 +25,10 @@ STEPS = (
     (rows.failover, "7"),
     (scaling.wide_writes, "partitions"),
     (scaling.old_reader, "old-reader"),
+    (delay.delayed_links, "delay"),
     (rows.launch, "8"),
     (scaling.wide_upkeep, "upkeep"),
+    (scaling.many_topics, "topics"),
     (scaling.consumers, "consumers"),
     (scaling.data, "data"),
     (partial(rows.send, brokers=1), "1s 2s 3s"),

@@ -123,6 +123,12 @@ ITSELF = [
         "4. 10 KiB records on one broker, against bare gRPC", "MB/s", "large/1", "ceiling/1", "mb_per_s", 0.6
     ),
     _against_itself("10. `flush.messages=1`, against row 2", "records/s", "flushed/3", "bulk/3", "per_s", 0.6),
+    _against_itself(
+        "One partition with 5 ms of delay each way, against none", "MB/s", "delayed/3", "undelayed/3", "mb_per_s", None
+    ),
+    _against_itself(
+        "Creating a topic beside 2,000, against 200", "ms", "topics-tenfold/3", "topics/3", "create_ms", None, True
+    ),
     Line("1,000 partitions: busiest idle broker", "% of a core", "wide-idle/3/skidway core_percent", (), 5, True),
     _against_itself(
         "1,000 partitions: killing the controller, against row 7",

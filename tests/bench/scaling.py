@@ -58,6 +58,25 @@ def wide_upkeep(session):
     )
 
 
+def many_topics(session):
+    def measure(count):
+        with _alone(session).admin() as admin:
+            for number in range(len(admin.list_topics()), count):
+                admin.create_topic(f"other-{number}", partitions=1)
+            session.settle()
+            took = []
+            for _ in range(21):
+                began = time.monotonic()
+                admin.create_topic(f"new-{time.time_ns()}", partitions=1)
+                took.append(time.monotonic() - began)
+        return {"create_ms": statistics.median(took) * 1000}
+
+    most = session.scale.partitions * 2
+    for work, count in (("topics", most // 10), ("topics-tenfold", most)):  # Not in turns: the topics stay.
+        session.alternate({f"{work}/3/skidway": partial(measure, count)})
+    session.close()
+
+
 def data(session):
     def measure(records):
         session.close()

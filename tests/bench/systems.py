@@ -96,8 +96,11 @@ class Skidway(System):
                 *(n, port, Path(self.python).with_name("skidway"), "serve", "--data-dir", directory / str(n)),
                 *("--listen", f"127.0.0.1:{port}", "--node-id", n, "--voters", voters),
                 *(("--kafka-listen", f"127.0.0.1:{self._kafka_ports[n]}") if kafka_port else ()),
-                *(("--direct-listen", f"127.0.0.1:{direct_ports[n]}") if direct_ports else ()),
+                *(self._direct_flags(direct_ports[n]) if direct_ports else ()),
             )
+
+    def _direct_flags(self, port):
+        return "--direct-listen", f"127.0.0.1:{port}"
 
     def address(self, client=None):
         if client == "confluent":
