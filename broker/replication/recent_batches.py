@@ -6,7 +6,7 @@ checked on the way.
 
 from __future__ import annotations
 
-from skidway.broker.storage.reader import MAX_BATCHES_PER_READ
+from skidway.wire.batch import MAX_BATCHES_PER_READ
 
 MAX_RECENT_BYTES = 16 * 1024 * 1024
 _ENTRY_BYTES = 200  # Roughly what it costs to keep even an empty batch.

@@ -16,14 +16,13 @@ from skidway.broker.storage.files import read_if_present
 from skidway.broker.storage.scan import MAX_STORED_BATCH_BYTES, Batch, Hole, replay, walk_segment
 from skidway.broker.storage.segment import NO_TIMESTAMP, BadIndex, Mark, Segment
 from skidway.broker.storage.state import CutPoint, LogState
-from skidway.wire.batch import CHECKED_FROM, HEADER_BYTES, LENGTH_PREFIX_BYTES, MAGIC, crc32c
+from skidway.wire.batch import CHECKED_FROM, HEADER_BYTES, LENGTH_PREFIX_BYTES, MAGIC, MAX_BATCHES_PER_READ, crc32c
 from skidway.wire.errors import Code, Fault
 
 logger = structlog.get_logger()
 
 _FRAME = struct.Struct(">qiibI2xi")  # Base offset, length, epoch, magic, checksum, last offset delta.
 _REMEMBERED_POSITIONS = 24
-MAX_BATCHES_PER_READ = 10_000  # Checking tiny batches costs time that their bytes do not show.
 
 
 def rebuild_index(disk: Readable, state: LogState, segment: Segment) -> None:

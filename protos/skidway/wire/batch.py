@@ -16,6 +16,7 @@ from skidway.wire.compression import Codec, compress, decompress
 from skidway.wire.errors import Code, Fault
 
 HEADER_BYTES = 61
+MAX_BATCHES_PER_READ = 10_000  # Checking tiny batches costs time that their bytes do not show.
 MAX_DECOMPRESSED_BYTES = 48 * 1024 * 1024
 
 MAGIC = 2
