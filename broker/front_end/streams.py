@@ -57,7 +57,9 @@ async def produce_stream(
         for write in writes:
             if pacer.spend():
                 await pacer.give_way()
-            response.results.add(base_offset=write.base_offset, error=error_message(write.fault))
+            result = response.results.add(base_offset=write.base_offset, error=error_message(write.fault))
+            if write.append_time_ms is not None:
+                result.append_time_ms = write.append_time_ms
         async with writing:
             await send(response)
         for _ in range(_places(writes)):

@@ -7,8 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from skidway.broker.kafka_api.changes import change_each
 from skidway.broker.kafka_api.errors import Error, Refusal
-from skidway.broker.kafka_api.settings import FIXED
-from skidway.broker.operations import Topic
+from skidway.broker.operations import KAFKA_DEFAULTS, Topic
 from skidway.wire.kafka.messages import alter_configs, incremental_alter_configs
 
 TOPIC, BROKER = 2, 4
@@ -26,8 +25,8 @@ class Setting(NamedTuple):
 
 def topic_settings(topic: Topic) -> list[Setting]:
     return [
-        Setting(name, value, name in FIXED, FROM_TOPIC if name in topic.overrides else FROM_DEFAULT)
-        for name, value in sorted({**topic.config.as_text(), **FIXED}.items())
+        Setting(name, value, False, FROM_TOPIC if name in topic.overrides else FROM_DEFAULT)
+        for name, value in sorted((KAFKA_DEFAULTS | topic.settings).items())
     ]
 
 

@@ -1,4 +1,4 @@
-"""Kafka's settings that Skidway has no knob for, but whose value it can state."""
+"""Settings as Kafka's requests carry them, and those of Kafka's brokers whose value Skidway can state."""
 
 from __future__ import annotations
 
@@ -7,28 +7,15 @@ from collections.abc import Mapping
 from skidway.broker.config import NodeConfig
 from skidway.broker.operations import TopicDefaults
 from skidway.wire.errors import Code, Fault
-from skidway.wire.validation import MAX_TIMESTAMP_AHEAD_MS
-
-FIXED = {
-    "compression.type": "producer",
-    "message.timestamp.after.max.ms": str(MAX_TIMESTAMP_AHEAD_MS),
-    "message.timestamp.type": "CreateTime",
-    "unclean.leader.election.enable": "false",
-}
-"""Of every topic. Tools set some of them as a matter of course, so these very values are accepted."""
 
 
-def adjustable(settings: Mapping[str, str | None]) -> dict[str, str]:
-    """The settings without those that ask for what is so anyway."""
-    kept = {}
+def not_null(settings: Mapping[str, str | None]) -> dict[str, str]:
+    given = {}
     for name, value in settings.items():
         if value is None:
             raise Fault(Code.INVALID_CONFIG, f"the setting {name[:100]!r} is null: give it a value, or leave it out")
-        if name not in FIXED:
-            kept[name] = value
-        elif value.strip().lower() != FIXED[name].lower():
-            raise Fault(Code.INVALID_CONFIG, f"{name} is always {FIXED[name]} on Skidway: leave it out")
-    return kept
+        given[name] = value
+    return given
 
 
 def broker_settings(config: NodeConfig, topic_defaults: TopicDefaults) -> dict[str, str]:

@@ -10,13 +10,14 @@ from skidway.broker.node.environment import Environment
 from skidway.broker.node.membership import Membership
 from skidway.coordinator.controller import plans, upgrades
 from skidway.coordinator.metadata.image import Partition, Topic
+from skidway.coordinator.metadata.levels import FIRST_LEVEL, FIRST_SETTINGS, later_settings
 from skidway.coordinator.metadata.topic_config import (
     COMMITS_TOPIC,
-    NEVER,
-    check_setting_name,
     check_settings,
     check_topic_name,
+    is_default,
 )
+from skidway.coordinator.metadata.topic_settings import NEVER, check_setting_name
 from skidway.internal.v1 import peer_pb2 as pb
 from skidway.internal.v1.users_pb2 import ChangeUser
 from skidway.v1.admin_pb2 import Election
@@ -82,7 +83,7 @@ class Admin:
             name=name,
             partitions=partitions,
             replicas=replicas,
-            settings=check_settings(settings, NEVER),
+            settings=await self._storable(settings, deadline),
             if_missing=if_missing,
             dry_run=dry_run,
         )
@@ -107,10 +108,13 @@ class Admin:
         check_topic_name(name)
         for setting in reset:
             check_setting_name(setting)
+        settings = await self._storable(settings, deadline)
+        if self._membership.image.feature_level == FIRST_LEVEL:
+            reset = [setting for setting in reset if setting in FIRST_SETTINGS]  # No topic has any other yet.
         before = self._membership.image.topics.get(name)
         alter = pb.AlterTopic(
             name=name,
-            settings=check_settings(settings, NEVER),
+            settings=settings,
             reset=sorted(set(reset)),
             partitions=partitions,
             replicas=replicas,
@@ -189,6 +193,17 @@ class Admin:
             first = await self._ask(request, "allocating a producer id", deadline)
             self._producer_ids = iter(range(first, first + _PRODUCER_ID_BLOCK))
         return producer_id
+
+    async def _storable(self, settings: Mapping[str, str], deadline: float) -> dict[str, str]:
+        """During an upgrade, the controller may not know a setting. One that asks for its default can be left out."""
+        checked = check_settings(settings, NEVER)
+        await self.joined(deadline)
+        if self._membership.image.feature_level > FIRST_LEVEL:
+            return checked
+        kept = {name: value for name, value in checked.items() if name in FIRST_SETTINGS or not is_default(name, value)}
+        for later in later_settings(kept):
+            self.require_level(FIRST_LEVEL + 1, later)
+        return kept
 
     async def _ask(self, request: pb.Request, action: str, deadline: float) -> int:
         await self.joined(deadline)

@@ -20,7 +20,7 @@ from skidway.broker.replication.leadership import Leadership
 from skidway.broker.replication.recent_batches import RecentAllowance, RecentBatches
 from skidway.broker.storage.log import Log
 from skidway.coordinator.metadata.image import Image, Partition, PartitionKey, Topic
-from skidway.wire.batch import BatchHeader, offset_after
+from skidway.wire.batch import LOG_APPEND_TIME, BatchHeader, offset_after
 from skidway.wire.errors import Code, Fault
 
 _FLUSH_RETRY_SECONDS = 0.5
@@ -113,7 +113,11 @@ class LeaderReplica:
             write.finish()
         else:
             (self._unreplicated if acks is Acks.ALL else self._unflushed).add(write)
-        if not appended.duplicate:
+        if appended.duplicate:
+            write.append_time_ms = log.state.producers.append_time(header.producer_id, appended.base_offset)
+        else:
+            if header.attributes & LOG_APPEND_TIME:
+                write.append_time_ms = header.max_timestamp
             self.bytes_appended += len(batch)
             leadership.on_append(previous_end, self._env.now())
             self._events.appended(self.key, len(batch))

@@ -26,7 +26,7 @@ async def delete_records_before(
         raise Fault(Code.INVALID_TOPIC, f"only Skidway itself deletes from {topic[:300]!r}")
     leader = node.partitions.leader(topic, partition)
     log = leader.log
-    if not leader.topic.config.deletes:
+    if leader.topic.config.compacts and not leader.topic.config.deletes:
         raise Fault(Code.INVALID_CONFIG, f"topic {topic!r} is only compacted: add `delete` to its cleanup.policy")
     if not leader.watermark_is_current and (offset is None or offset > log.high_watermark):
         raise Fault(Code.UNAVAILABLE, f"the new leader of {leader.name} does not know yet where it ends: try again")

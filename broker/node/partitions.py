@@ -15,13 +15,15 @@ from skidway.broker.node.memory import Pool
 from skidway.broker.node.meters import Meters
 from skidway.broker.node.pacing import LimitedOffload, Pacer
 from skidway.broker.node.repeats import FIRST_UNARY_PRODUCER_ID, check_is_repeat
+from skidway.broker.node.topic_rules import admit
 from skidway.broker.node.writes import Acks, Write
 from skidway.coordinator.metadata.image import Partition, PartitionKey, Topic
 from skidway.coordinator.metadata.topic_config import is_internal
 from skidway.wire.bad_records import find_bad_records
 from skidway.wire.batch import CODEC_MASK, HEADER_BYTES, BatchHeader, read_header
 from skidway.wire.errors import Code, Fault
-from skidway.wire.validation import Validation, validate_batch
+from skidway.wire.timestamps import with_append_time
+from skidway.wire.validation import Validation
 
 __all__ = ["MAX_FETCH_BYTES", "FetchDeadline", "Fetched", "Offsets", "Partitions", "Position"]
 
@@ -97,7 +99,10 @@ class Partitions:
     ) -> Write:
         """Validate and store a batch without yielding, for a caller that made the batch itself."""
         leader = self._writable(topic, partition, internal)
-        return leader.append(*self._validation(leader, batch)(), acks)
+        validated = self._validation(leader, batch)()
+        if leader.topic.config.uses_append_time:
+            validated = with_append_time(*validated, self._env.wall_ms())
+        return leader.append(*validated, acks)
 
     async def produce(
         self, topic: str, partition: int, batch: bytes, acks: Acks, topic_id: str = "", may_carry_on: bool = False
@@ -111,9 +116,11 @@ class Partitions:
             if self._pacer.spend(1 + len(batch) // _BYTES_PER_ITEM):
                 await self._pacer.give_way()
             leader = self._writable(topic, partition, internal=False, topic_id=topic_id)
-            if _is_quick_to_validate(batch):
-                config = leader.topic.config
-                validation = Validation(batch, config.max_message_bytes, config.compacts, self._latest_ms())
+            config = leader.topic.config
+            if _is_quick_to_validate(batch) and not config.codec:  # Compressing it is not quick either.
+                validation = Validation(
+                    batch, config.max_message_bytes, config.compacts, self._latest_ms(), config.timestamp_bounds
+                )
                 while (validated := validation.advance()) is None:
                     if self._pacer.spend(validation.steps // _RECORDS_PER_ITEM):
                         await self._pacer.give_way()
@@ -122,6 +129,8 @@ class Partitions:
             else:
                 validated = await self._validate_in_thread(self._validation(leader, batch))
                 leader = self.leader(topic, partition, leader.topic.id)
+            if config.uses_append_time:
+                validated = with_append_time(*validated, self._env.wall_ms())
             end = leader.log.end_offset
             any_sequence = may_carry_on and not end and self._membership.image.first_leader_epoch(topic) > 0
             write = leader.append(*validated, acks, any_sequence)
@@ -135,9 +144,10 @@ class Partitions:
 
     async def bad_records(self, topic: str, batch: bytes, limit: int) -> list[tuple[int, str]]:
         """Of a batch that `produce` has refused."""
-        needs_key, now_ms = self._membership.topic(topic).config.compacts, self._latest_ms()
+        config, now_ms = self._membership.topic(topic).config, self._latest_ms()
+        needs_key, bounds = config.compacts, config.timestamp_bounds
         return await self._validate_in_thread(
-            partial(find_bad_records, batch, needs_key=needs_key, now_ms=now_ms, limit=limit)
+            partial(find_bad_records, batch, needs_key=needs_key, now_ms=now_ms, bounds=bounds, limit=limit)
         )
 
     async def fetch(
@@ -211,10 +221,7 @@ class Partitions:
         return self.leader(topic, partition, topic_id)
 
     def _validation(self, leader: LeaderReplica, batch: bytes) -> Callable[[], tuple[bytes, BatchHeader]]:
-        config, now_ms = leader.topic.config, self._latest_ms()
-        return partial(
-            validate_batch, batch, max_bytes=config.max_message_bytes, needs_key=config.compacts, now_ms=now_ms
-        )
+        return partial(admit, batch, leader.topic.config, self._latest_ms())
 
 
 def _is_quick_to_validate(batch: bytes) -> bool:

@@ -19,11 +19,13 @@ class Acks(Enum):
 
 
 class Write:
-    __slots__ = ("_signal", "_timings", "_where", "base_offset", "done", "fault", "next_offset")
+    __slots__ = ("_signal", "_timings", "_where", "append_time_ms", "base_offset", "done", "fault", "next_offset")
 
     def __init__(self, where: str, base_offset: int, next_offset: int) -> None:
         self.base_offset = base_offset
         self.next_offset = next_offset
+        self.append_time_ms: int | None = None
+        """The timestamp that the leader gave its records, if the topic has LogAppendTime."""
         self.done = False
         self.fault: Fault | None = None
         self._where = where

@@ -44,11 +44,13 @@ from skidway.coordinator.groups.classic_model import (
 from skidway.coordinator.groups.kafka_members import KafkaHeartbeat, KafkaMemberView
 from skidway.coordinator.metadata.access import Action, Resource
 from skidway.coordinator.metadata.image import Broker, BrokerState, Partition, Topic
-from skidway.coordinator.metadata.topic_config import SETTINGS, check_setting_name, is_internal
+from skidway.coordinator.metadata.topic_config import is_internal
+from skidway.coordinator.metadata.topic_settings import KAFKA_DEFAULTS, SETTINGS, check_setting_name, list_items
 
 __all__ = [
     "CONSUMER_STATES",
     "EARLIEST",
+    "KAFKA_DEFAULTS",
     "LATEST",
     "MAX_FETCH_BYTES",
     "MAX_MESSAGE_BYTES",
@@ -108,6 +110,7 @@ __all__ = [
     "encode_fetched",
     "error_message",
     "is_internal",
+    "list_items",
     "paced",
     "paced_map",
     "position_from",

@@ -10,6 +10,7 @@ from skidway.broker.node.partitions import Offsets
 from skidway.coordinator.metadata.image import Broker, Partition, Topic
 from skidway.v1 import admin_pb2
 from skidway.v1 import broker_pb2 as pb
+from skidway.wire.timestamps import DEFAULT_BOUNDS
 
 
 def broker_messages(brokers: Mapping[int, Broker], config: NodeConfig) -> list[pb.Broker]:
@@ -29,6 +30,8 @@ def broker_messages(brokers: Mapping[int, Broker], config: NodeConfig) -> list[p
 async def describe_topic_in(message: pb.TopicMetadata, topic: Topic, pacer: Pacer) -> None:
     message.name, message.topic_id = topic.name, topic.id
     message.max_message_bytes, message.compacted = topic.config.max_message_bytes, topic.config.compacts
+    if topic.config.timestamp_bounds != DEFAULT_BOUNDS:
+        message.timestamp_behind_ms, message.timestamp_ahead_ms = topic.config.timestamp_bounds
     for p in topic.partitions:
         if pacer.spend():
             await pacer.give_way()

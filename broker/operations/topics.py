@@ -98,7 +98,7 @@ class TopicOperations:
         )
         response = pb.DescribeTopicResponse(
             offsets=await paced_map(offsets_message, offsets),
-            config=topic.config.as_text(),
+            config=topic.settings,
             overridden=sorted(topic.overrides),
         )
         await describe_topic_in(response.topic, topic, Pacer())

@@ -11,6 +11,7 @@ from __future__ import annotations
 import errno
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from skidway.broker.storage.disk import Disk
 from skidway.broker.storage.epochs import Epochs
@@ -34,19 +35,25 @@ _WRITE_BYTES = 256 * 1024
 _IDLE_REWRITE_BYTES_PER_MS = 500
 
 
-def eligible_segments(log: Log) -> list[Segment]:
-    """Closed, committed, and after any damage, which cannot be copied."""
+def eligible_segments(log: Log, config: TopicConfig, expiry_ms: int) -> list[Segment]:
+    """Closed, committed, after any damage, which cannot be copied, and before any that min.compaction.lag.ms keeps."""
     state = log.state
     after = state.damage[-1].end_offset if state.damage else 0
-    return [s for s in state.segments[:-1] if after <= s.base_offset and s.next_offset <= state.high_watermark]
+    segments = [s for s in state.segments[:-1] if after <= s.base_offset and s.next_offset <= state.high_watermark]
+    if lag_ms := config.min_compaction_lag_ms:
+        return list(takewhile(lambda s: max(s.max_timestamp, s.last_write_ms) <= expiry_ms - lag_ms, segments))
+    return segments
 
 
-def is_due(log: Log, now_ms: int, expiry_ms: int, last_pass_ms: int | None) -> bool:
+def is_due(log: Log, config: TopicConfig, now_ms: int, expiry_ms: int, last_pass_ms: int | None) -> bool:
     """A pass rewrites everything, so it waits for new data or for time in proportion to what is already compact."""
-    segments = eligible_segments(log)
-    dirty = sum(segment.size for segment in segments if segment.next_offset > log.state.compacted_below)
+    segments = eligible_segments(log, config, expiry_ms)
+    uncompacted = [segment for segment in segments if segment.next_offset > log.state.compacted_below]
+    dirty = sum(segment.size for segment in uncompacted)
     clean = sum(segment.size for segment in segments) - dirty
-    if dirty and 2 * dirty >= clean:
+    if dirty and dirty >= config.min_cleanable_dirty_ratio * (dirty + clean):
+        return True
+    if dirty and now_ms - uncompacted[0].first_write_ms >= config.max_compaction_lag_ms:
         return True
     if last_pass_ms is not None and 0 <= now_ms - last_pass_ms < clean // _IDLE_REWRITE_BYTES_PER_MS:
         return False
@@ -126,7 +133,8 @@ class Compaction:
         self._cuts = state.cuts
         self._start_offset = state.start_offset
         self._damaged_ranges = len(state.damage)
-        self._segments = eligible_segments(log)
+        self._segments = eligible_segments(log, config, expiry_ms)
+        self._min_lag_ms = config.min_compaction_lag_ms
         self._remaining = self._segments[:]
         self._segment_bytes = config.segment_bytes
         self._compacted_below = state.compacted_below
@@ -164,7 +172,7 @@ class Compaction:
         log, state = self.log, self.log.state
         if log.durability.retired or state.cuts != self._cuts or log.config is None or not log.config.compacts:
             return True
-        if self.interrupted:
+        if self.interrupted or log.config.min_compaction_lag_ms > self._min_lag_ms:
             return True
         if len(state.damage) < self._damaged_ranges:  # What this pass left out can now be reached.
             return True
@@ -185,7 +193,8 @@ class Compaction:
             self.log.reader.forget_positions()
         state.note_tombstones(segment, output.tombstones.next_due_ms, output.tombstones.first_held)
         if segment.next_offset >= self._filter.mapped_below:
-            state.note_compacted(self._filter.mapped_below)
+            # Once min.compaction.lag.ms has been raised, a pass can end before an earlier one did.
+            state.note_compacted(max(self._filter.mapped_below, self._compacted_below))
             self.finished = True
             self._steps.close()  # It refers to this object, so the key map would stay until a garbage collection.
         if output.changed or self.finished:

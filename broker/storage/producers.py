@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from skidway.wire.batch import BatchHeader
+from skidway.wire.batch import LOG_APPEND_TIME, BatchHeader
 from skidway.wire.errors import Code, Fault
 
 EXPIRY_MS = 86_400_000
@@ -25,6 +25,8 @@ class Written(NamedTuple):
     last_offset_delta: int
     base_offset: int
     arrived_ms: int
+    append_time_ms: int | None = None
+    """Of a batch with LogAppendTime, for the answer to a retry."""
 
 
 class Producers:
@@ -61,9 +63,15 @@ class Producers:
             )
         return None
 
+    def append_time(self, producer_id: int, base_offset: int) -> int | None:
+        """Of an original that `check` has found."""
+        return next(w.append_time_ms for w in self._histories[producer_id] if w.base_offset == base_offset)
+
     def note_batch(self, header: BatchHeader, base_offset: int, now_ms: int) -> None:
         histories = self._histories
         written = Written(header.producer_epoch, header.base_sequence, header.last_offset_delta, base_offset, now_ms)
+        if header.attributes & LOG_APPEND_TIME:
+            written = written._replace(append_time_ms=header.max_timestamp)
         histories[header.producer_id] = (*histories.pop(header.producer_id, ())[1 - _REMEMBERED :], written)
         if len(histories) > MAX_PRODUCERS:
             del histories[next(iter(histories))]
@@ -87,7 +95,11 @@ class Producers:
         return {written.base_offset for history in self._histories.values() for written in history[-_IN_FLIGHT:]}
 
     def to_stored(self) -> list[Any]:
-        return list(self._histories.items())
+        """A row has no append time unless its batch has, because the first release cannot read one."""
+        return [
+            (producer, [row[:-1] if row.append_time_ms is None else row for row in history])
+            for producer, history in self._histories.items()
+        ]
 
     @classmethod
     def from_stored(cls, stored: list[Any]) -> Producers:

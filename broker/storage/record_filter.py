@@ -14,8 +14,16 @@ from typing import NamedTuple
 
 from skidway.broker.storage.key_map import LONGEST_PLAIN_KEY, PureKeyMap, digest, new_key_map
 from skidway.broker.storage.scan import Batch
-from skidway.coordinator.metadata.topic_config import MAX_BATCH_BYTES
-from skidway.wire.batch import DELETE_HORIZON, HEADER_BYTES, MAX_DECOMPRESSED_BYTES, BatchHeader, assemble, read_body
+from skidway.coordinator.metadata.topic_settings import MAX_BATCH_BYTES
+from skidway.wire.batch import (
+    DELETE_HORIZON,
+    HEADER_BYTES,
+    LOG_APPEND_TIME,
+    MAX_DECOMPRESSED_BYTES,
+    BatchHeader,
+    assemble,
+    read_body,
+)
 from skidway.wire.compression import compress
 from skidway.wire.varint import encode_varint, read_varint
 
@@ -156,11 +164,13 @@ class RecordFilter:
 
 
 def emptied(header: BatchHeader) -> bytes:
-    return assemble(header._replace(attributes=0, base_timestamp=header.max_timestamp, count=0), b"")
+    attributes = header.attributes & LOG_APPEND_TIME  # A replica that copies it needs the time for a retry's answer.
+    return assemble(header._replace(attributes=attributes, base_timestamp=header.max_timestamp, count=0), b"")
 
 
 def _rebuild(header: BatchHeader, kept: _Survivors) -> bytes:
-    header = header._replace(count=kept.records, max_timestamp=kept.max_timestamp)
+    latest = header.max_timestamp if header.attributes & LOG_APPEND_TIME else kept.max_timestamp
+    header = header._replace(count=kept.records, max_timestamp=latest)
     return assemble(header, compress(header.codec, kept.body))
 
 

@@ -40,10 +40,11 @@ def _keeps_only_segment(segment: Segment, start_offset: int, config: TopicConfig
 
 
 def _segment_ms(config: TopicConfig) -> int:
-    """A trickle of new records must not keep expired ones alive in the same segment."""
+    """A trickle of new records must not keep older ones in the newest segment, where nothing removes them."""
+    segment_ms = min(config.segment_ms, config.max_compaction_lag_ms) if config.compacts else config.segment_ms
     if config.deletes and config.retention_ms >= 0:
-        return min(config.segment_ms, config.retention_ms)
-    return config.segment_ms
+        return min(segment_ms, config.retention_ms)
+    return segment_ms
 
 
 def _first_offset_to_keep(log: Log, config: TopicConfig, expiry_ms: int) -> int:

@@ -373,7 +373,9 @@ class LogStore:
         failed_ms = self._compaction_failed_ms.get(name)
         if log.failed or log.durability.unsettled or (failed_ms and 0 <= now_ms - failed_ms < _COMPACTION_RETRY_MS):
             return False
-        return compaction.is_due(log, now_ms, self._expiry_ms, self._compacted_ms.get(name))
+        return compaction.is_due(
+            log, log.config or DEFAULT_CONFIG, now_ms, self._expiry_ms, self._compacted_ms.get(name)
+        )
 
     async def _advance_compaction(self, job: Compaction, now_ms: int) -> int:
         name, work = job.log.state.name, 0

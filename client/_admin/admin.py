@@ -36,7 +36,7 @@ def _settings(config: Mapping[str, str | int] | None) -> dict[str, str]:
     if config is not None and not isinstance(config, Mapping):
         raise InvalidArgumentError(f'config must be a mapping such as {{"retention.ms": "86400000"}}, not {config!r}.')
     return {
-        check.text("A setting's name", name): check.text(f"The value of {name}", str(value))
+        check.text("A setting's name", name): str(value) and check.text(f"The value of {name}", str(value))
         for name, value in (config or {}).items()
     }
 

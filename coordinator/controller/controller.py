@@ -35,6 +35,7 @@ class Controller:
         self._sessions = sessions
         self._rng = rng
         self._requests: dict[str, pb.Request] = {}
+        self._unclean_elections = forced_elections.UncleanElections()
         self._decided_at = now
         self._patient_until = now + _GRACE
         self._prefer_at = now + PREFERRED_LEADER_INTERVAL
@@ -65,6 +66,7 @@ class Controller:
         if now >= self._prefer_at:
             self._prefer_at = now + PREFERRED_LEADER_INTERVAL
             new = plans.grow_commits_topic(new.map_partitions(reports.prefer))
+            new = self._unclean_elections.review(new, reports)
         for request_id in list(self._requests)[:_REQUESTS_PER_CHANGE]:
             request = self._requests.pop(request_id)
             if request_id not in new.outcomes:

@@ -1,10 +1,13 @@
-"""Elections that an operator forces, which may lose records. A partition that has a leader is never touched."""
+"""Elections that may lose records: those that an operator forces, and those that a topic's setting allows.
+
+A partition that has a leader is never touched.
+"""
 
 from __future__ import annotations
 
 from skidway.coordinator.controller import elections
 from skidway.coordinator.controller.reports import Reports
-from skidway.coordinator.metadata.image import Image, Partition, Topic
+from skidway.coordinator.metadata.image import Image, Partition, PartitionKey, Topic
 from skidway.internal.v1 import peer_pb2 as pb
 from skidway.wire.errors import Code, Fault
 
@@ -24,14 +27,34 @@ def force_one(image: Image, request: pb.ForceElection, reports: Reports) -> tupl
 
 
 def force_all(image: Image, request: pb.ForceElections, reports: Reports) -> Image:
-    """A partition is left as it is if it has no live replica, or one that has yet to say how much it holds."""
     only = image.topic(request.topic) if request.HasField("topic") else None
+    return image.map_partitions(lambda t, p: _force(image, t, p, reports) if only is None or t is only else p)
 
-    def force(topic: Topic, partition: Partition) -> Partition:
-        if partition.leader is not None or (only is not None and topic is not only):
-            return partition
-        ends = reports.log_ends(topic, partition)
-        unheard = any(node in image.live_epochs and node not in ends for node in partition.replicas)
-        return elections.force(partition, ends) if ends and not unheard else partition
 
-    return image.map_partitions(force)
+class UncleanElections:
+    """For unclean.leader.election.enable.
+
+    A partition must be without a leader at two reviews in a row, so that a restart or a short outage loses nothing.
+    """
+
+    def __init__(self) -> None:
+        self._leaderless: set[tuple[PartitionKey, int]] = set()
+
+    def review(self, image: Image, reports: Reports) -> Image:
+        topics = (topic for topic in image.topics.values() if topic.config.unclean_leader_election_enable)
+        leaderless = {((t.id, p.index), p.leader_epoch) for t in topics for p in t.partitions if p.leader is None}
+        due, self._leaderless = leaderless & self._leaderless, leaderless
+        if not due:
+            return image
+        return image.map_partitions(
+            lambda t, p: _force(image, t, p, reports) if ((t.id, p.index), p.leader_epoch) in due else p
+        )
+
+
+def _force(image: Image, topic: Topic, partition: Partition, reports: Reports) -> Partition:
+    """A partition is left as it is if it has no live replica, or one that has yet to say how much it holds."""
+    if partition.leader is not None:
+        return partition
+    ends = reports.log_ends(topic, partition)
+    unheard = any(node in image.live_epochs and node not in ends for node in partition.replicas)
+    return elections.force(partition, ends) if ends and not unheard else partition

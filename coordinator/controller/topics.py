@@ -8,7 +8,8 @@ from skidway.coordinator.controller.elections import with_isr
 from skidway.coordinator.controller.placement import place, usable_brokers
 from skidway.coordinator.controller.plans import resize
 from skidway.coordinator.metadata.image import Image, Partition, Topic
-from skidway.coordinator.metadata.topic_config import check_setting_name, check_settings
+from skidway.coordinator.metadata.topic_config import check_settings
+from skidway.coordinator.metadata.topic_settings import check_setting_name
 from skidway.internal.v1 import peer_pb2 as pb
 from skidway.wire.errors import Code, Fault
 

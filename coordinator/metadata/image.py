@@ -84,6 +84,11 @@ class Topic:
     def config(self) -> TopicConfig:
         return effective_config(self.overrides, self.replica_count)
 
+    @property
+    def settings(self) -> dict[str, str]:
+        """Those in force, and the others that were set."""
+        return {**self.config.as_text(), **self.overrides}
+
     def min_isr(self, partition: Partition) -> int:
         """While the number of replicas changes the smaller one counts, so that writes need not wait for the copying."""
         size = min(len(partition.origin), len(partition.target)) or len(partition.replicas)

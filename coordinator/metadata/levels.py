@@ -7,7 +7,7 @@ releases that exist, and are never edited: whatever they lack needs the next lev
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
@@ -32,7 +32,8 @@ _FIRST_FIELDS = {
 _FIRST_CODES = {*range(7), *range(10, 17), *range(20, 27), *range(30, 36), *range(40, 47), *range(60, 64)}
 _FIRST_BROKER_STATES = _FIRST_RESOURCES = _FIRST_ACTIONS = frozenset({1, 2, 3})
 _FIRST_POLICIES = {"delete", "compact", "compact,delete"}
-_FIRST_SETTINGS = {
+_FIRST_RANGES = {"max.message.bytes": range(128, 2**25 + 1), "segment.bytes": range(1024, 2**31 - 2**25)}
+FIRST_SETTINGS = {
     *("cleanup.policy", "delete.retention.ms", "flush.messages", "flush.ms", "max.message.bytes"),
     *("min.insync.replicas", "retention.bytes", "retention.ms", "segment.bytes", "segment.ms"),
 }
@@ -42,6 +43,16 @@ def knows_code(level: int, code: int) -> bool:
     return level > FIRST_LEVEL or code in _FIRST_CODES
 
 
+def later_settings(settings: Mapping[str, str]) -> Iterator[str]:
+    """Names those that the first level does not allow."""
+    yield from (f"the topic setting {name}" for name in sorted(settings.keys() - FIRST_SETTINGS))
+    if (policy := settings.get("cleanup.policy", "delete")) not in _FIRST_POLICIES:
+        yield f"cleanup.policy={policy}" if policy else "an empty cleanup.policy"
+    for name, allowed in _FIRST_RANGES.items():
+        if name in settings and int(settings[name]) not in allowed:
+            yield f"{name}={settings[name]}"
+
+
 def beyond_level(change: pb.Change) -> str | None:
     """Names a part of the change that its format, which is a feature level, does not allow."""
     return next(_beyond_first_level(change), None) if change.format == FIRST_LEVEL else None
@@ -49,9 +60,7 @@ def beyond_level(change: pb.Change) -> str | None:
 
 def _beyond_first_level(change: pb.Change) -> Iterator[str]:
     for topic in change.topics:
-        yield from (f"the topic setting {name}" for name in sorted(topic.overrides.keys() - _FIRST_SETTINGS))
-        if (policy := topic.overrides.get("cleanup.policy", "delete")) not in _FIRST_POLICIES:
-            yield f"cleanup.policy={policy}"
+        yield from later_settings(topic.overrides)
     for user in change.users:
         if any(p.resource not in _FIRST_RESOURCES or p.action not in _FIRST_ACTIONS for p in user.permissions):
             yield "a permission of this kind"

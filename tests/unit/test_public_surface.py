@@ -20,7 +20,7 @@ import skidway.v1
 from skidway.broker.commands import settings
 from skidway.broker.commands.main import build_command
 from skidway.broker.testing import _plugin
-from skidway.coordinator.metadata import topic_config
+from skidway.coordinator.metadata import topic_settings
 
 RECORDED = Path(__file__).with_name("public_surface.txt")
 RELEASED_PROTOS = Path(__file__).parents[1] / "released_api.binpb"
@@ -100,7 +100,7 @@ def surface():
         *python_names(skidway.broker.testing),
         *commands(build_command(), "skidway"),
         *broker_settings(),
-        *(f"topic setting {name}" for name in topic_config.SETTINGS),
+        *(f"topic setting {name}" for name in topic_settings.SETTINGS),
         *(f"fixture {name}" for name in vars(_plugin) if name.startswith("skidway_")),
     ]
     # The asyncio twins are held to their blocking ones by another test.

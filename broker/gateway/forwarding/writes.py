@@ -127,5 +127,7 @@ class ProduceForwarder:
                 if pacer.spend():
                     await pacer.give_way()
                 write.base_offset = result.base_offset
+                if result.HasField("append_time_ms"):
+                    write.append_time_ms = result.append_time_ms
                 write.finish(Fault.from_proto(result.error) if result.HasField("error") else None)
             del self._sent[response.request_id]  # Only now, so that a `close` meanwhile answers the rest.

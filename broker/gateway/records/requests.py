@@ -72,7 +72,7 @@ class RecordRequests:
                 await pacer.give_way()
         faults: list[Fault | None] = []
 
-        async def record(batch: BuiltBatch, base_offset: int, fault: Fault | None) -> None:
+        async def record(batch: BuiltBatch, base_offset: int, append_time_ms: int | None, fault: Fault | None) -> None:
             faults.append(fault)
             error = messages.error_message(fault and _for_any_try(request, fault))
             for offset, index in enumerate(batch.indexes, base_offset):
@@ -84,6 +84,8 @@ class RecordRequests:
                     result.error.CopyFrom(error)
                 elif acks is not Acks.NONE:
                     result.offset = offset
+                    if append_time_ms is not None:
+                        result.append_time_ms = append_time_ms
 
         # One batch of each partition at a time, so that a failure never leaves a hole before later records.
         while batches := [queue[0] for queue in queues.values() if queue]:
@@ -97,9 +99,9 @@ class RecordRequests:
                 if fault is not None and fault.code in _RETRY_CODES and env.now() + 2 * _RETRY_SECONDS < deadline:
                     retrying = True
                     continue
-                await record(queue.popleft(), write.base_offset, fault)
+                await record(queue.popleft(), write.base_offset, write.append_time_ms, fault)
                 while fault is not None and queue:
-                    await record(queue.popleft(), -1, _skipped(fault))
+                    await record(queue.popleft(), -1, None, _skipped(fault))
             if retrying:
                 await asyncio.sleep(_RETRY_SECONDS)
         first = faults[0]

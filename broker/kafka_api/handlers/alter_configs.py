@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from skidway.broker.kafka_api.configs import alter_each
 from skidway.broker.kafka_api.session import Session
-from skidway.broker.kafka_api.settings import adjustable
+from skidway.broker.kafka_api.settings import not_null
 from skidway.broker.operations import SETTINGS
 from skidway.wire.kafka.frames import Request
 from skidway.wire.kafka.messages.alter_configs import (
@@ -19,7 +19,7 @@ async def handle(session: Session, request: Request[AlterConfigsRequest]) -> Alt
     deadline = session.deadline()
 
     async def replace(resource: AlterConfigsResource) -> None:
-        settings = adjustable({setting.name: setting.value for setting in resource.configs})
+        settings = not_null({setting.name: setting.value for setting in resource.configs})
         reset = [name for name in SETTINGS if name not in settings]
         await session.operations.topics.alter(
             session.caller, resource.resource_name, settings, reset, deadline, dry_run=request.body.validate_only

@@ -7,7 +7,7 @@ from contextlib import suppress
 from skidway.broker.kafka_api.changes import admin_deadline, change_each, refuse_placement
 from skidway.broker.kafka_api.configs import topic_settings
 from skidway.broker.kafka_api.session import Session
-from skidway.broker.kafka_api.settings import adjustable
+from skidway.broker.kafka_api.settings import not_null
 from skidway.broker.operations import Topic, paced
 from skidway.wire.errors import Fault
 from skidway.wire.kafka.frames import Request
@@ -33,7 +33,7 @@ async def handle(session: Session, request: Request[CreateTopicsRequest]) -> Cre
         refuse_placement(topic.assignments)
         partitions = 1 if topic.num_partitions == _DEFAULT else topic.num_partitions
         replicas = None if topic.replication_factor == _DEFAULT else topic.replication_factor
-        settings = adjustable({setting.name: setting.value for setting in topic.configs})
+        settings = not_null({setting.name: setting.value for setting in topic.configs})
         await operations.topics.create(
             session.caller, topic.name, partitions, replicas, settings, deadline, dry_run=body.validate_only
         )

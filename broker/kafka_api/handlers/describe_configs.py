@@ -7,7 +7,7 @@ from skidway.broker.kafka_api.configs import BROKER, FROM_DEFAULT, TOPIC, Settin
 from skidway.broker.kafka_api.errors import Error, Refusal, message_of
 from skidway.broker.kafka_api.session import Session
 from skidway.broker.kafka_api.settings import broker_settings
-from skidway.broker.operations import paced
+from skidway.broker.operations import SETTINGS, paced
 from skidway.wire.errors import Fault
 from skidway.wire.kafka.frames import Request
 from skidway.wire.kafka.messages.describe_configs import (
@@ -18,7 +18,8 @@ from skidway.wire.kafka.messages.describe_configs import (
     DescribeConfigsSynonym,
 )
 
-_BOOLEAN, _STRING, _LONG, _LIST = 1, 2, 5, 7
+_TYPES = {"boolean": 1, "string": 2, "int": 3, "long": 5, "double": 6, "list": 7}
+_WITHOUT_EFFECT = "This setting has no effect on Skidway."
 
 
 async def handle(session: Session, request: Request[DescribeConfigsRequest]) -> DescribeConfigsResponse:
@@ -32,7 +33,7 @@ async def handle(session: Session, request: Request[DescribeConfigsRequest]) -> 
             result.error_code, result.error_message = admin_error(fault), message_of(fault)
             continue
         keys = set(resource.configuration_keys or ())
-        result.configs = [_entry(s, body.include_synonyms) for s in settings if not keys or s.name in keys]
+        result.configs = [_entry(s, kind, body) for s in settings if not keys or s.name in keys]
     return response
 
 
@@ -47,22 +48,23 @@ async def _settings_of(session: Session, kind: int, name: str, deadline: float) 
     raise Refusal(Error.INVALID_REQUEST, f"broker {config.node_id} describes the settings of topics and of itself only")
 
 
-def _entry(setting: Setting, with_synonyms: bool) -> DescribeConfigsResourceResult:
+def _entry(setting: Setting, kind: int, request: DescribeConfigsRequest) -> DescribeConfigsResourceResult:
+    known = SETTINGS[setting.name] if kind == TOPIC else None
     return DescribeConfigsResourceResult(
         name=setting.name,
         value=setting.value,
         read_only=setting.is_read_only,
         is_default=setting.source == FROM_DEFAULT,
         config_source=setting.source,
-        synonyms=[DescribeConfigsSynonym(setting.name, setting.value, setting.source)] * with_synonyms,
-        config_type=_type_of(setting),
-        documentation=None,
+        synonyms=[DescribeConfigsSynonym(setting.name, setting.value, setting.source)] * request.include_synonyms,
+        config_type=_TYPES[known.kind.type if known else _type_of(setting)],
+        documentation=_WITHOUT_EFFECT if known and request.include_documentation and not known.has_effect else None,
     )
 
 
-def _type_of(setting: Setting) -> int:
+def _type_of(setting: Setting) -> str:
     if setting.name.endswith("cleanup.policy"):
-        return _LIST
+        return "list"
     if setting.value in ("true", "false"):
-        return _BOOLEAN
-    return _LONG if setting.value.lstrip("-").isdigit() else _STRING
+        return "boolean"
+    return "long" if setting.value.lstrip("-").isdigit() else "string"

@@ -5,8 +5,7 @@ from __future__ import annotations
 from skidway.broker.kafka_api.configs import alter_each
 from skidway.broker.kafka_api.errors import Error, Refusal
 from skidway.broker.kafka_api.session import Session
-from skidway.broker.kafka_api.settings import FIXED, adjustable
-from skidway.broker.operations import check_setting_name
+from skidway.broker.operations import SETTINGS, check_setting_name, list_items
 from skidway.wire.errors import Code, Fault
 from skidway.wire.kafka.frames import Request
 from skidway.wire.kafka.messages.incremental_alter_configs import (
@@ -24,31 +23,29 @@ async def handle(session: Session, request: Request[IncrementalAlterConfigsReque
 
     async def alter(resource: AlterConfigsResource) -> None:
         topic = await topics.find(session.caller, resource.resource_name, deadline)
-        settings: dict[str, str | None] = {}
+        settings: dict[str, str] = {}
         reset = []
         for setting in resource.configs:
             name, operation = setting.name, setting.config_operation
             if operation not in (_SET, _DELETE, _APPEND, _SUBTRACT):
                 raise Refusal(Error.INVALID_REQUEST, f"there is no operation {operation} on settings")
             if operation == _DELETE:
-                reset += [] if name in FIXED else [name]
+                reset.append(name)
             elif setting.value is None:
                 raise Refusal(Error.INVALID_REQUEST, f"the setting {name[:100]!r} is null: give it a value")
             elif operation == _SET:
                 settings[name] = setting.value
             else:
-                settings[name] = _edit_policy(topic.config.cleanup_policy, name, operation, setting.value)
-        await topics.alter(
-            session.caller, topic.name, adjustable(settings), reset, deadline, dry_run=request.body.validate_only
-        )
+                settings[name] = _edit_list(topic.settings.get(name, ""), name, operation, setting.value)
+        await topics.alter(session.caller, topic.name, settings, reset, deadline, dry_run=request.body.validate_only)
 
     results = await alter_each(request.body.resources, alter)
     return IncrementalAlterConfigsResponse(responses=[AlterConfigsResourceResponse(*result) for result in results])
 
 
-def _edit_policy(policy: str, name: str, operation: int, value: str) -> str:
-    if name != "cleanup.policy":
-        check_setting_name(name)
+def _edit_list(present: str, name: str, operation: int, value: str) -> str:
+    check_setting_name(name)
+    if SETTINGS[name].kind.type != "list":
         raise Fault(Code.INVALID_CONFIG, f"{name} is not a list: set it, instead of adding to it")
-    present, given = set(policy.split(",")), {part.strip() for part in value.split(",")}
-    return ",".join(sorted(present | given if operation == _APPEND else present - given))
+    items, given = dict.fromkeys(list_items(present)), dict.fromkeys(list_items(value))
+    return ",".join(items | given if operation == _APPEND else [item for item in items if item not in given])

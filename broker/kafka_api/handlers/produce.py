@@ -102,6 +102,8 @@ def _finish(
         fault = write.fault
         if fault is None:
             result.base_offset = write.base_offset
+            if write.append_time_ms is not None:
+                result.log_append_time_ms = write.append_time_ms
             continue
         result.error_code, result.error_message = error_of(fault), message_of(fault)
         if version >= _FIRST_WITH_IDS and fault.code is Code.UNKNOWN_TOPIC:

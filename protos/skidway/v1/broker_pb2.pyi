@@ -117,7 +117,7 @@ class NewRecord(_message.Message):
     value: _builtins.bytes
     """Unset is null, which differs from empty. On a compacted topic it deletes the key."""
     timestamp_ms: _builtins.int
-    """Milliseconds since 1970. Unset: the broker's clock."""
+    """Milliseconds since 1970. Unset, or on a topic with message.timestamp.type=LogAppendTime: the broker's clock."""
     partition: _builtins.int
     """Unset: Kafka's murmur2 hash of the key or, without a key, each partition in turn."""
     @_builtins.property
@@ -272,10 +272,13 @@ class ProduceResult(_message.Message):
     PARTITION_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    APPEND_TIME_MS_FIELD_NUMBER: _builtins.int
     partition: _builtins.int
     """Always set."""
     offset: _builtins.int
     """Unset with an error, and with ACKS_NONE."""
+    append_time_ms: _builtins.int
+    """With an offset, on a topic with message.timestamp.type=LogAppendTime: the timestamp that the record was given."""
     @_builtins.property
     def error(self) -> _errors_pb2.Error: ...
     def __init__(
@@ -284,15 +287,20 @@ class ProduceResult(_message.Message):
         partition: _builtins.int | None = ...,
         offset: _builtins.int | None = ...,
         error: _errors_pb2.Error | None = ...,
+        append_time_ms: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "_partition", b"_partition", "error", b"error", "offset", b"offset", "partition", b"partition"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_append_time_ms", b"_append_time_ms", "_offset", b"_offset", "_partition", b"_partition", "append_time_ms", b"append_time_ms", "error", b"error", "offset", b"offset", "partition", b"partition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "_partition", b"_partition", "error", b"error", "offset", b"offset", "partition", b"partition"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_append_time_ms", b"_append_time_ms", "_offset", b"_offset", "_partition", b"_partition", "append_time_ms", b"append_time_ms", "error", b"error", "offset", b"offset", "partition", b"partition"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__append_time_ms: _TypeAlias = _typing.Literal["append_time_ms"]  # noqa: Y015
+    _WhichOneofArgType__append_time_ms: _TypeAlias = _typing.Literal["_append_time_ms", b"_append_time_ms"]  # noqa: Y015
     _WhichOneofReturnType__offset: _TypeAlias = _typing.Literal["offset"]  # noqa: Y015
     _WhichOneofArgType__offset: _TypeAlias = _typing.Literal["_offset", b"_offset"]  # noqa: Y015
     _WhichOneofReturnType__partition: _TypeAlias = _typing.Literal["partition"]  # noqa: Y015
     _WhichOneofArgType__partition: _TypeAlias = _typing.Literal["_partition", b"_partition"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__append_time_ms) -> _WhichOneofReturnType__append_time_ms | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__offset) -> _WhichOneofReturnType__offset | None: ...
     @_typing.overload
@@ -486,8 +494,13 @@ class BatchResult(_message.Message):
 
     BASE_OFFSET_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    APPEND_TIME_MS_FIELD_NUMBER: _builtins.int
     base_offset: _builtins.int
     """The offset of its first record. Meaningless with an error."""
+    append_time_ms: _builtins.int
+    """On a topic with message.timestamp.type=LogAppendTime: the timestamp that its records were given. Meaningless with
+    an error.
+    """
     @_builtins.property
     def error(self) -> _errors_pb2.Error: ...
     def __init__(
@@ -495,12 +508,15 @@ class BatchResult(_message.Message):
         *,
         base_offset: _builtins.int = ...,
         error: _errors_pb2.Error | None = ...,
+        append_time_ms: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_append_time_ms", b"_append_time_ms", "append_time_ms", b"append_time_ms", "error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_offset", b"base_offset", "error", b"error"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_append_time_ms", b"_append_time_ms", "append_time_ms", b"append_time_ms", "base_offset", b"base_offset", "error", b"error"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__append_time_ms: _TypeAlias = _typing.Literal["append_time_ms"]  # noqa: Y015
+    _WhichOneofArgType__append_time_ms: _TypeAlias = _typing.Literal["_append_time_ms", b"_append_time_ms"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__append_time_ms) -> _WhichOneofReturnType__append_time_ms | None: ...
 
 Global___BatchResult: _TypeAlias = BatchResult  # noqa: Y015
 
@@ -855,6 +871,8 @@ class TopicMetadata(_message.Message):
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _builtins.int
     COMPACTED_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    TIMESTAMP_BEHIND_MS_FIELD_NUMBER: _builtins.int
+    TIMESTAMP_AHEAD_MS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     topic_id: _builtins.str
     """Random; a topic that is deleted and created again gets another."""
@@ -862,6 +880,10 @@ class TopicMetadata(_message.Message):
     """The largest batch that the topic takes, as compressed."""
     compacted: _builtins.bool
     """Whether every record needs a key."""
+    timestamp_behind_ms: _builtins.int
+    """How far a record's timestamp may be behind the broker's clock. Unset: any distance."""
+    timestamp_ahead_ms: _builtins.int
+    """How far it may be ahead. Unset: an hour."""
     @_builtins.property
     def partitions(self) -> _containers.RepeatedCompositeFieldContainer[Global___PartitionMetadata]: ...
     @_builtins.property
@@ -875,12 +897,21 @@ class TopicMetadata(_message.Message):
         max_message_bytes: _builtins.int = ...,
         compacted: _builtins.bool = ...,
         error: _errors_pb2.Error | None = ...,
+        timestamp_behind_ms: _builtins.int | None = ...,
+        timestamp_ahead_ms: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timestamp_ahead_ms", b"_timestamp_ahead_ms", "_timestamp_behind_ms", b"_timestamp_behind_ms", "error", b"error", "timestamp_ahead_ms", b"timestamp_ahead_ms", "timestamp_behind_ms", b"timestamp_behind_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compacted", b"compacted", "error", b"error", "max_message_bytes", b"max_message_bytes", "name", b"name", "partitions", b"partitions", "topic_id", b"topic_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timestamp_ahead_ms", b"_timestamp_ahead_ms", "_timestamp_behind_ms", b"_timestamp_behind_ms", "compacted", b"compacted", "error", b"error", "max_message_bytes", b"max_message_bytes", "name", b"name", "partitions", b"partitions", "timestamp_ahead_ms", b"timestamp_ahead_ms", "timestamp_behind_ms", b"timestamp_behind_ms", "topic_id", b"topic_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__timestamp_ahead_ms: _TypeAlias = _typing.Literal["timestamp_ahead_ms"]  # noqa: Y015
+    _WhichOneofArgType__timestamp_ahead_ms: _TypeAlias = _typing.Literal["_timestamp_ahead_ms", b"_timestamp_ahead_ms"]  # noqa: Y015
+    _WhichOneofReturnType__timestamp_behind_ms: _TypeAlias = _typing.Literal["timestamp_behind_ms"]  # noqa: Y015
+    _WhichOneofArgType__timestamp_behind_ms: _TypeAlias = _typing.Literal["_timestamp_behind_ms", b"_timestamp_behind_ms"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timestamp_ahead_ms) -> _WhichOneofReturnType__timestamp_ahead_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timestamp_behind_ms) -> _WhichOneofReturnType__timestamp_behind_ms | None: ...
 
 Global___TopicMetadata: _TypeAlias = TopicMetadata  # noqa: Y015
 

@@ -9,11 +9,14 @@ from contextlib import suppress
 
 from skidway.wire.batch import MAGIC, MAGIC_AT, locate_body, read_header
 from skidway.wire.errors import Fault
-from skidway.wire.validation import MAX_RECORDS_PER_BATCH, MAX_TIMESTAMP_AHEAD_MS, NO_TIMESTAMP
+from skidway.wire.timestamps import TimestampBounds
+from skidway.wire.validation import MAX_RECORDS_PER_BATCH
 from skidway.wire.varint import read_varint
 
 
-def find_bad_records(batch: bytes, *, needs_key: bool, now_ms: int, limit: int) -> list[tuple[int, str]]:
+def find_bad_records(
+    batch: bytes, *, needs_key: bool, now_ms: int, bounds: TimestampBounds, limit: int
+) -> list[tuple[int, str]]:
     """The index and the fault of up to `limit` records, as far as the batch can be read."""
     found: list[tuple[int, str]] = []
     with suppress(Fault, IndexError, ValueError):
@@ -31,6 +34,6 @@ def find_bad_records(batch: bytes, *, needs_key: bool, now_ms: int, limit: int) 
                 found.append((index, f"its offset delta is {offset_delta}: number the records from 0"))
             elif needs_key and key_length == -1:
                 found.append((index, "it has no key, and a compacted topic needs one on every record"))
-            elif not NO_TIMESTAMP <= timestamp <= now_ms + MAX_TIMESTAMP_AHEAD_MS:
-                found.append((index, f"its timestamp, {timestamp}, is negative or more than an hour ahead"))
+            elif objection := bounds.objection(timestamp, now_ms):
+                found.append((index, f"its {objection}"))
     return found

@@ -22,6 +22,7 @@ from skidway.wire.batch import (
 from skidway.wire.errors import Code, Fault
 from skidway.wire.kernel import COMPILED
 from skidway.wire.records import decode_headers
+from skidway.wire.timestamps import DEFAULT_BOUNDS, LATEST_TIMESTAMP, NO_TIMESTAMP, TimestampBounds
 from skidway.wire.varint import read_varint, read_zigzag
 
 if COMPILED:
@@ -29,17 +30,17 @@ if COMPILED:
 
 MAX_HEADERS_PER_RECORD = 1024
 MAX_RECORDS_PER_BATCH = 1_000_000
-MAX_TIMESTAMP_AHEAD_MS = 3_600_000
-NO_TIMESTAMP = -1
 
 _RECORDS_PER_STEP = 5000
 _HEADERS_PER_STEP = 5000
 _KERNEL_SPEEDUP = 50
 
 
-def validate_batch(batch: bytes, *, max_bytes: int, needs_key: bool, now_ms: int) -> tuple[bytes, BatchHeader]:
+def validate_batch(
+    batch: bytes, *, max_bytes: int, needs_key: bool, now_ms: int, bounds: TimestampBounds = DEFAULT_BOUNDS
+) -> tuple[bytes, BatchHeader]:
     """Returns the batch, with its max timestamp corrected if need be, and its header; or raises a Fault."""
-    validation = Validation(batch, max_bytes, needs_key, now_ms)
+    validation = Validation(batch, max_bytes, needs_key, now_ms, bounds)
     while (validated := validation.advance()) is None:
         pass
     return validated
@@ -48,7 +49,9 @@ def validate_batch(batch: bytes, *, max_bytes: int, needs_key: bool, now_ms: int
 class Validation:
     """`validate_batch` in steps of bounded work, between which the caller can do something else."""
 
-    def __init__(self, batch: bytes, max_bytes: int, needs_key: bool, now_ms: int) -> None:
+    def __init__(
+        self, batch: bytes, max_bytes: int, needs_key: bool, now_ms: int, bounds: TimestampBounds = DEFAULT_BOUNDS
+    ) -> None:
         if len(batch) > max_bytes:
             raise Fault(
                 Code.RECORD_TOO_LARGE,
@@ -69,6 +72,8 @@ class Validation:
         self._header: BatchHeader = header
         self._needs_key = needs_key
         self._now_ms = now_ms
+        self._bounds = bounds
+        self._skips_undated = False
         self._body: bytes = body
         self._at: int = start
         self._checked = 0
@@ -76,7 +81,7 @@ class Validation:
 
     def advance(self) -> tuple[bytes, BatchHeader] | None:
         """What `validate_batch` returns, or None if records remain to be checked."""
-        if not (COMPILED and self._step_in_kernel()):
+        if self._skips_undated or not (COMPILED and self._step_in_kernel()):
             self._step()
         if self._checked < (count := self._header.count):
             return None
@@ -109,19 +114,24 @@ class Validation:
         if max(stamps) >> 64:
             raise _invalid("a timestamp delta does not fit in 64 bits")
         deltas = [(n >> 1) ^ -(n & 1) for n in stamps]
-        self._extremes += (min(deltas), max(deltas))
+        if self._skips_undated:
+            deltas = [delta for delta in deltas if self._header.base_timestamp + delta != NO_TIMESTAMP]
+        if deltas:
+            self._extremes += (min(deltas), max(deltas))
 
-    def _with_timestamps_checked(self) -> tuple[bytes, BatchHeader]:
+    def _with_timestamps_checked(self) -> tuple[bytes, BatchHeader] | None:
         header, now_ms = self._header, self._now_ms
         earliest, latest = header.base_timestamp + min(self._extremes), header.base_timestamp + max(self._extremes)
-        if earliest < NO_TIMESTAMP:
-            raise Fault(Code.INVALID_TIMESTAMP, f"timestamp {earliest} is negative; use milliseconds since 1970")
-        if latest > now_ms + MAX_TIMESTAMP_AHEAD_MS:
-            raise Fault(
-                Code.INVALID_TIMESTAMP,
-                f"timestamp {latest} is more than an hour ahead of the broker's clock ({now_ms}); "
-                "use milliseconds since 1970 and check the producer's clock",
-            )
+        behind_ms, ahead_ms = self._bounds
+        if earliest < 0 or earliest < now_ms - behind_ms or latest > now_ms + ahead_ms or latest > LATEST_TIMESTAMP:
+            for timestamp in (earliest, latest):
+                if objection := self._bounds.objection(timestamp, now_ms):
+                    raise Fault(Code.INVALID_TIMESTAMP, objection)
+            if earliest < latest and behind_ms < now_ms:
+                # A record without a timestamp has hidden the oldest one that has, so they are all walked again.
+                self._at = 0 if header.attributes & CODEC_MASK else HEADER_BYTES
+                self._checked, self._extremes, self._skips_undated = 0, [], True
+                return None
         if latest == header.max_timestamp:
             return self._batch, header
         header = header._replace(max_timestamp=latest)

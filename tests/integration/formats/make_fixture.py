@@ -58,6 +58,9 @@ def fill(broker, admin):
         admin.delete_topic("deleted")
         _compacted(broker, admin, producer)
         _trimmed(admin, producer)
+        stamped = {"cleanup.policy": "", "message.timestamp.type": "LogAppendTime", "preallocate": "true"}
+        admin.create_topic("stamped", config=stamped)
+        producer.send("stamped", b"dated by the broker", timestamp_ms=_LONG_AGO_MS).result()
         admin.create_topic("full-disk", config={**_FOR_EVER, "segment.bytes": 1024})
         for n in range(3):
             producer.send("full-disk", b"%d" % n * 600, timestamp_ms=_LONG_AGO_MS).result()
@@ -190,7 +193,9 @@ def _interrupt_work(directory):
 def _anonymous(entry):
     if entry.name.endswith("raft.reserve"):  # Only blank space, which a start sets aside again.
         return None
-    return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
+    entry.uid = entry.gid = entry.mtime = 0
+    entry.uname = entry.gname = ""
+    return entry
 
 
 class _Cluster(Cluster):

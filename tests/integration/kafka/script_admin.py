@@ -7,9 +7,6 @@ SET, DELETE, APPEND, SUBTRACT = range(4)
 
 DIFFERENCES = {
     "CreateTopics of a name that differs only in . and _": 0,
-    "CreateTopics with LogAppendTime": 40,
-    "CreateTopics with a codec of its own": 40,
-    "CreateTopics with min.compaction.lag.ms": 40,
     "CreateTopics with min.insync.replicas above its replicas": 40,
     "CreateTopics with a small segment.bytes": 0,
     "CreateTopics with an assignment": 39,

@@ -8,7 +8,7 @@ from skidway.coordinator.controller.topics import MAX_PARTITIONS
 from skidway.coordinator.metadata.changes import NewerMetadata, apply_change, encode_change
 from skidway.coordinator.metadata.image import Partition, Topic
 from skidway.coordinator.metadata.levels import LATEST_LEVEL
-from skidway.coordinator.metadata.topic_config import SETTINGS
+from skidway.coordinator.metadata.topic_settings import SETTINGS
 from skidway.coordinator.raft.api import MAX_PAYLOAD_BYTES
 from skidway.internal.v1 import metadata_pb2
 from skidway.internal.v1 import peer_pb2 as pb
