@@ -104,6 +104,10 @@ def binary_column(name: str, items: object) -> ArrowColumn:
     return ArrowColumn(array.chunk(0) if array.num_chunks == 1 else array.combine_chunks())
 
 
+def objects(name: str, items: object) -> list[Any]:
+    return list(_array(name, items).to_pylist())
+
+
 def timestamps_ms(items: object) -> list[Any]:
     pa, array = _pyarrow(), _array("timestamps_ms", items)
     if pa.types.is_timestamp(array.type):
@@ -113,7 +117,7 @@ def timestamps_ms(items: object) -> list[Any]:
 
 def headers(items: object) -> list[Any]:
     """From a list of structs of a name and a value, or from a map."""
-    rows = _array("headers", items).to_pylist()
+    rows = objects("headers", items)
     return [
         [tuple(pair.values()) if isinstance(pair, dict) else pair for pair in row] if isinstance(row, list) else row
         for row in rows

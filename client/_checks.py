@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import operator
+import os
 import re
 from collections.abc import Iterable
 from datetime import datetime
@@ -13,6 +15,7 @@ from skidway.client._errors import InvalidArgumentError
 
 Place = Literal["earliest", "latest"] | int | datetime
 
+DEFAULT_BOOTSTRAP = "127.0.0.1:7400"
 INT32_MAX = 2**31 - 1
 INT64_MAX = 2**63 - 1
 _LONGEST_SECONDS = 86_400.0
@@ -20,7 +23,15 @@ _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_][A-Za-z0-9_.-]*):([0-9]{
 
 
 def addresses(bootstrap: object) -> tuple[str, ...]:
-    """The distinct HOST:PORT addresses in a bootstrap string, or in a list of such strings."""
+    """The distinct HOST:PORT addresses in a bootstrap string, or in a list of such strings.
+
+    None stands for the variable SKIDWAY_BOOTSTRAP, or else the address of `skidway dev`.
+    """
+    if bootstrap is None:
+        try:
+            return addresses(os.environ.get("SKIDWAY_BOOTSTRAP") or DEFAULT_BOOTSTRAP)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"SKIDWAY_BOOTSTRAP: {error}") from None
     if isinstance(bootstrap, list | tuple) and all(isinstance(part, str) for part in bootstrap):
         bootstrap = ",".join(bootstrap)
     advice = "Write HOST:PORT, such as 127.0.0.1:7400 or [::1]:7400, and join several with commas."
@@ -64,6 +75,12 @@ def texts(name: str, values: object) -> tuple[str, ...]:
     """Distinct names. A lone string is one name, not a sequence of letters."""
     several = values if isinstance(values, Iterable) and not isinstance(values, str | bytes) else [values]
     return tuple(dict.fromkeys(text(name, value) for value in several))
+
+
+def converter(name: str, value: object) -> None:
+    """For `encode` and `decode`."""
+    if value is not None and (not callable(value) or inspect.iscoroutinefunction(value)):
+        raise InvalidArgumentError(f"{name} must be a plain function of one value, not {value!r:.60}.")
 
 
 def place(name: str, value: Any) -> Place:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from skidway.wire.errors import Code, Fault
+from skidway.wire.records import Record
 
 
 class SkidwayError(Exception):
@@ -105,6 +106,22 @@ class LogDamagedError(SkidwayError):
     """Stored records are damaged and cannot be read."""
 
 
+class DecodeError(SkidwayError):
+    """A consumer's `decode` function raised for a record. `__cause__` is what it raised.
+
+    Attributes:
+        topic: The topic.
+        partition: The partition.
+        offset: The record's offset, which is the consumer's position.
+        record: The record, with its value as bytes.
+    """
+
+    topic: str
+    partition: int
+    offset: int
+    record: Record
+
+
 class UnknownGroupError(SkidwayError):
     """No group has this name."""
 
@@ -174,4 +191,6 @@ def fresh(error: SkidwayError) -> SkidwayError:
     """A copy to raise, because one exception raised many times collects every traceback."""
     copy = type(error)(*error.args)
     copy.__dict__.update(error.__dict__)
+    if error.__cause__ is not None:
+        copy.__cause__ = error.__cause__
     return copy

@@ -50,7 +50,7 @@ def _throttle(value: int | None) -> int | None:
 
 
 class AdminCore(AccessCore):
-    def __init__(self, bootstrap: str, timeout: float, security: Security | None, run: RunOnIoThread) -> None:
+    def __init__(self, bootstrap: str | None, timeout: float, security: Security | None, run: RunOnIoThread) -> None:
         self._bootstrap = check.addresses(bootstrap)
         self._timeout = check.seconds("timeout", timeout, 0.001)
         self._credentials = credentials_for(security)
@@ -253,12 +253,14 @@ class Admin:
     """Manages topics, groups and users. It connects on first use, and any number of threads may share it.
 
     Args:
-        bootstrap: A broker's HOST:PORT, or several joined by commas.
+        bootstrap: A broker's HOST:PORT, or several joined by commas. By default SKIDWAY_BOOTSTRAP, or 127.0.0.1:7400.
         timeout: The most seconds that a call may take, retries included.
         security: TLS, and how to log in.
     """
 
-    def __init__(self, bootstrap: str, *, timeout: float = 30.0, security: Security | None = None) -> None:
+    def __init__(
+        self, bootstrap: str | None = None, *, timeout: float = 30.0, security: Security | None = None
+    ) -> None:
         self._core = AdminCore(bootstrap, timeout, security, by_blocking)
 
     def __enter__(self) -> Self:
@@ -295,7 +297,9 @@ class Admin:
 class AsyncAdmin:
     """Admin for asyncio: the same arguments, and every method is a coroutine."""
 
-    def __init__(self, bootstrap: str, *, timeout: float = 30.0, security: Security | None = None) -> None:
+    def __init__(
+        self, bootstrap: str | None = None, *, timeout: float = 30.0, security: Security | None = None
+    ) -> None:
         self._core = AdminCore(bootstrap, timeout, security, by_awaiting)
 
     async def __aenter__(self) -> Self:

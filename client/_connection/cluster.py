@@ -80,7 +80,7 @@ class Cluster:
         self._endpoints = {address: _Endpoint() for address in bootstrap}
         self._addresses: dict[int, str] = {}
         self._cluster_id = ""
-        self._version = -1
+        self.version = -1
         self._backoff = Backoff()
         self._ever_answered = False
         self._closed = False
@@ -112,6 +112,11 @@ class Cluster:
                 raise from_fault(fault)
             await asyncio.sleep(RETRY_PAUSE)
 
+    async def watch(self, names: Sequence[str], timeout: float) -> None:
+        """As `describe`, but creates no topic and passes over those that are not there."""
+        await self._consult(pb.MetadataRequest(topics=names), monotonic(), timeout)
+        self.keep_fresh()
+
     def keep_fresh(self) -> None:
         if self._refresher is None and not self._closed:
             self._refresher = spawn(self._refresh_forever())
@@ -138,7 +143,7 @@ class Cluster:
             await asyncio.sleep(self._backoff.pause if answer else self._backoff.hedge_delay)
 
     def _absorb(self, reply: pb.MetadataResponse) -> None:
-        self._version = reply.version
+        self.version = reply.version
         self._addresses = {broker.node_id: broker.address for broker in reply.brokers}
         wanted = {*self._bootstrap, *self._addresses.values()} - {""}
         for address in self._endpoints.keys() - wanted:
@@ -254,7 +259,7 @@ class Cluster:
                 link.direct_port = reply.direct_port
             endpoint.failures, endpoint.fault = 0, None
             self._backoff.answered_in(link.answered_at - at)
-            if reply.version < self._version:
+            if reply.version < self.version:
                 return None
             self._absorb(reply)
             return link, reply

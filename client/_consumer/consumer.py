@@ -3,34 +3,40 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from types import TracebackType
-from typing import Self
+from typing import Any, Generic, Self
 
 from skidway.client import _checks as check
 from skidway.client._connection.facade import awaitable, blocking, by_awaiting, by_blocking, finish, immediate
 from skidway.client._consumer.core import Callback, ConsumerCore
+from skidway.client._consumer.selection import checked_selection
 from skidway.client._consumer.settings import Settings
+from skidway.client._consumer.values import ValueDecoder
 from skidway.client._credentials import Security, credentials_for
 from skidway.client._errors import InvalidArgumentError
 from skidway.client._producer.producer import AsyncProducer, Producer
-from skidway.wire.records import Record
+from skidway.wire.records import Record, Value
 
 _LARGEST_REPLY = 32 * 1024 * 1024
 
 
-class _Consumer:
+class _Consumer(Generic[Value]):
     _blocks: bool
 
     def __init__(
         self,
-        bootstrap: str,
-        topics: str | Iterable[str],
+        bootstrap: str | None = None,
+        topics: str | Iterable[str] | re.Pattern[str] | None = None,
         *,
         group: str | None = None,
+        partitions: Iterable[tuple[str, int]] | None = None,
+        decode: Callable[[bytes], Value] | None = None,
+        skip_undecodable: bool = False,
         start: check.Place = "earliest",
         auto_commit: bool = True,
-        commit_after: Producer | AsyncProducer | None = None,
+        commit_after: Producer[Any] | AsyncProducer[Any] | None = None,
         min_bytes: int = 1,
         max_wait: float = 0.5,
         session_timeout: float = 10.0,
@@ -44,9 +50,10 @@ class _Consumer:
         timeout: float = 30.0,
         security: Security | None = None,
     ) -> None:
+        check.converter("decode", decode)
         settings = Settings(
+            selection=checked_selection(topics, partitions),
             bootstrap=check.addresses(bootstrap),
-            topics=check.texts("A topic's name", topics),
             group=None if group is None else check.text("group", group),
             start=check.place("start", start),
             auto_commit=bool(auto_commit),
@@ -56,14 +63,15 @@ class _Consumer:
             session_timeout=check.seconds("session_timeout", session_timeout, 0.5, 1800),
             processing_timeout=check.seconds("processing_timeout", processing_timeout, 0.5),
             instance_id=None if instance_id is None else check.text("instance_id", instance_id),
+            values=None if decode is None else ValueDecoder(decode, bool(skip_undecodable)),
             skip_deleted=bool(skip_deleted),
             to_end=bool(to_end),
             buffer_bytes=check.integer("buffer_bytes", buffer_bytes, 1, check.INT64_MAX),
             timeout=check.seconds("timeout", timeout, 0.001),
             credentials=credentials_for(security),
         )
-        if not settings.topics:
-            raise InvalidArgumentError("topics is empty. Name at least one.")
+        if partitions is not None and group is not None:
+            raise InvalidArgumentError("A group shares out the partitions itself. Leave out partitions= or group=.")
         if instance_id is not None and group is None:
             raise InvalidArgumentError("instance_id names a member of a group, so it needs group= as well.")
         if not isinstance(commit_after, Producer | AsyncProducer | None):
@@ -77,7 +85,7 @@ class _Consumer:
                 raise InvalidArgumentError(f"{name} must be a function of a list of partitions, not {callback!r}.")
             if self._blocks and inspect.iscoroutinefunction(callback):
                 raise InvalidArgumentError(f"{name} is a coroutine function, which only AsyncConsumer can run.")
-        self._core = ConsumerCore(settings, on_assign, on_revoke, by_blocking if self._blocks else by_awaiting)
+        self._core = ConsumerCore[Value](settings, on_assign, on_revoke, by_blocking if self._blocks else by_awaiting)
         # "latest" has to mean the moment at which the program says so, or what it sends next would be skipped.
         self._opens_early = settings.start == "latest"
         if self._opens_early and self._blocks:
@@ -99,16 +107,19 @@ class _Consumer:
     resume = immediate(ConsumerCore.resume)
 
 
-class Consumer(_Consumer):
+class Consumer(_Consumer[Value]):
     """Reads topics, alone or as a member of a group. It is for one thread at a time, but for `stop`.
 
     Delivery is at least once: auto-commit covers only the records that the application has come back for more after.
 
     Args:
-        bootstrap: A broker's HOST:PORT, or several joined by commas.
-        topics: The topics to read.
+        bootstrap: A broker's HOST:PORT, or several joined by commas. By default SKIDWAY_BOOTSTRAP, or 127.0.0.1:7400.
+        topics: The topics to read, or a compiled pattern that their whole names match, now or when they are made.
         group: Members of a group share the partitions and resume from its commits. Without one, the consumer reads
             every partition and commits nothing.
+        partitions: Read only these (topic, partition) pairs. Not with a group. `topics` may then be left out.
+        decode: Turns each value that is not None into what the application gets, as `json.loads` does.
+        skip_undecodable: Go on with a warning, instead of raising DecodeError, when `decode` raises.
         start: Where to begin in a partition without a commit: "earliest", "latest", a datetime or an offset.
         auto_commit: Commit finished records every second, before handing a partition over, and on closing.
         commit_after: A producer. No commit passes a record for which a send of it is pending or has failed.
@@ -139,7 +150,7 @@ class Consumer(_Consumer):
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Record:
+    def __next__(self) -> Record[Value]:
         record = self._core.next_if_ready() or finish(self._core.next_record())
         if record is None:
             raise StopIteration
@@ -152,7 +163,7 @@ class Consumer(_Consumer):
         finish(self._core.leave(raised))
 
 
-class AsyncConsumer(_Consumer):
+class AsyncConsumer(_Consumer[Value]):
     """Consumer for asyncio, with the same arguments. It is for one task at a time, and callbacks may be coroutines."""
 
     _blocks = False
@@ -168,7 +179,7 @@ class AsyncConsumer(_Consumer):
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Record:
+    async def __anext__(self) -> Record[Value]:
         record = self._core.next_if_ready() or await self._core.next_record()
         if record is None:
             raise StopAsyncIteration

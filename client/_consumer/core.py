@@ -12,7 +12,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from skidway.client import _checks as check
 from skidway.client._connection import exiting, forking, io_thread
@@ -23,6 +23,7 @@ from skidway.client._consumer.decoding import decode_next
 from skidway.client._consumer.membership import Membership
 from skidway.client._consumer.progress import Polled, Progress
 from skidway.client._consumer.record_batch import RecordBatch
+from skidway.client._consumer.selection import checked_pair
 from skidway.client._consumer.session import Session
 from skidway.client._consumer.settings import Settings
 from skidway.client._consumer.subscription import PartitionState, Subscription
@@ -36,7 +37,7 @@ from skidway.client._errors import (
     fresh,
 )
 from skidway.client._types import TopicPartition
-from skidway.wire.records import Record
+from skidway.wire.records import Record, Value
 
 Callback = Callable[[list[TopicPartition]], object] | None
 Partitions = Iterable[tuple[str, int]] | None
@@ -49,7 +50,7 @@ _LONGEST_SLEEP = 5.0
 _HURRIED_TIMEOUT = 3.0
 
 
-class ConsumerCore:
+class ConsumerCore(Generic[Value]):
     def __init__(self, settings: Settings, on_assign: Callback, on_revoke: Callback, run: RunOnIoThread) -> None:
         self._settings = settings
         self._on_assign = on_assign
@@ -97,7 +98,7 @@ class ConsumerCore:
 
     # Taking records
 
-    async def poll(self, timeout: float | None = 1.0, max_records: int | None = 500) -> list[Record]:
+    async def poll(self, timeout: float | None = 1.0, max_records: int | None = 500) -> list[Record[Value]]:
         """Returns records as soon as there are any, or an empty list after `timeout` seconds. None means no limit.
 
         Calling it declares the records of the call before finished. Callbacks run inside it.
@@ -111,12 +112,12 @@ class ConsumerCore:
             self._progress.put_back()
             raise
 
-    async def poll_batch(self, timeout: float | None = 1.0, max_records: int | None = None) -> RecordBatch:
+    async def poll_batch(self, timeout: float | None = 1.0, max_records: int | None = None) -> RecordBatch[Value]:
         """As `poll`, but makes no object for each record. A batch holds up to about 4 MiB, and may be empty."""
         wait, limit = _poll_limits(timeout, max_records)
         may_have_taken = False
 
-        def take() -> RecordBatch | None:
+        def take() -> RecordBatch[Value] | None:
             nonlocal may_have_taken
             may_have_taken = True
             taken = take_batch(self._subscription, self._progress, limit, _POLL_BYTES)
@@ -124,7 +125,7 @@ class ConsumerCore:
             return taken
 
         try:
-            batch = self._progress.polled = await self._wait_for_records(wait, take) or RecordBatch()
+            batch = self._progress.polled = await self._wait_for_records(wait, take) or RecordBatch[Value]()
             return batch
         except BaseException as error:
             # Our own errors come before any record is taken. Putting back then would undo a seek by `on_assign`.
@@ -150,7 +151,7 @@ class ConsumerCore:
             state = self._next_decoded(may_raise=False) if len(records) < limit and size < _POLL_BYTES else None
         return records
 
-    def next_if_ready(self) -> Record | None:
+    def next_if_ready(self) -> Record[Value] | None:
         """The iterator's fast path: the next record of the partition that gave the last."""
         state, subscription = self._progress.streaming, self._subscription
         if (
@@ -166,7 +167,7 @@ class ConsumerCore:
         state.position = record.offset + 1 if decoded else state.decoded_until
         return record
 
-    async def next_record(self) -> Record | None:
+    async def next_record(self) -> Record[Value] | None:
         """Waits for one record. None means that the end was reached."""
         if (last := self._progress.streaming) is not None and not last.decoded:
             self._subscription.end_turn(last)
@@ -313,11 +314,10 @@ class ConsumerCore:
             self._subscription.wake_io()
 
     def _name(self, pair: Any) -> TopicPartition:
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise InvalidArgumentError(f'A partition is named by a pair such as ("orders", 0), not by {pair!r}.')
-        if pair[0] not in self._settings.topics:
-            raise InvalidArgumentError(f"This consumer reads {list(self._settings.topics)}, not {pair[0]!r}.")
-        return TopicPartition(pair[0], check.integer("partition", pair[1]))
+        name = checked_pair(pair)
+        if not self._settings.selection.has_topic(name.topic):
+            raise InvalidArgumentError(f"This consumer reads {self._settings.selection}, not {name.topic!r}.")
+        return name
 
     # Positions
 
@@ -372,7 +372,7 @@ class ConsumerCore:
         if self._reading:
             self._subscription.wake_io()
 
-    async def commit(self, offsets: Record | Mapping[tuple[str, int], int] | None = None) -> None:
+    async def commit(self, offsets: Record[Any] | Mapping[tuple[str, int], int] | None = None) -> None:
         """Commits past every record returned so far, or up to and including one record, or the given next offsets.
 
         Offsets are a mapping from (topic, partition). In a signal or atexit handler, or on the way out after Ctrl-C or

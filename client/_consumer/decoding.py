@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from skidway.client._consumer.record_batch import Part
 from skidway.client._consumer.subscription import Chunk, FetchBuffer, PartitionState, Subscription
-from skidway.client._errors import from_fault
+from skidway.client._consumer.values import ValueDecoder
+from skidway.client._errors import SkidwayError, from_fault
 from skidway.wire.errors import Fault
 from skidway.wire.records import Decoder, Run
 
@@ -20,7 +21,8 @@ T = TypeVar("T")
 
 def decode_next(subscription: Subscription, state: PartitionState, buffer: FetchBuffer) -> None:
     """Fills `state.decoded`. If the chunk holds no record for the application, it only moves the position."""
-    _read_chunk(subscription, state, buffer, lambda chunk, position: _decode(chunk, state, buffer, position))
+    values = subscription.settings.values
+    _read_chunk(subscription, state, buffer, lambda chunk, position: _decode(chunk, state, buffer, position, values))
 
 
 def take_next(subscription: Subscription, state: PartitionState, buffer: FetchBuffer, limit: int) -> list[Part]:
@@ -40,9 +42,7 @@ def _read_chunk(
         return read(subscription.take_chunk(buffer), position)
     except Fault as fault:
         where = f"topic {state.name.topic!r} partition {state.name.partition} at offset {position}"
-        unreadable = FetchBuffer(position)
-        unreadable.error = from_fault(fault, f"Cannot read {where}: {fault}. Seek to try again or to move on.")
-        state.buffer = unreadable
+        _stop_at(state, position, from_fault(fault, f"Cannot read {where}: {fault}. Seek to try again or to move on."))
         return None
     except BaseException:  # Ctrl-C: the chunk may have been taken, so it must be fetched again.
         subscription.move(state, position)
@@ -50,7 +50,16 @@ def _read_chunk(
         raise
 
 
-def _decode(chunk: Chunk, state: PartitionState, buffer: FetchBuffer, position: int) -> None:
+def _stop_at(state: PartitionState, offset: int, error: SkidwayError) -> None:
+    """Drops what was fetched from `offset` on. Polls raise the error once they get there, and until a seek."""
+    unreadable = FetchBuffer(offset)
+    unreadable.error = error
+    state.buffer = unreadable
+
+
+def _decode(
+    chunk: Chunk, state: PartitionState, buffer: FetchBuffer, position: int, values: ValueDecoder | None
+) -> None:
     decoder, next_offset = chunk.begun or Decoder(chunk.batches, *state.name, position), chunk.next_offset
     consumed = decoder.consumed
     records = decoder.take(_DECODED_RECORDS)
@@ -60,6 +69,10 @@ def _decode(chunk: Chunk, state: PartitionState, buffer: FetchBuffer, position: 
     if next_offset > state.end:
         records = [record for record in records if record.offset < state.end]
         next_offset = max(position, int(state.end))
+    if values is not None:
+        records, failure = values.apply(records)
+        if failure is not None:
+            _stop_at(state, next_offset := failure.offset, failure)
     state.decoded_until, state.decoded_bytes = next_offset, decoder.consumed - consumed
     state.decoded += records
     if not records:

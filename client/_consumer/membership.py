@@ -23,6 +23,7 @@ from skidway.client._consumer.commit_barrier import CommitBarrier
 from skidway.client._consumer.fetcher import report_stall
 from skidway.client._consumer.settings import Settings
 from skidway.client._consumer.subscription import PartitionState, Subscription
+from skidway.client._consumer.topics import Topics
 from skidway.client._errors import DeliveryError, FencedError, SkidwayError, UnavailableError, from_fault
 from skidway.v1 import group_pb2 as pb
 from skidway.wire.errors import Code, Fault
@@ -42,6 +43,7 @@ class Membership:
         settings: Settings,
         subscription: Subscription,
         cluster: Cluster,
+        topics: Topics,
         assign: Callable[[Iterable[pb.AssignedPartition]], None],
         poke: Callable[[], None],
     ) -> None:
@@ -49,6 +51,8 @@ class Membership:
         self._group = settings.group or ""
         self._subscription = subscription
         self._cluster = cluster
+        self._topics = topics
+        self._names: list[str] = []
         self._assign = assign
         self._poke = poke
         self._id = ""
@@ -69,6 +73,12 @@ class Membership:
 
     async def _stay_in_group(self) -> None:
         subscription = self._subscription
+        while not self._topics.names():  # A pattern matches nothing yet, and a member must name a topic.
+            if not subscription.settled:
+                subscription.settled = True
+                subscription.tell()
+            await asyncio.sleep(_LONGEST_WAIT / 4)
+        subscription.settled, self._names = False, self._topics.names()
         while True:
             self._id, self._epoch = uuid.uuid4().hex, 0
             gave_up = await self._be_member()
@@ -126,11 +136,12 @@ class Membership:
         wait = (
             0.0 if self._changed else min(_LONGEST_WAIT, settings.session_timeout / 4, settings.processing_timeout / 4)
         )
+        self._names = self._topics.names() or self._names  # The topics that a member names need not exist.
         request = pb.HeartbeatRequest(
             group=self._group,
             member_id=self._id,
             member_epoch=self._epoch,
-            topics=settings.topics,
+            topics=self._names,
             max_wait_ms=round(wait * 1000),
             session_timeout_ms=round(settings.session_timeout * 1000),
             processing_timeout_ms=round(settings.processing_timeout * 1000),

@@ -18,12 +18,12 @@ from skidway.client._consumer.subscription import PartitionState, Subscription
 from skidway.wire.records import Record
 
 
-class Polled(list[Record]):
+class Polled(list[Record[Any]]):
     """The list that `poll` returns. It notices a loop over it that ends early, by a `break` or by an exception."""
 
-    _loop: Iterator[Record] | None = None
+    _loop: Iterator[Record[Any]] | None = None
 
-    def __iter__(self) -> Iterator[Record]:
+    def __iter__(self) -> Iterator[Record[Any]]:
         self._loop = loop = list.__iter__(self)
         return loop
 
@@ -38,7 +38,7 @@ class Progress:
     def __init__(self, subscription: Subscription) -> None:
         self.unfinished: set[PartitionState] = set()  # Those whose `position` may be ahead of `finished`.
         self.streaming: PartitionState | None = None  # The one that gave the iterator its last record.
-        self.polled: Polled | RecordBatch | None = None
+        self.polled: Polled | RecordBatch[Any] | None = None
         self._subscription = subscription
         self._reader: object = None  # The thread or task that asked for records last.
         self._read_under_main_module = False

@@ -20,6 +20,7 @@ from skidway.client._consumer.fetcher import Fetcher, report_stall
 from skidway.client._consumer.membership import Membership
 from skidway.client._consumer.settings import Settings
 from skidway.client._consumer.subscription import PartitionId, PartitionState, Subscription
+from skidway.client._consumer.topics import Topics
 from skidway.client._errors import ClosedError, SkidwayError, UnknownTopicError, from_fault
 from skidway.client._types import TopicPartition
 from skidway.v1 import broker_pb2 as pb
@@ -36,13 +37,17 @@ class Session:
         self._subscription = subscription
         self._cluster = Cluster(settings.bootstrap, settings.credentials, self._on_metadata)
         self.fetcher = Fetcher(settings, subscription, self._cluster)
+        self._topics = Topics(settings, self._cluster)
         self.member = None
         if settings.group is not None:
-            self.member = Membership(settings, subscription, self._cluster, self._assign, self.fetcher.poke)
+            self.member = Membership(
+                settings, subscription, self._cluster, self._topics, self._assign, self.fetcher.poke
+            )
         self._topic_ids: dict[str, str] = {}
         self._first_ends: dict[PartitionId, int] = {}  # Where each partition ended when the consumer opened.
         self._opening: asyncio.Task[None] | None = None
         self._locating: asyncio.Task[None] | None = None
+        self._following: asyncio.Task[None] | None = None
         self._reading = False
         self._closed = False
         self._closing: asyncio.Task[None] | None = None
@@ -64,12 +69,13 @@ class Session:
 
     async def _open(self) -> None:
         settings = self._settings
-        topics = await self._cluster.describe(settings.topics, settings.timeout)
+        await self._topics.open()
+        topic_ids = {name: self._cluster.topics[name].topic_id for name in settings.selection.names}
         if settings.to_end or settings.start == "latest":
-            ids = {TopicPartition(t.name, p.partition): (t.topic_id, p.partition) for t in topics for p in t.partitions}
+            ids = {TopicPartition(t.name, number): (t.topic_id, number) for t, number in self._topics.partitions()}
             ends = await self.locate([(name, "latest") for name in ids])
             self._first_ends = dict(zip(ids.values(), ends, strict=True))
-        self._topic_ids = {topic.name: topic.topic_id for topic in topics}
+        self._topic_ids = topic_ids
 
     def start_reading(self) -> None:
         if self._closed:
@@ -77,6 +83,8 @@ class Session:
         self._reading = True
         if self.member is not None:
             self.member.start()
+        if self._settings.selection.pattern is not None and not self._settings.to_end:
+            self._following = spawn(self._topics.follow())
         self._on_metadata()
 
     async def close(self, timeout: float) -> None:
@@ -88,7 +96,7 @@ class Session:
 
     async def _close(self, timeout: float) -> None:
         self.fetcher.stop()
-        for task in (self._opening, self._locating):
+        for task in (self._opening, self._locating, self._following):
             if task is not None and not task.cancel() and not task.cancelled():
                 task.exception()  # Marks it as seen.
         try:
@@ -122,14 +130,14 @@ class Session:
     def _on_metadata(self) -> None:
         if not self._reading or self._closed:
             return
-        topics = [self._cluster.topics[name] for name in self._settings.topics]
-        for topic in topics:
+        # A pattern asks for whatever topics there are, so only a named one can be missed.
+        for topic in (self._cluster.topics[name] for name in self._settings.selection.names):
             known, self._topic_ids[topic.name] = self._topic_ids[topic.name], topic.topic_id
             if known and known != topic.topic_id:
                 message = f"Topic {topic.name!r} was deleted. Polling again reads any new topic of that name afresh."
                 self._subscription.fail(UnknownTopicError(message, code=Code.UNKNOWN_TOPIC.name))
         if self.member is None:
-            ids = [(topic, partition.partition) for topic in topics for partition in topic.partitions]
+            ids = self._topics.partitions()
             if self._subscription.held.keys() != {(topic.topic_id, partition) for topic, partition in ids}:
                 self._assign(AssignedPartition(topic=t.name, topic_id=t.topic_id, partition=p) for t, p in ids)
             self._subscription.settled = True

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from skidway.client._checks import Place
+from skidway.client._consumer.selection import Selection
+from skidway.client._consumer.values import ValueDecoder
 from skidway.client._credentials import Credentials
 from skidway.client._producer.producer import AsyncProducer, Producer
 
@@ -12,16 +15,17 @@ from skidway.client._producer.producer import AsyncProducer, Producer
 @dataclass(frozen=True, slots=True)
 class Settings:
     bootstrap: tuple[str, ...]
-    topics: tuple[str, ...]
+    selection: Selection
     group: str | None
     start: Place
     auto_commit: bool
-    commit_after: Producer | AsyncProducer | None
+    commit_after: Producer[Any] | AsyncProducer[Any] | None
     min_bytes: int
     max_wait: float
     session_timeout: float
     processing_timeout: float
     instance_id: str | None
+    values: ValueDecoder | None
     skip_deleted: bool
     to_end: bool
     buffer_bytes: int

@@ -14,7 +14,7 @@ from __future__ import annotations
 import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from skidway.client._checks import Place
 from skidway.client._connection.native import monotonic
@@ -73,7 +73,7 @@ class PartitionState:
         self.retry_at = 0.0
         self.failing_since: float | None = None
         self.trouble = ""
-        self.decoded: deque[Record] = deque()
+        self.decoded: deque[Record[Any]] = deque()
         self.decoded_until = 0
         self.decoded_bytes = 0
 
@@ -111,7 +111,7 @@ class Subscription:
         self.polling = False
         self.news = 0
         self.wake_io: Callable[[], None] = lambda: None
-        self._settings = settings
+        self.settings = settings
         self._news = Signal()
         self._arrivals: deque[PartitionState] = deque()  # Those that the I/O thread has added something to.
         self._ready: OrderedDict[PartitionState, None] = OrderedDict()  # Those that the application reads, in turn.
@@ -167,7 +167,7 @@ class Subscription:
     def is_full(self) -> bool:
         """Whether the buffers together hold `buffer_bytes`. If so, `wake_io` is called once they no longer do."""
         taken = self._bytes_taken
-        self._room_after = taken + sum(state.buffer.size for state in self.all()) - self._settings.buffer_bytes
+        self._room_after = taken + sum(state.buffer.size for state in self.all()) - self.settings.buffer_bytes
         return self._bytes_taken <= self._room_after
 
     def fetched(
@@ -209,7 +209,7 @@ class Subscription:
         buffer.bytes_taken += size
         self._bytes_taken += size
         left, taken = buffer.size, self._bytes_taken
-        if left < self._settings.partition_bytes <= left + size or taken - size <= self._room_after < taken:
+        if left < self.settings.partition_bytes <= left + size or taken - size <= self._room_after < taken:
             self.wake_io()
         return chunk
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterable
 from types import TracebackType
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from skidway.client import _checks as check
 from skidway.client._connection import forking, io_thread
@@ -15,7 +15,19 @@ from skidway.client._errors import DeliveryError, InvalidRecordError, UnknownTop
 from skidway.client._producer.accumulator import Handle, NoRoom
 from skidway.client._producer.core import ProducerCore, SendCall, SendManyCall
 from skidway.client._producer.delivery import AsyncBulkDelivery, AsyncDelivery, BulkDelivery, Delivery
-from skidway.client._producer.rows import Arrow, Data, HeadersGiven, as_bytes, as_headers, checked_rows, headers_bytes
+from skidway.client._producer.rows import (
+    Arrow,
+    Data,
+    Encode,
+    HeadersGiven,
+    Sent,
+    as_bytes,
+    as_headers,
+    checked_rows,
+    encoded,
+    encoded_column,
+    headers_bytes,
+)
 from skidway.client._producer.settings import Acks, Compression, Partitioner, checked_settings
 
 # After Ctrl-C, the user wants the program to end more than to wait for a broker that is down.
@@ -24,13 +36,14 @@ _INTERRUPTED_TIMEOUT = 2.0
 Bulk = TypeVar("Bulk", BulkDelivery, AsyncBulkDelivery)
 
 
-class _Producer(Generic[Handle]):
+class _Producer(Generic[Handle, Sent]):
     _handle: type[Handle]
 
     def __init__(
         self,
-        bootstrap: str,
+        bootstrap: str | None = None,
         *,
+        encode: Encode[Sent] | None = None,
         acks: Acks = "all",
         linger: float = 0.005,
         batch_bytes: int = 262_144,
@@ -43,7 +56,9 @@ class _Producer(Generic[Handle]):
         self._settings = checked_settings(
             bootstrap, acks, linger, batch_bytes, compression, partitioner, timeout, buffer_bytes, security
         )
-        self._hashes_keys = partitioner is None
+        check.converter("encode", encode)
+        self._encode = encode
+        self._is_usual = partitioner is None and encode is None
         self._start_afresh()
         forking.register(self)
 
@@ -61,7 +76,7 @@ class _Producer(Generic[Handle]):
     def send(
         self,
         topic: str,
-        value: Data,
+        value: Sent | None,
         key: Data = None,
         *,
         headers: HeadersGiven | None = None,
@@ -73,12 +88,13 @@ class _Producer(Generic[Handle]):
         If this raises, the record was not written and no flush mentions it again.
         """
         core = self._core
-        if headers is None and partition is None and timestamp_ms is None and self._hashes_keys:
+        if headers is None and partition is None and timestamp_ms is None and self._is_usual:
             handle: Handle | None = None if core.backlog_bytes else core.accumulator.add_if_usual(topic, key, value)
             if handle is not None:
                 return handle
-        if type(value) is not bytes:
-            value = as_bytes("The value", value)
+        data: Any = value if self._encode is None or value is None else encoded(self._encode, value)
+        if type(data) is not bytes:
+            data = as_bytes("The value", data)
         if key is not None and type(key) is not bytes:
             key = as_bytes("The key", key)
         pairs = () if headers is None else as_headers(headers)
@@ -89,12 +105,12 @@ class _Producer(Generic[Handle]):
         accumulator = core.accumulator
         if type(topic) is str and (buffer := accumulator.topics.get(topic)) is not None and not core.backlog_bytes:
             try:
-                return accumulator.append(buffer, key, value, pairs, partition, timestamp_ms)
+                return accumulator.append(buffer, key, data, pairs, partition, timestamp_ms)
             except NoRoom as full:
                 partition = full.partition
             except (InvalidRecordError, UnknownTopicError):
                 pass  # Judged again, against fresh metadata.
-        return self._send_slowly(SendCall(check.text("The topic", topic), key, value, pairs, partition, timestamp_ms))
+        return self._send_slowly(SendCall(check.text("The topic", topic), key, data, pairs, partition, timestamp_ms))
 
     def _send_slowly(self, call: SendCall) -> Handle:
         """Takes a record without waiting."""
@@ -107,8 +123,10 @@ class _Producer(Generic[Handle]):
         self._core.defer(call, delivery, call.rows.total_bytes())
         return delivery
 
-    def _many(self, topic: str, partition: int | None, *columns: object) -> SendManyCall:
-        topic, rows = check.text("The topic", topic), checked_rows(*columns)
+    def _many(self, topic: str, partition: int | None, values: object, *columns: object) -> SendManyCall:
+        if self._encode is not None:
+            values = encoded_column(self._encode, values)
+        topic, rows = check.text("The topic", topic), checked_rows(values, *columns)
         return SendManyCall(topic, rows, None if partition is None else check.integer("partition", partition))
 
     async def _flush(self, run: RunOnIoThread) -> None:
@@ -156,13 +174,14 @@ class _Producer(Generic[Handle]):
                 io_thread.report(error)
 
 
-class Producer(_Producer[Delivery]):
+class Producer(_Producer[Delivery, Sent]):
     """Writes records in batches, in the background. It connects on first use, and any number of threads may share it.
 
     `send` waits only the first time that it sees a topic, and while the buffer is full.
 
     Args:
-        bootstrap: A broker's HOST:PORT, or several joined by commas.
+        bootstrap: A broker's HOST:PORT, or several joined by commas. By default SKIDWAY_BOOTSTRAP, or 127.0.0.1:7400.
+        encode: Turns each value that is not None into bytes or a str, as `json.dumps` does.
         acks: "all" waits for every in-sync replica and writes each record once however often it is retried. 1 waits for
             the leader and 0 for nobody; neither retries a batch that may have been written.
         linger: The seconds that a record waits for others to join its batch. It also waits for earlier batches.
@@ -184,7 +203,7 @@ class Producer(_Producer[Delivery]):
     def send_many(
         self,
         topic: str,
-        values: Iterable[Data] | Arrow,
+        values: Iterable[Sent | None] | Arrow,
         keys: Iterable[Data] | Arrow | None = None,
         *,
         partition: int | None = None,
@@ -215,7 +234,7 @@ class Producer(_Producer[Delivery]):
         finish(self._leave(by_blocking, raised))
 
 
-class AsyncProducer(_Producer[AsyncDelivery]):
+class AsyncProducer(_Producer[AsyncDelivery, Sent]):
     """Producer for asyncio, with the same arguments.
 
     `send` and `send_many` take their records at once and never wait. Awaiting what they return waits for the
@@ -228,7 +247,7 @@ class AsyncProducer(_Producer[AsyncDelivery]):
     def send_many(
         self,
         topic: str,
-        values: Iterable[Data] | Arrow,
+        values: Iterable[Sent | None] | Arrow,
         keys: Iterable[Data] | Arrow | None = None,
         *,
         partition: int | None = None,

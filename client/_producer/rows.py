@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from skidway.client import _arrow as arrow
 from skidway.client import _checks as check
@@ -25,6 +25,14 @@ Arrow = ArrowArray | ArrowStream
 Data = bytes | bytearray | memoryview | str | None
 HeadersGiven = Iterable[tuple[str, Data]] | Mapping[str, Data]
 Column = Sequence[bytes | None]  # A list, or an `ArrowColumn`.
+
+if TYPE_CHECKING:  # Python has defaults for type variables from 3.13 on, and only checkers need this one.
+    import typing_extensions
+
+    Sent = typing_extensions.TypeVar("Sent", contravariant=True, default=Data)
+else:
+    Sent = TypeVar("Sent", contravariant=True)
+Encode = Callable[[Sent], bytes | bytearray | memoryview | str]
 
 _ROW_OVERHEAD = 16
 
@@ -108,6 +116,21 @@ def as_bytes(name: str, data: object) -> bytes | None:
     raise InvalidRecordError(
         f"{name} must be bytes, str or None, not {type(data).__name__}. Serialize it first, say with json.dumps."
     )
+
+
+def encoded(encode: Encode[Any], value: object) -> Data:
+    try:
+        data = encode(value)
+    except Exception as error:
+        raise InvalidRecordError(f"Not written: encode raised {type(error).__name__}: {error}") from error
+    if not isinstance(data, (bytes, str, bytearray, memoryview)):  # None would silently become a tombstone.
+        raise InvalidRecordError(f"Not written: encode must return bytes or str, not {type(data).__name__}.")
+    return data
+
+
+def encoded_column(encode: Encode[Any], values: object) -> list[Data]:
+    listed = arrow.objects("values", values) if arrow.is_array(values) else _listed("values", values)
+    return [None if value is None else encoded(encode, value) for value in listed]
 
 
 def as_headers(headers: Any) -> Headers:

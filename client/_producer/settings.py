@@ -37,7 +37,7 @@ class Settings:
 
 
 def checked_settings(
-    bootstrap: str,
+    bootstrap: str | None,
     acks: Acks,
     linger: float,
     batch_bytes: int,

@@ -1,6 +1,7 @@
 """Programs written against a release keep working. `public_surface.txt` lists what they may use.
 
-Add a line when something becomes public, and never remove or change one. `docs/development.md` names the other guards.
+Add a line when something becomes public. Never remove or change one, except to give a required argument a default.
+`docs/development.md` names the other guards.
 """
 
 import ast

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, Final, NamedTuple
+from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, TypeVar
 
 from skidway.wire.batch import LOG_APPEND_TIME, BatchHeader, iter_batches, locate_body, verify_checksum
 from skidway.wire.errors import Code, Fault
@@ -18,18 +18,25 @@ from skidway.wire.varint import encode_varint, read_varint, read_zigzag
 if COMPILED:
     from skidway.wire import _kernel
 
+if TYPE_CHECKING:  # Python has defaults for type variables from 3.13 on, and only checkers need this one.
+    import typing_extensions
+
+    Value = typing_extensions.TypeVar("Value", covariant=True, default=bytes)
+else:
+    Value = TypeVar("Value", covariant=True)
+
 Headers = tuple[tuple[str, bytes | None], ...]
 
 
-class Record(NamedTuple):
-    """One record, as read from a partition. A `value` of None is a tombstone."""
+class Record(NamedTuple, Generic[Value]):
+    """One record, as read from a partition. Its `value` is bytes or what `decode` made of them. None is a tombstone."""
 
     topic: str
     partition: int
     offset: int
     timestamp_ms: int
     key: bytes | None
-    value: bytes | None
+    value: Value | None
     headers: Headers
 
 

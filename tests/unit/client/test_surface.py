@@ -26,7 +26,7 @@ def test_errors_share_a_base_and_cross_process_boundaries(name):
     assert (str(error), error.code, error.outcome_unknown) == ("why", "X", True)
 
 
-@pytest.mark.parametrize("bootstrap", ["", ",", "host", "host:0", "h:99999", "http://h:1", "a:1 b:2", "::1:7400", None])
+@pytest.mark.parametrize("bootstrap", ["", ",", "host", "host:0", "h:99999", "http://h:1", "a:1 b:2", "::1:7400", 7400])
 def test_a_malformed_address_is_refused_with_the_right_form(bootstrap):
     with pytest.raises(InvalidArgumentError, match="HOST:PORT"):
         Admin(bootstrap)

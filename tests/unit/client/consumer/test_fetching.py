@@ -20,7 +20,7 @@ def test_small_batches_share_a_chunk_but_large_or_compressed_ones_end_it():
 
 
 def test_a_reply_that_a_seek_or_another_reply_has_overtaken_is_dropped():
-    subscription, state = Subscription(SimpleNamespace()), PartitionState("t", "id", 0)
+    subscription, state = Subscription(SimpleNamespace(values=None)), PartitionState("t", "id", 0)
     subscription.add(state)
     subscription.begin(state, 0)
     before = state.buffer
