@@ -9,22 +9,16 @@ from skidway.broker.config import NodeConfig
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.membership import Membership
 from skidway.coordinator.controller import plans, upgrades
+from skidway.coordinator.metadata import internal_topics
 from skidway.coordinator.metadata.image import Partition, Topic
 from skidway.coordinator.metadata.levels import FIRST_LEVEL, FIRST_SETTINGS, later_settings
-from skidway.coordinator.metadata.topic_config import (
-    COMMITS_TOPIC,
-    check_settings,
-    check_topic_name,
-    is_default,
-)
+from skidway.coordinator.metadata.topic_config import check_settings, check_topic_name, is_default
 from skidway.coordinator.metadata.topic_settings import NEVER, check_setting_name
 from skidway.internal.v1 import peer_pb2 as pb
 from skidway.internal.v1.users_pb2 import ChangeUser
 from skidway.v1.admin_pb2 import Election
 from skidway.wire.errors import Code, Fault
 
-_COMMITS_PARTITIONS = 12
-_COMMITS_SETTINGS = {"cleanup.policy": "compact", "segment.bytes": str(1024 * 1024)}
 _PRODUCER_ID_BLOCK = 1000
 _JOIN_SECONDS = 3.0
 
@@ -56,14 +50,17 @@ class Admin:
             check_topic_name(name)
         return self._membership.topic(name)
 
-    async def ensure_commits_topic(self, deadline: float) -> Topic:
+    async def ensure_internal_topic(self, name: str, deadline: float) -> Topic:
+        """Creates one of `INTERNAL_TOPICS` on first use, if the cluster's feature level allows it."""
         await self.joined(deadline)
-        if COMMITS_TOPIC not in self._membership.image.topics:
+        if name not in self._membership.image.topics:
+            feature, level = internal_topics.INTERNAL_TOPICS[name]
+            self.require_level(level, feature)
             create = pb.CreateTopic(
-                name=COMMITS_TOPIC, partitions=_COMMITS_PARTITIONS, settings=_COMMITS_SETTINGS, if_missing=True
+                name=name, partitions=internal_topics.PARTITIONS, settings=internal_topics.SETTINGS, if_missing=True
             )
-            await self._ask(pb.Request(create_topic=create), "creating the topic for commits", deadline)
-        return self._membership.image.topic(COMMITS_TOPIC)
+            await self._ask(pb.Request(create_topic=create), f"creating the topic {name}", deadline)
+        return self._membership.image.topic(name)
 
     async def create_topic(
         self,

@@ -29,6 +29,7 @@ from skidway.coordinator.groups.classic_model import (
 )
 from skidway.coordinator.metadata.access import Action, Resource
 from skidway.coordinator.metadata.image import Broker
+from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
 from skidway.v1.admin_pb2 import DeleteGroupRequest
 from skidway.wire.errors import Code, Fault
 
@@ -161,7 +162,7 @@ class ClassicGroupOperations:
     async def admit(self, caller: Caller, action: Action, group: str, deadline: float) -> None:
         self._check(caller, action, group)
         # The broker that named this one as the coordinator may have heard of the new commits topic first.
-        await self._node.admin.ensure_commits_topic(deadline)
+        await self._node.admin.ensure_internal_topic(COMMITS_TOPIC, deadline)
 
     async def when_loaded(self, call: Callable[[], Awaitable[_T]]) -> _T:
         """A new coordinator mostly loads its groups in milliseconds. Waiting for that saves the client its back-off."""

@@ -12,7 +12,8 @@ from google.protobuf.message import DecodeError
 
 from skidway.broker.config import NodeError, parse_address
 from skidway.coordinator.metadata.changes import NewerMetadata, decode_snapshot
-from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC, check_topic_name
+from skidway.coordinator.metadata.internal_topics import INTERNAL_TOPICS
+from skidway.coordinator.metadata.topic_config import check_topic_name
 from skidway.internal.v1 import metadata_pb2
 from skidway.internal.v1 import peer_pb2 as pb
 from skidway.wire.errors import Fault
@@ -50,7 +51,7 @@ def _check_status(status: pb.Status) -> None:
 def _check_request(request: pb.Request) -> None:
     _require(request.id != "", "the request has no id")
     _require_short(request.id)
-    if request.HasField("create_topic") and request.create_topic.name != COMMITS_TOPIC:
+    if request.HasField("create_topic") and request.create_topic.name not in INTERNAL_TOPICS:
         check_topic_name(request.create_topic.name)
     if request.HasField("allocate_producer_ids"):
         _require(request.allocate_producer_ids.count > 0, "it asks for no producer ids")

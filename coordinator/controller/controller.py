@@ -65,7 +65,7 @@ class Controller:
             new = relieved.map_partitions(reports.settle)
         if now >= self._prefer_at:
             self._prefer_at = now + PREFERRED_LEADER_INTERVAL
-            new = plans.grow_commits_topic(new.map_partitions(reports.prefer))
+            new = plans.grow_internal_topics(new.map_partitions(reports.prefer))
             new = self._unclean_elections.review(new, reports)
         for request_id in list(self._requests)[:_REQUESTS_PER_CHANGE]:
             request = self._requests.pop(request_id)

@@ -11,12 +11,11 @@ from skidway.coordinator.controller.leaders import even_leaders
 from skidway.coordinator.controller.placement import candidates, usable_brokers
 from skidway.coordinator.controller.spread import Spread, TopicRows
 from skidway.coordinator.metadata.image import BrokerState, Image, Topic
-from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
+from skidway.coordinator.metadata.internal_topics import INTERNAL_TOPICS, REPLICAS
 from skidway.internal.v1 import peer_pb2 as pb
 from skidway.wire.errors import Code, Fault
 
 DEFAULT_THROTTLE = 50 * 1024 * 1024
-_COMMITS_REPLICAS = 3
 
 
 def carry_out(image: Image, request: pb.Move) -> Image:
@@ -52,11 +51,13 @@ def resize(image: Image, topic: Topic, replicas: int) -> Image:
     return _begin(image, {topic.id: rows})
 
 
-def grow_commits_topic(image: Image) -> Image:
-    """The topic of commits may have been made when the cluster was smaller."""
-    topic = image.topics.get(COMMITS_TOPIC)
-    wanted = min(_COMMITS_REPLICAS, sum(not image.brokers[node].draining for node in image.live_epochs))
-    return resize(image, topic, wanted) if topic is not None and topic.replica_count < wanted else image
+def grow_internal_topics(image: Image) -> Image:
+    """They may have been made when the cluster was smaller."""
+    wanted = min(REPLICAS, sum(not image.brokers[node].draining for node in image.live_epochs))
+    for name in INTERNAL_TOPICS:
+        if name in image.topics and image.topics[name].replica_count < wanted:
+            image = resize(image, image.topics[name], wanted)
+    return image
 
 
 def _rebalance(image: Image) -> Image:
@@ -84,7 +85,7 @@ def _drain(image: Image, node: int) -> Image:
     if not left:
         raise Fault(Code.INVALID_REPLICAS, f"broker {node} is the last that can hold replicas: add a broker first")
     for topic in image.topics.values():
-        if topic.replica_count > left and topic.name != COMMITS_TOPIC:
+        if topic.replica_count > left and topic.name not in INTERNAL_TOPICS:
             raise Fault(
                 Code.INVALID_REPLICAS,
                 f"topic {topic.name!r} has {topic.replica_count} replicas, and without broker {node} only {left} "

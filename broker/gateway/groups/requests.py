@@ -6,7 +6,6 @@ from functools import partial
 from itertools import chain
 
 from skidway.broker.gateway.forwarding.coordinators import CoordinatorRouter
-from skidway.broker.gateway.forwarding.leaders import is_fenced
 from skidway.broker.gateway.forwarding.partitions import PartitionRouter
 from skidway.broker.gateway.groups.lag import measure_lag
 from skidway.broker.gateway.groups.seek import check_seek, seek_group
@@ -18,7 +17,6 @@ from skidway.coordinator.groups import GroupState, Heartbeat, Offset, Partition,
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
 from skidway.v1 import admin_pb2
 from skidway.v1 import group_pb2 as pb
-from skidway.wire.errors import Code, Fault
 
 _STATES = {
     GroupState.EMPTY: admin_pb2.GROUP_STATE_EMPTY,
@@ -32,7 +30,7 @@ class GroupRequests:
         self._node = node
         self._groups = node.groups
         self._partitions = partitions
-        self._coordinators = CoordinatorRouter(node)
+        self._coordinators = CoordinatorRouter(node, COMMITS_TOPIC, "group", node.groups.find_coordinator)
 
     async def heartbeat(self, request: pb.HeartbeatRequest, deadline: float) -> pb.HeartbeatResponse:
         check_not_negative(request, "max_wait_ms")
@@ -92,7 +90,12 @@ class GroupRequests:
         await self._node.admin.joined(deadline)
         if request.leader_only:
             return await self._own_groups(deadline)
-        return await self._coordinators.retry(partial(self._all_groups, deadline), deadline)
+        here = partial(self._own_groups, deadline)
+        replies = await self._coordinators.ask_all(
+            rpc.LIST_GROUPS, request, deadline, here, lambda reply: reply.commits_partitions
+        )
+        groups = {group.name: group for reply in replies async for group in paced(reply.groups)}
+        return admin_pb2.ListGroupsResponse(groups=[groups[name] for name in sorted(groups)])
 
     async def describe(
         self, request: admin_pb2.DescribeGroupRequest, deadline: float
@@ -133,32 +136,6 @@ class GroupRequests:
         shards = await self._node.groups.summaries(deadline)
         groups = await paced_map(self._summary_message, chain.from_iterable(shards.values()))
         return admin_pb2.ListGroupsResponse(groups=groups, commits_partitions=list(shards))
-
-    async def _all_groups(self, deadline: float) -> admin_pb2.ListGroupsResponse:
-        topic = self._node.image.topics.get(COMMITS_TOPIC)
-        if topic is None:
-            return admin_pb2.ListGroupsResponse()
-        missing = {partition.index for partition in topic.partitions}
-        groups: dict[str, admin_pb2.GroupSummary] = {}
-        for leader in sorted({p.leader for p in topic.partitions if p.leader is not None}):
-            if leader == self._node.node_id:
-                reply = await self._own_groups(deadline)
-            else:
-                reply = await self._coordinators.forward(
-                    leader, rpc.LIST_GROUPS, admin_pb2.ListGroupsRequest(), deadline, partial(self._is_fenced, leader)
-                )
-            missing.difference_update(reply.commits_partitions)
-            groups.update({group.name: group async for group in paced(reply.groups)})
-        if missing:
-            raise Fault(
-                Code.COORDINATOR_LOADING,
-                f"the groups in partitions {sorted(missing)} of the commits topic have no coordinator: "
-                "try again, and see `skidway cluster status` if this lasts",
-            )
-        return admin_pb2.ListGroupsResponse(groups=[groups[name] for name in sorted(groups)])
-
-    async def _is_fenced(self, node_id: int) -> bool:
-        return is_fenced(self._node, node_id)
 
     def _summary_message(self, summary: Summary) -> admin_pb2.GroupSummary:
         return admin_pb2.GroupSummary(

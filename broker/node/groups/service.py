@@ -61,7 +61,8 @@ class Groups:
     async def find_coordinator(self, group: str, deadline: float) -> int:
         """Its node id. Creates the commits topic on first use."""
         check_group_name(group)
-        return self._runtime.coordinator_of(group, await self._node.admin.ensure_commits_topic(deadline))
+        topic = await self._node.admin.ensure_internal_topic(COMMITS_TOPIC, deadline)
+        return self._runtime.coordinator_of(group, topic)
 
     async def heartbeat(self, beat: Heartbeat, max_wait: float, deadline: float) -> Assignment:
         """If the member has nothing new to learn, waits up to `max_wait` for that to change."""

@@ -48,6 +48,30 @@ ACKS_NONE: Acks.ValueType  # 3
 """Nothing. The reply has no offsets, and a client need not wait for it."""
 Global___Acks: _TypeAlias = Acks  # noqa: Y015
 
+class _Isolation:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _IsolationEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Isolation.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ISOLATION_UNSPECIFIED: _Isolation.ValueType  # 0
+    """The same as ISOLATION_COMMITTED."""
+    ISOLATION_COMMITTED: _Isolation.ValueType  # 1
+    """No records of aborted transactions, and nothing from the first record of an unfinished one on."""
+    ISOLATION_UNCOMMITTED: _Isolation.ValueType  # 2
+    """Every replicated record, whatever becomes of its transaction."""
+
+class Isolation(_Isolation, metaclass=_IsolationEnumTypeWrapper):
+    """What a reader sees of transactions. No reader is given the markers that end them, each of which takes an offset."""
+
+ISOLATION_UNSPECIFIED: Isolation.ValueType  # 0
+"""The same as ISOLATION_COMMITTED."""
+ISOLATION_COMMITTED: Isolation.ValueType  # 1
+"""No records of aborted transactions, and nothing from the first record of an unfinished one on."""
+ISOLATION_UNCOMMITTED: Isolation.ValueType  # 2
+"""Every replicated record, whatever becomes of its transaction."""
+Global___Isolation: _TypeAlias = Isolation  # noqa: Y015
+
 class _BrokerState:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -73,6 +97,33 @@ BROKER_STATE_STOPPING: BrokerState.ValueType  # 2
 BROKER_STATE_FENCED: BrokerState.ValueType  # 3
 """It has stopped, cannot be reached, or has not finished starting."""
 Global___BrokerState: _TypeAlias = BrokerState  # noqa: Y015
+
+@_typing.final
+class Transaction(_message.Message):
+    """Names one transaction. TransactionService hands it out: pass it on as it is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRANSACTIONAL_ID_FIELD_NUMBER: _builtins.int
+    PRODUCER_ID_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    transactional_id: _builtins.str
+    producer_id: _builtins.int
+    epoch: _builtins.int
+    def __init__(
+        self,
+        *,
+        transactional_id: _builtins.str = ...,
+        producer_id: _builtins.int = ...,
+        epoch: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "producer_id", b"producer_id", "transactional_id", b"transactional_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Transaction: _TypeAlias = Transaction  # noqa: Y015
 
 @_typing.final
 class Header(_message.Message):
@@ -208,6 +259,7 @@ class ProduceRequest(_message.Message):
     TIMEOUT_MS_FIELD_NUMBER: _builtins.int
     PRODUCER_ID_FIELD_NUMBER: _builtins.int
     SEQUENCE_FIELD_NUMBER: _builtins.int
+    TRANSACTION_FIELD_NUMBER: _builtins.int
     topic: _builtins.str
     acks: Global___Acks.ValueType
     timeout_ms: _builtins.int
@@ -223,6 +275,12 @@ class ProduceRequest(_message.Message):
     """
     @_builtins.property
     def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewRecord]: ...
+    @_builtins.property
+    def transaction(self) -> Global___Transaction:
+        """Write the records in this transaction. It takes the place of producer_id, and makes retries safe in the same way.
+        Set `sequence` too, from 1 to 268,435,455; it may start again in each transaction. Needs ACKS_ALL.
+        """
+
     def __init__(
         self,
         *,
@@ -232,10 +290,11 @@ class ProduceRequest(_message.Message):
         timeout_ms: _builtins.int = ...,
         producer_id: _builtins.str = ...,
         sequence: _builtins.int = ...,
+        transaction: Global___Transaction | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["transaction", b"transaction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acks", b"acks", "producer_id", b"producer_id", "records", b"records", "sequence", b"sequence", "timeout_ms", b"timeout_ms", "topic", b"topic"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acks", b"acks", "producer_id", b"producer_id", "records", b"records", "sequence", b"sequence", "timeout_ms", b"timeout_ms", "topic", b"topic", "transaction", b"transaction"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -320,6 +379,7 @@ class FetchRequest(_message.Message):
     MAX_RECORDS_FIELD_NUMBER: _builtins.int
     TOPIC_ID_FIELD_NUMBER: _builtins.int
     LAST_EPOCH_FIELD_NUMBER: _builtins.int
+    ISOLATION_FIELD_NUMBER: _builtins.int
     topic: _builtins.str
     partition: _builtins.int
     offset: _builtins.int
@@ -336,6 +396,7 @@ class FetchRequest(_message.Message):
     """The last_epoch of the reply whose next_offset this is. If set, fail with LOG_TRUNCATED if the log has since been
     cut below that offset.
     """
+    isolation: Global___Isolation.ValueType
     def __init__(
         self,
         *,
@@ -347,10 +408,11 @@ class FetchRequest(_message.Message):
         max_records: _builtins.int = ...,
         topic_id: _builtins.str = ...,
         last_epoch: _builtins.int | None = ...,
+        isolation: Global___Isolation.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch", "last_epoch", b"last_epoch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch", "last_epoch", b"last_epoch", "max_bytes", b"max_bytes", "max_records", b"max_records", "max_wait_ms", b"max_wait_ms", "offset", b"offset", "partition", b"partition", "topic", b"topic", "topic_id", b"topic_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch", "isolation", b"isolation", "last_epoch", b"last_epoch", "max_bytes", b"max_bytes", "max_records", b"max_records", "max_wait_ms", b"max_wait_ms", "offset", b"offset", "partition", b"partition", "topic", b"topic", "topic_id", b"topic_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__last_epoch: _TypeAlias = _typing.Literal["last_epoch"]  # noqa: Y015
     _WhichOneofArgType__last_epoch: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch"]  # noqa: Y015
@@ -371,7 +433,9 @@ class FetchResponse(_message.Message):
     next_offset: _builtins.int
     """The offset to ask for next."""
     high_watermark: _builtins.int
-    """The offset after the last record that can be read. A leader that is cut off, and so cannot tell, adds one."""
+    """The offset after the last record that can be read with this isolation. A leader that is cut off, and so cannot
+    tell, adds one.
+    """
     log_start_offset: _builtins.int
     """The offset of the oldest record kept."""
     topic_id: _builtins.str
@@ -435,6 +499,8 @@ class ProduceStreamRequest(_message.Message):
     ACKS_FIELD_NUMBER: _builtins.int
     TIMEOUT_MS_FIELD_NUMBER: _builtins.int
     LEADER_ONLY_FIELD_NUMBER: _builtins.int
+    TRANSACTIONAL_ID_FIELD_NUMBER: _builtins.int
+    SEQUENCE_GAPS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """Any number; the reply repeats it."""
     acks: Global___Acks.ValueType
@@ -442,6 +508,14 @@ class ProduceStreamRequest(_message.Message):
     """How long to wait for replication. Unset: 30 seconds."""
     leader_only: _builtins.bool
     """Answer NOT_LEADER instead of forwarding."""
+    transactional_id: _builtins.str
+    """Set if, and only if, the batches belong to a transaction. Each then has attribute 0x10 and the Transaction's
+    producer id and epoch, and its sequence starts at 0 in each partition with each transaction. Needs ACKS_ALL.
+    """
+    sequence_gaps: _builtins.bool
+    """With transactional_id: a batch's sequence need only be above that of the one before. Brokers set it when they
+    forward a unary Produce.
+    """
     @_builtins.property
     def batches(self) -> _containers.RepeatedCompositeFieldContainer[Global___PartitionBatch]: ...
     def __init__(
@@ -452,10 +526,12 @@ class ProduceStreamRequest(_message.Message):
         acks: Global___Acks.ValueType = ...,
         timeout_ms: _builtins.int = ...,
         leader_only: _builtins.bool = ...,
+        transactional_id: _builtins.str = ...,
+        sequence_gaps: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acks", b"acks", "batches", b"batches", "leader_only", b"leader_only", "request_id", b"request_id", "timeout_ms", b"timeout_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acks", b"acks", "batches", b"batches", "leader_only", b"leader_only", "request_id", b"request_id", "sequence_gaps", b"sequence_gaps", "timeout_ms", b"timeout_ms", "transactional_id", b"transactional_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -570,6 +646,7 @@ class FetchStreamRequest(_message.Message):
     MAX_BYTES_FIELD_NUMBER: _builtins.int
     PARTITION_MAX_BYTES_FIELD_NUMBER: _builtins.int
     LEADER_ONLY_FIELD_NUMBER: _builtins.int
+    ISOLATION_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """Any number; the reply repeats it."""
     min_bytes: _builtins.int
@@ -582,6 +659,7 @@ class FetchStreamRequest(_message.Message):
     """The most bytes for one partition, with the same exception. Unset: max_bytes."""
     leader_only: _builtins.bool
     """Answer NOT_LEADER instead of forwarding."""
+    isolation: Global___Isolation.ValueType
     @_builtins.property
     def positions(self) -> _containers.RepeatedCompositeFieldContainer[Global___FetchPosition]:
         """Served in order until max_bytes is reached, so rotate them between requests."""
@@ -596,10 +674,11 @@ class FetchStreamRequest(_message.Message):
         max_bytes: _builtins.int = ...,
         partition_max_bytes: _builtins.int = ...,
         leader_only: _builtins.bool = ...,
+        isolation: Global___Isolation.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["leader_only", b"leader_only", "max_bytes", b"max_bytes", "max_wait_ms", b"max_wait_ms", "min_bytes", b"min_bytes", "partition_max_bytes", b"partition_max_bytes", "positions", b"positions", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["isolation", b"isolation", "leader_only", b"leader_only", "max_bytes", b"max_bytes", "max_wait_ms", b"max_wait_ms", "min_bytes", b"min_bytes", "partition_max_bytes", b"partition_max_bytes", "positions", b"positions", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -643,9 +722,11 @@ class FetchedBatches(_message.Message):
     LAST_EPOCH_FIELD_NUMBER: _builtins.int
     TRUNCATION_OFFSET_FIELD_NUMBER: _builtins.int
     batches: _builtins.bytes
-    """Whole batches, end to end. The first may begin before the offset asked for, and compaction may have emptied some."""
+    """Whole batches, end to end. The first may begin before the offset asked for, and compaction may have emptied some.
+    Empty batches also stand in for transactions' markers, and for the batches that the isolation hides.
+    """
     high_watermark: _builtins.int
-    """The offset after the last record that can be read. Also set with OFFSET_OUT_OF_RANGE.
+    """The offset after the last record that can be read with this isolation. Also set with OFFSET_OUT_OF_RANGE.
     A leader that is cut off, and so cannot tell, adds one.
     """
     log_start_offset: _builtins.int
@@ -994,8 +1075,11 @@ class ListOffsetsRequest(_message.Message):
 
     QUERIES_FIELD_NUMBER: _builtins.int
     LEADER_ONLY_FIELD_NUMBER: _builtins.int
+    ISOLATION_FIELD_NUMBER: _builtins.int
     leader_only: _builtins.bool
     """Answer NOT_LEADER instead of forwarding."""
+    isolation: Global___Isolation.ValueType
+    """Which records count as readable, for high_watermark and for timestamps."""
     @_builtins.property
     def queries(self) -> _containers.RepeatedCompositeFieldContainer[Global___OffsetQuery]: ...
     def __init__(
@@ -1003,10 +1087,11 @@ class ListOffsetsRequest(_message.Message):
         *,
         queries: _abc.Iterable[Global___OffsetQuery] | None = ...,
         leader_only: _builtins.bool = ...,
+        isolation: Global___Isolation.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["leader_only", b"leader_only", "queries", b"queries"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["isolation", b"isolation", "leader_only", b"leader_only", "queries", b"queries"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -82,9 +82,9 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     ERROR_CODE_STALE_PRODUCER_EPOCH: _ErrorCode.ValueType  # 35
     """The producer has since written with a higher epoch."""
     ERROR_CODE_NOT_COORDINATOR: _ErrorCode.ValueType  # 40
-    """This broker does not coordinate the group. Retry."""
+    """This broker does not coordinate the group or the transactional id. Retry."""
     ERROR_CODE_COORDINATOR_LOADING: _ErrorCode.ValueType  # 41
-    """The group's coordinator is being elected or is reading its commits. Retry."""
+    """The coordinator is being elected or is reading its state. Retry."""
     ERROR_CODE_UNKNOWN_GROUP: _ErrorCode.ValueType  # 42
     """No group has this name."""
     ERROR_CODE_FENCED_MEMBER: _ErrorCode.ValueType  # 43
@@ -103,6 +103,20 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     """No user has this name."""
     ERROR_CODE_USER_EXISTS: _ErrorCode.ValueType  # 63
     """A user with this name exists."""
+    ERROR_CODE_PRODUCER_FENCED: _ErrorCode.ValueType  # 70
+    """Another producer has taken over the transactional id. Stop using it."""
+    ERROR_CODE_TRANSACTION_ABORTED: _ErrorCode.ValueType  # 71
+    """The transaction has been aborted, and nothing of it took effect. AbortTransaction returns the next."""
+    ERROR_CODE_INVALID_TRANSACTION_STATE: _ErrorCode.ValueType  # 72
+    """The call does not fit the state of the transaction, as when it aborts one that is committed. This try wrote nothing."""
+    ERROR_CODE_TRANSACTION_BUSY: _ErrorCode.ValueType  # 73
+    """The producer's last transaction is still ending, or its coordinator cannot be asked. This try wrote nothing. Retry."""
+    ERROR_CODE_UNKNOWN_TRANSACTIONAL_ID: _ErrorCode.ValueType  # 74
+    """The transactional id was never initialised, or has been forgotten after 7 idle days."""
+    ERROR_CODE_INVALID_TRANSACTION_TIMEOUT: _ErrorCode.ValueType  # 75
+    """The transaction timeout is not allowed."""
+    ERROR_CODE_UNSTABLE_OFFSETS: _ErrorCode.ValueType  # 76
+    """An unfinished transaction may yet change some of the group's commits. Retry."""
 
 class ErrorCode(_ErrorCode, metaclass=_ErrorCodeEnumTypeWrapper):
     """Why a call, or one partition's part of it, failed.
@@ -172,9 +186,9 @@ ERROR_CODE_OUT_OF_ORDER_SEQUENCE: ErrorCode.ValueType  # 34
 ERROR_CODE_STALE_PRODUCER_EPOCH: ErrorCode.ValueType  # 35
 """The producer has since written with a higher epoch."""
 ERROR_CODE_NOT_COORDINATOR: ErrorCode.ValueType  # 40
-"""This broker does not coordinate the group. Retry."""
+"""This broker does not coordinate the group or the transactional id. Retry."""
 ERROR_CODE_COORDINATOR_LOADING: ErrorCode.ValueType  # 41
-"""The group's coordinator is being elected or is reading its commits. Retry."""
+"""The coordinator is being elected or is reading its state. Retry."""
 ERROR_CODE_UNKNOWN_GROUP: ErrorCode.ValueType  # 42
 """No group has this name."""
 ERROR_CODE_FENCED_MEMBER: ErrorCode.ValueType  # 43
@@ -193,6 +207,20 @@ ERROR_CODE_UNKNOWN_USER: ErrorCode.ValueType  # 62
 """No user has this name."""
 ERROR_CODE_USER_EXISTS: ErrorCode.ValueType  # 63
 """A user with this name exists."""
+ERROR_CODE_PRODUCER_FENCED: ErrorCode.ValueType  # 70
+"""Another producer has taken over the transactional id. Stop using it."""
+ERROR_CODE_TRANSACTION_ABORTED: ErrorCode.ValueType  # 71
+"""The transaction has been aborted, and nothing of it took effect. AbortTransaction returns the next."""
+ERROR_CODE_INVALID_TRANSACTION_STATE: ErrorCode.ValueType  # 72
+"""The call does not fit the state of the transaction, as when it aborts one that is committed. This try wrote nothing."""
+ERROR_CODE_TRANSACTION_BUSY: ErrorCode.ValueType  # 73
+"""The producer's last transaction is still ending, or its coordinator cannot be asked. This try wrote nothing. Retry."""
+ERROR_CODE_UNKNOWN_TRANSACTIONAL_ID: ErrorCode.ValueType  # 74
+"""The transactional id was never initialised, or has been forgotten after 7 idle days."""
+ERROR_CODE_INVALID_TRANSACTION_TIMEOUT: ErrorCode.ValueType  # 75
+"""The transaction timeout is not allowed."""
+ERROR_CODE_UNSTABLE_OFFSETS: ErrorCode.ValueType  # 76
+"""An unfinished transaction may yet change some of the group's commits. Retry."""
 Global___ErrorCode: _TypeAlias = ErrorCode  # noqa: Y015
 
 @_typing.final

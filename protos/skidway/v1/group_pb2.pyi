@@ -347,9 +347,14 @@ class ListCommitsRequest(_message.Message):
     GROUP_FIELD_NUMBER: _builtins.int
     TOPICS_FIELD_NUMBER: _builtins.int
     LEADER_ONLY_FIELD_NUMBER: _builtins.int
+    REQUIRE_STABLE_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     leader_only: _builtins.bool
     """Answer NOT_COORDINATOR or COORDINATOR_LOADING instead of forwarding or waiting."""
+    require_stable: _builtins.bool
+    """Wait while an unfinished transaction may change one of these commits, and fail with UNSTABLE_OFFSETS if that
+    outlasts the call. For a reader that will resume from the answer. Assignments always wait in this way.
+    """
     @_builtins.property
     def topics(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """None: every topic."""
@@ -360,10 +365,11 @@ class ListCommitsRequest(_message.Message):
         group: _builtins.str = ...,
         topics: _abc.Iterable[_builtins.str] | None = ...,
         leader_only: _builtins.bool = ...,
+        require_stable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "leader_only", b"leader_only", "topics", b"topics"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "leader_only", b"leader_only", "require_stable", b"require_stable", "topics", b"topics"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -438,6 +444,7 @@ class Subscription(_message.Message):
     PROCESSING_TIMEOUT_MS_FIELD_NUMBER: _builtins.int
     INSTANCE_ID_FIELD_NUMBER: _builtins.int
     CLIENT_NAME_FIELD_NUMBER: _builtins.int
+    ISOLATION_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     start: Global___Edge.ValueType
     """Where to start in a partition without a commit. Unset: EDGE_EARLIEST."""
@@ -467,6 +474,7 @@ class Subscription(_message.Message):
     """See HeartbeatRequest."""
     client_name: _builtins.str
     """See HeartbeatRequest."""
+    isolation: _broker_pb2.Isolation.ValueType
     @_builtins.property
     def topics(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """They must exist, unless the broker creates topics on first use."""
@@ -487,10 +495,11 @@ class Subscription(_message.Message):
         processing_timeout_ms: _builtins.int = ...,
         instance_id: _builtins.str = ...,
         client_name: _builtins.str = ...,
+        isolation: _broker_pb2.Isolation.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_name", b"client_name", "group", b"group", "instance_id", b"instance_id", "manual_commit", b"manual_commit", "max_bytes", b"max_bytes", "max_records", b"max_records", "no_acks", b"no_acks", "processing_timeout_ms", b"processing_timeout_ms", "session_timeout_ms", b"session_timeout_ms", "skip_deleted", b"skip_deleted", "start", b"start", "topics", b"topics", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_name", b"client_name", "group", b"group", "instance_id", b"instance_id", "isolation", b"isolation", "manual_commit", b"manual_commit", "max_bytes", b"max_bytes", "max_records", b"max_records", "no_acks", b"no_acks", "processing_timeout_ms", b"processing_timeout_ms", "session_timeout_ms", b"session_timeout_ms", "skip_deleted", b"skip_deleted", "start", b"start", "topics", b"topics", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
