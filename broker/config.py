@@ -42,6 +42,8 @@ class NodeConfig:
     rack: str = ""
     commit_retention: float | None = None
     """The seconds for which an idle group keeps its commits. None is for ever."""
+    data_dir: str = ""
+    """Only to be shown. The node reaches the directory through its `Environment`."""
     memory_budget: int = DEFAULT_MEMORY_BUDGET
     """The bytes that clients' requests and replies may hold, on all ports together."""
 

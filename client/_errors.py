@@ -156,6 +156,7 @@ _CLASSES: dict[Code, type[SkidwayError]] = {
     Code.INVALID_CONFIG: InvalidArgumentError,
     Code.INVALID_PARTITIONS: InvalidArgumentError,
     Code.INVALID_REPLICAS: InvalidArgumentError,
+    Code.INVALID_ASSIGNMENT: InvalidArgumentError,
     Code.UNKNOWN_TOPIC: UnknownTopicError,
     Code.UNKNOWN_PARTITION: UnknownTopicError,
     Code.TOPIC_EXISTS: TopicExistsError,

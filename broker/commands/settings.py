@@ -133,6 +133,7 @@ def resolve(values: Mapping[str, str]) -> Settings:
     if log_level not in LOG_LEVELS:
         raise NodeError(f"--log-level is {log_level!r}: use one of {', '.join(LOG_LEVELS)}")
     kafka_listen, kafka_advertise = _kafka_addresses(values, listen, advertise)
+    data_dir = Path(values.get("data-dir", "skidway-data")).expanduser()
     node = NodeConfig(
         node_id=node_id,
         advertise=str(advertise),
@@ -141,6 +142,7 @@ def resolve(values: Mapping[str, str]) -> Settings:
         kafka_advertise=kafka_advertise,
         rack=_rack(values.get("rack", "")),
         commit_retention=_commit_retention(values.get("commit-retention", "off")),
+        data_dir=str(data_dir.absolute()),
         memory_budget=_memory_budget(values.get("memory-budget", str(DEFAULT_MEMORY_BUDGET))),
     )
     peer_address = voters.get(node_id, str(advertise)) if voters else None
@@ -148,7 +150,6 @@ def resolve(values: Mapping[str, str]) -> Settings:
     http_listen = parse_address(values["http-listen"], "--http-listen") if "http-listen" in values else None
     if http_listen is not None and http_listen in (listen, kafka_listen):
         raise NodeError(f"--http-listen is {http_listen}, which another listener has: give each its own port")
-    data_dir = Path(values.get("data-dir", "skidway-data")).expanduser()
     direct = _direct_addresses(values, listen, kafka_listen, http_listen)
     return Settings(data_dir, listen, log_level, node, secured, kafka_listen, http_listen, *direct)
 

@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from skidway.broker.grpc_api.calls import Context, Servicer, caller_of, deadline_of, handler
+from skidway.broker.operations import check_count, paced
 from skidway.v1 import admin_pb2 as pb
+
+
+async def _assignments(request: pb.CreateTopicRequest | pb.AlterTopicRequest) -> list[Sequence[int]]:
+    check_count(len(request.assignments), "partitions")
+    return [assignment.replicas async for assignment in paced(request.assignments)]
 
 
 class AdminServicer(Servicer):
     @handler
     async def CreateTopic(self, request: pb.CreateTopicRequest, context: Context) -> pb.CreateTopicResponse:
+        assignments = await _assignments(request)
+        replicas = request.replicas if request.HasField("replicas") else None
         created = await self.operations.topics.create(
             caller_of(context),
             request.name,
-            request.partitions if request.HasField("partitions") else 1,
-            request.replicas if request.HasField("replicas") else None,
+            request.partitions if request.HasField("partitions") else len(assignments) or 1,
+            (replicas or len(assignments[0])) if assignments else replicas,
             request.config,
             deadline_of(context),
+            assignments=assignments,
             if_missing=request.if_missing,
             request_id=request.request_id,
         )
@@ -23,6 +34,8 @@ class AdminServicer(Servicer):
 
     @handler
     async def AlterTopic(self, request: pb.AlterTopicRequest, context: Context) -> pb.AlterTopicResponse:
+        assignments = await _assignments(request)
+        replicas = request.replicas if request.HasField("replicas") else None
         await self.operations.topics.alter(
             caller_of(context),
             request.name,
@@ -30,7 +43,8 @@ class AdminServicer(Servicer):
             request.reset_config,
             deadline_of(context),
             partitions=request.partitions if request.HasField("partitions") else None,
-            replicas=request.replicas if request.HasField("replicas") else None,
+            replicas=(replicas or None) if assignments else replicas,
+            assignments=assignments,
             request_id=request.request_id,
         )
         return pb.AlterTopicResponse()
@@ -69,6 +83,10 @@ class AdminServicer(Servicer):
     @handler
     async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.DrainResponse:
         return await self.operations.cluster.drain(caller_of(context), request, deadline_of(context))
+
+    @handler
+    async def MoveReplicas(self, request: pb.MoveReplicasRequest, context: Context) -> pb.MoveReplicasResponse:
+        return await self.operations.cluster.move_replicas(caller_of(context), request, deadline_of(context))
 
     @handler
     async def ListMoves(self, request: pb.ListMovesRequest, context: Context) -> pb.ListMovesResponse:

@@ -37,11 +37,3 @@ def admin_error(fault: Fault | None) -> Error:
 def admin_deadline(session: Session, timeout_ms: int) -> float:
     """Some clients send 0 for "do not wait". Waiting anyway tells them the outcome."""
     return session.deadline(timeout_ms / 1000 if timeout_ms > 0 else DEFAULT_TIMEOUT)
-
-
-def refuse_placement(assignments: Sequence[object] | None) -> None:
-    if assignments:
-        raise Refusal(
-            Error.INVALID_REPLICA_ASSIGNMENT,
-            "Skidway places replicas itself: give the numbers of partitions and replicas instead of an assignment",
-        )

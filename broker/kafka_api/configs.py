@@ -1,4 +1,4 @@
-"""What the requests about settings share. Topics can be altered; brokers only described."""
+"""What the requests about settings share."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from skidway.broker.operations import KAFKA_DEFAULTS, Topic
 from skidway.wire.kafka.messages import alter_configs, incremental_alter_configs
 
 TOPIC, BROKER = 2, 4
-FROM_TOPIC, FROM_DEFAULT = 1, 5
+FROM_TOPIC, FROM_BROKER, FROM_CLUSTER, FROM_DEFAULT = 1, 2, 3, 5
 
 _Resource = TypeVar("_Resource", alter_configs.AlterConfigsResource, incremental_alter_configs.AlterConfigsResource)
 
@@ -36,8 +36,8 @@ async def alter_each(
     """For each distinct resource, the fields of its response."""
 
     async def check_and_alter(resource: _Resource) -> None:
-        if resource.resource_type != TOPIC:
-            raise Refusal(Error.INVALID_REQUEST, "only topics can be altered: a broker takes its settings at its start")
+        if resource.resource_type not in (TOPIC, BROKER):
+            raise Refusal(Error.INVALID_REQUEST, "only topics and brokers have settings on Skidway")
         if len({setting.name for setting in resource.configs}) < len(resource.configs):
             raise Refusal(Error.INVALID_REQUEST, "the request names a setting twice: name each once")
         await alter(resource)

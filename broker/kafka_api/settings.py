@@ -22,14 +22,17 @@ def broker_settings(config: NodeConfig, topic_defaults: TopicDefaults) -> dict[s
     replicas, defaults = topic_defaults
     settings = {
         "auto.create.topics.enable": str(config.auto_create_topics).lower(),
+        "broker.id": config.node_id,
         "default.replication.factor": replicas,
         "delete.topic.enable": "true",
         "log.cleanup.policy": defaults.cleanup_policy,
+        "log.dirs": config.data_dir,
         "log.retention.bytes": defaults.retention_bytes,
         "log.retention.ms": defaults.retention_ms,
         "log.segment.bytes": defaults.segment_bytes,
         "message.max.bytes": defaults.max_message_bytes,
         "min.insync.replicas": defaults.min_insync_replicas,
+        "node.id": config.node_id,
         "num.partitions": 1,
     }
     return {name: str(value) for name, value in settings.items()}

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from skidway.broker.config import NodeConfig
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.membership import Membership
+from skidway.coordinator.controller import assignments as chosen
 from skidway.coordinator.controller import plans, upgrades
 from skidway.coordinator.metadata import internal_topics
-from skidway.coordinator.metadata.image import Partition, Topic
+from skidway.coordinator.metadata.image import Image, Partition, Topic
 from skidway.coordinator.metadata.levels import FIRST_LEVEL, FIRST_SETTINGS, later_settings
 from skidway.coordinator.metadata.topic_config import check_settings, check_topic_name, is_default
 from skidway.coordinator.metadata.topic_settings import NEVER, check_setting_name
@@ -44,6 +45,13 @@ class Admin:
             raise Fault(Code.UNAVAILABLE, f"node {self._config.node_id} is not in touch with its cluster")
         upgrades.require_level(membership.image, membership.peers.sessions, level, feature, self._env.now())
 
+    async def current_image(self, deadline: float) -> Image:
+        """For an answer that would mislead if it came from old metadata."""
+        await self.joined(deadline)
+        if not self._membership.is_current:
+            raise Fault(Code.UNAVAILABLE, f"node {self._config.node_id} is not in touch with its cluster")
+        return self._membership.image
+
     async def find_topic(self, name: str, deadline: float) -> Topic:
         await self.joined(deadline)
         if name not in self._membership.image.topics:
@@ -70,6 +78,7 @@ class Admin:
         settings: Mapping[str, str],
         deadline: float,
         *,
+        assignments: Sequence[Sequence[int]] = (),
         if_missing: bool = False,
         dry_run: bool = False,
         request_id: str = "",
@@ -81,6 +90,7 @@ class Admin:
             partitions=partitions,
             replicas=replicas,
             settings=await self._storable(settings, deadline),
+            assignments=await self._assignments(name, assignments, deadline),
             if_missing=if_missing,
             dry_run=dry_run,
         )
@@ -99,6 +109,7 @@ class Admin:
         deadline: float,
         *,
         replicas: int | None = None,
+        assignments: Sequence[Sequence[int]] = (),
         dry_run: bool = False,
         request_id: str = "",
     ) -> None:
@@ -115,6 +126,7 @@ class Admin:
             reset=sorted(set(reset)),
             partitions=partitions,
             replicas=replicas,
+            assignments=await self._assignments(name, assignments, deadline, len(before.partitions) if before else 0),
             dry_run=dry_run,
         )
         await self._ask(pb.Request(id=request_id, alter_topic=alter), f"altering topic {name!r}", deadline)
@@ -138,11 +150,7 @@ class Admin:
         self, topic: str | None, deadline: float, *, dry_run: bool = False, request_id: str = ""
     ) -> list[Election]:
         """For one topic or, without one, for all. Returns the partitions that had no leader in this node's metadata."""
-        await self.joined(deadline)
-        membership = self._membership
-        if not membership.is_current:
-            raise Fault(Code.UNAVAILABLE, f"node {self._config.node_id} is not in touch with its cluster")
-        image = membership.image
+        membership, image = self._membership, await self.current_image(deadline)
         topics = [image.topics[name] for name in sorted(image.topics)] if topic is None else [image.topic(topic)]
         leaderless = [(each, p) for each in topics for p in each.partitions if p.leader is None]
         elected: Mapping[str, Topic] = {}
@@ -174,6 +182,40 @@ class Admin:
             await self._spread(deadline)
         return planned.moving()
 
+    async def reassign(
+        self,
+        targets: Mapping[tuple[str, int], Sequence[int]],
+        throttle: int | None,
+        deadline: float,
+        *,
+        dry_run: bool = False,
+        request_id: str = "",
+    ) -> list[tuple[Topic, Partition]]:
+        """By topic and partition; no replicas cancel a move. Returns the moves as planned on this node's metadata."""
+        await self.joined(deadline)
+        self.require_level(2, "choosing replicas")
+        image, reassign = self._membership.image, pb.Reassign(throttle=throttle)
+        for (name, index), nodes in targets.items():
+            reassign.partitions.add(topic_id=image.topic(name).id, partition=index, replicas=nodes)
+        planned = chosen.reassign(image, reassign)
+        if not dry_run:
+            await self._ask(pb.Request(id=request_id, reassign=reassign), "changing the replicas", deadline)
+            await self._spread(deadline)
+        return [(topic, p) for topic, p in planned.moving() if (topic.name, p.index) in targets]
+
+    async def elect_leaders(self, partitions: Iterable[tuple[str, int]], deadline: float, *, unclean: bool) -> None:
+        self.require_level(2, "electing the leaders of chosen partitions")
+        image, elect = self._membership.image, pb.ElectLeaders(unclean=unclean)
+        for name, index in partitions:
+            elect.partitions.add(topic_id=image.topic(name).id, partition=index)
+        await self._ask(pb.Request(elect_leaders=elect), "electing the leaders", deadline)
+        await self._spread(deadline)
+
+    async def set_standing_throttle(self, rate: int, deadline: float) -> None:
+        self.require_level(2, "a standing throttle")
+        await self._ask(pb.Request(set_throttle=pb.SetThrottle(rate=rate)), "setting the throttle", deadline)
+        await self._spread(deadline)
+
     async def cancel_moves(self, deadline: float, *, request_id: str = "") -> int:
         request = pb.Request(id=request_id, move=pb.Move(cancel=True))
         cancelled = await self._ask(request, "cancelling the moves", deadline)
@@ -201,6 +243,17 @@ class Admin:
         for later in later_settings(kept):
             self.require_level(FIRST_LEVEL + 1, later)
         return kept
+
+    async def _assignments(
+        self, name: str, rows: Sequence[Sequence[int]], deadline: float, first_partition: int = 0
+    ) -> list[pb.Assignment]:
+        """Checked here too, so that what goes to the controller is of a bounded size."""
+        if rows:
+            await self.joined(deadline)
+            self.require_level(2, "choosing replicas")
+        for index, nodes in enumerate(rows, start=first_partition):
+            chosen.check_brokers(self._membership.image, name, index, nodes)
+        return [pb.Assignment(replicas=nodes) for nodes in rows]
 
     async def _ask(self, request: pb.Request, action: str, deadline: float) -> int:
         await self.joined(deadline)

@@ -23,7 +23,8 @@ from skidway.broker.operations.logins import SASL_MECHANISMS, Logins, SaslLogin
 from skidway.broker.operations.messages import broker_messages, describe_topic_in
 from skidway.broker.operations.operations import Operations
 from skidway.broker.operations.parts import attempt_each, check_count
-from skidway.broker.operations.records import EARLIEST, LATEST, WrongLeaderEpoch
+from skidway.broker.operations.placement import LogDirectory, NothingToDo, TopicPartition
+from skidway.broker.operations.records import EARLIEST, LATEST, MAX_TIMESTAMP, WrongLeaderEpoch
 from skidway.broker.operations.this_broker import ThisBroker
 from skidway.broker.peers.channels import MAX_MESSAGE_BYTES
 from skidway.broker.replication.replicate_reply import ReplicateReply
@@ -44,17 +45,21 @@ from skidway.coordinator.groups.classic_model import (
 from skidway.coordinator.groups.kafka_members import KafkaHeartbeat, KafkaMemberView
 from skidway.coordinator.metadata.access import Action, Resource
 from skidway.coordinator.metadata.image import Broker, BrokerState, Partition, Topic
+from skidway.coordinator.metadata.levels import FIRST_LEVEL, LATEST_LEVEL
 from skidway.coordinator.metadata.topic_config import is_internal
 from skidway.coordinator.metadata.topic_settings import KAFKA_DEFAULTS, SETTINGS, check_setting_name, list_items
 
 __all__ = [
     "CONSUMER_STATES",
     "EARLIEST",
+    "FIRST_LEVEL",
     "KAFKA_DEFAULTS",
     "LATEST",
+    "LATEST_LEVEL",
     "MAX_FETCH_BYTES",
     "MAX_MESSAGE_BYTES",
     "MAX_PARTITIONS",
+    "MAX_TIMESTAMP",
     "MAX_WAIT",
     "SASL_MECHANISMS",
     "SETTINGS",
@@ -76,10 +81,12 @@ __all__ = [
     "Join",
     "KafkaHeartbeat",
     "KafkaMemberView",
+    "LogDirectory",
     "LogLimiter",
     "Logins",
     "MemberIdentity",
     "MemoryBudget",
+    "NothingToDo",
     "Offload",
     "Offset",
     "Operations",
@@ -97,6 +104,7 @@ __all__ = [
     "ThisBroker",
     "Topic",
     "TopicDefaults",
+    "TopicPartition",
     "Write",
     "WrongLeaderEpoch",
     "acks_from",

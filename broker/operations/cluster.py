@@ -8,9 +8,11 @@ from skidway.broker.gateway import Gateway
 from skidway.broker.gateway.forwarding.partitions import OffsetQuery
 from skidway.broker.node import cluster_status
 from skidway.broker.node.node import Node
+from skidway.broker.node.pacing import paced
 from skidway.broker.operations.audit import AuditLog
 from skidway.broker.operations.authorizer import Authorizer
 from skidway.broker.operations.messages import broker_messages, move_message
+from skidway.broker.operations.parts import check_count
 from skidway.broker.security.caller import Caller
 from skidway.coordinator.controller.topics import default_replicas
 from skidway.coordinator.metadata.access import Action, Resource
@@ -97,6 +99,26 @@ class ClusterOperations:
 
     async def drain(self, caller: Caller, request: pb.DrainRequest, deadline: float) -> pb.DrainResponse:
         return pb.DrainResponse(moves=await self._move(caller, request.node_id, request, deadline))
+
+    async def move_replicas(
+        self, caller: Caller, request: pb.MoveReplicasRequest, deadline: float
+    ) -> pb.MoveReplicasResponse:
+        self._authorizer.check(caller, Action.ADMIN, Resource.CLUSTER)
+        check_count(len(request.targets), "partitions")
+        targets = {(target.topic, target.partition): target.replicas async for target in paced(request.targets)}
+        if len(targets) < len(request.targets):
+            raise Fault(Code.INVALID_ARGUMENT, "the request names a partition twice: name each once")
+        if not all(targets.values()):
+            raise Fault(Code.INVALID_ASSIGNMENT, "a partition's target has no replicas: name at least one broker")
+        throttle = request.throttle if request.HasField("throttle") else None
+        changes = (f"{topic}/{index} to {list(nodes)}" for (topic, index), nodes in targets.items())
+        with self._audit.change(
+            caller, "move replicas", dry_run=request.dry_run, partitions=changes, throttle=throttle
+        ):
+            moving = await self._node.admin.reassign(
+                targets, throttle, deadline, dry_run=request.dry_run, request_id=request.request_id
+            )
+        return pb.MoveReplicasResponse(moves=await self._with_progress(moving))
 
     async def list_moves(self, caller: Caller, request: pb.ListMovesRequest, deadline: float) -> pb.ListMovesResponse:
         self._authorizer.check(caller, Action.READ, Resource.CLUSTER)

@@ -26,6 +26,10 @@ class Lookups:
         """Empty until this node has metadata. Anybody may know it."""
         return self._node.image.cluster_id
 
+    def feature_level(self, caller: Caller) -> int:
+        """Anybody may know it."""
+        return self._node.image.feature_level
+
     def topic_name(self, caller: Caller, topic_id: str) -> str | None:
         """For the operation that follows, which checks the permission. It is not to be shown before that."""
         topic = self._node.image.topics_by_id.get(topic_id)

@@ -14,6 +14,7 @@ from skidway.broker.operations.logins import Logins
 from skidway.broker.operations.lookups import Lookups
 from skidway.broker.operations.monitoring import MonitoringOperations
 from skidway.broker.operations.nodes import NodeOperations
+from skidway.broker.operations.placement import PlacementOperations
 from skidway.broker.operations.records import RecordOperations
 from skidway.broker.operations.this_broker import ThisBroker
 from skidway.broker.operations.topics import TopicOperations
@@ -34,6 +35,7 @@ class Operations:
         self.classic_groups = ClassicGroupOperations(node, authorizer, audit, self.groups)
         self.consumer_groups = ConsumerGroupOperations(node, authorizer, self.classic_groups, self.this_broker.compute)
         self.cluster = ClusterOperations(node, gateway, authorizer, audit)
+        self.placement = PlacementOperations(node, authorizer, audit)
         self.users = UserOperations(node, authorizer, audit, has_tls=guard.tls is not None)
         self.monitoring = MonitoringOperations(node, gateway, authorizer)
         self.nodes = NodeOperations(node, authorizer)

@@ -15,6 +15,7 @@ from skidway.broker.gateway.messages import offsets_message
 from skidway.broker.gateway.records.requests import in_doubt_if_repeatable
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.log_bounds import delete_records_before, epoch_at
+from skidway.broker.node.newest_record import newest_record
 from skidway.broker.node.node import Node
 from skidway.broker.node.pacing import Pacer, paced, paced_map
 from skidway.broker.node.partitions import FetchDeadline, Fetched, Offsets, Position
@@ -29,7 +30,7 @@ from skidway.coordinator.metadata.image import Topic
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.errors import Code, Fault
 
-LATEST, EARLIEST = -1, -2
+LATEST, EARLIEST, MAX_TIMESTAMP = -1, -2, -3
 """In the place of a timestamp, as in Kafka."""
 
 
@@ -147,7 +148,7 @@ class RecordOperations:
         leader_epoch: int,
         asked_at: float | None = None,
     ) -> tuple[int, int, int]:
-        """The offset for a time, `EARLIEST` or `LATEST`, with its timestamp and leader epoch. -1 is unknown.
+        """The offset for a time, `EARLIEST`, `LATEST` or `MAX_TIMESTAMP`, with its timestamp and leader epoch, or -1.
 
         Questions with the same `asked_at` share one check that this node still leads.
         """
@@ -155,13 +156,14 @@ class RecordOperations:
         if timestamp_ms == EARLIEST:
             return leader.log.start_offset, -1, epoch_at(leader, leader.log.start_offset)
         await self._node.partitions.confirm_leadership(asked_at)
-        offsets = await self._node.partitions.offsets_at(
-            topic, partition, None if timestamp_ms == LATEST else timestamp_ms
-        )
+        offsets = await self._node.partitions.offsets_at(topic, partition, None if timestamp_ms < 0 else timestamp_ms)
         if offsets.fault is not None:
             raise offsets.fault
         if timestamp_ms == LATEST:
             return offsets.high_watermark, -1, leader.epoch
+        if timestamp_ms == MAX_TIMESTAMP:
+            offsets.found = await newest_record(leader.log, offsets.high_watermark)
+            leader.raise_if_resigned()
         return (-1, -1, -1) if offsets.found is None else (*offsets.found, epoch_at(leader, offsets.found[0]))
 
     def end_of_epoch(

@@ -16,7 +16,7 @@ from skidway.broker.node.pacing import Pacer, paced, paced_map
 from skidway.broker.operations.audit import AuditLog
 from skidway.broker.operations.authorizer import Authorizer
 from skidway.broker.operations.messages import describe_topic_in
-from skidway.broker.operations.parts import attempt_each
+from skidway.broker.operations.parts import attempt_each, check_count
 from skidway.broker.security.caller import Caller
 from skidway.coordinator.metadata.access import Action, Resource
 from skidway.coordinator.metadata.image import Broker, Topic
@@ -113,12 +113,14 @@ class TopicOperations:
         settings: Mapping[str, str],
         deadline: float,
         *,
+        assignments: Sequence[Sequence[int]] = (),
         if_missing: bool = False,
         dry_run: bool = False,
         request_id: str = "",
     ) -> bool:
         """Returns whether the topic is new."""
         self._authorizer.check(caller, Action.ADMIN, Resource.TOPIC, name)
+        check_count(len(assignments), "partitions")
         with self._audit.change(
             caller,
             "create topic",
@@ -126,6 +128,7 @@ class TopicOperations:
             topic=name,
             partitions=partitions,
             replicas=replicas,
+            assignments=assignments or None,
             settings=settings or None,
         ) as change:
             created = await self._node.admin.create_topic(
@@ -134,6 +137,7 @@ class TopicOperations:
                 replicas,
                 settings,
                 deadline,
+                assignments=assignments,
                 if_missing=if_missing,
                 dry_run=dry_run,
                 request_id=request_id,
@@ -151,10 +155,12 @@ class TopicOperations:
         *,
         partitions: int | None = None,
         replicas: int | None = None,
+        assignments: Sequence[Sequence[int]] = (),
         dry_run: bool = False,
         request_id: str = "",
     ) -> None:
         self._authorizer.check(caller, Action.ADMIN, Resource.TOPIC, name)
+        check_count(len(assignments), "partitions")
         with self._audit.change(
             caller,
             "alter topic",
@@ -162,19 +168,37 @@ class TopicOperations:
             topic=name,
             partitions=partitions,
             replicas=replicas,
+            assignments=assignments or None,
             settings=settings or None,
             reset=reset or None,
         ):
             await self._node.admin.alter_topic(
-                name, settings, reset, partitions, deadline, replicas=replicas, dry_run=dry_run, request_id=request_id
+                name,
+                settings,
+                reset,
+                partitions,
+                deadline,
+                replicas=replicas,
+                assignments=assignments,
+                dry_run=dry_run,
+                request_id=request_id,
             )
 
-    async def add_partitions(self, caller: Caller, name: str, count: int, deadline: float, *, dry_run: bool) -> None:
+    async def add_partitions(
+        self,
+        caller: Caller,
+        name: str,
+        count: int,
+        deadline: float,
+        *,
+        assignments: Sequence[Sequence[int]],
+        dry_run: bool,
+    ) -> None:
         """As `alter`, but it is an error if the topic has `count` partitions already."""
         self._authorizer.check(caller, Action.ADMIN, Resource.TOPIC, name)
         if len((await self.find(caller, name, deadline)).partitions) == count:
             raise Fault(Code.INVALID_PARTITIONS, f"topic {name!r} already has {count} partition(s)")
-        await self.alter(caller, name, {}, (), deadline, partitions=count, dry_run=dry_run)
+        await self.alter(caller, name, {}, (), deadline, partitions=count, assignments=assignments, dry_run=dry_run)
 
     async def delete(
         self, caller: Caller, name: str, deadline: float, *, topic_id: str = "", request_id: str = ""

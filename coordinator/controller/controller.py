@@ -10,7 +10,7 @@ import random
 from collections.abc import Mapping
 from dataclasses import replace
 
-from skidway.coordinator.controller import access, brokers, forced_elections, plans, topics, upgrades
+from skidway.coordinator.controller import access, assignments, brokers, forced_elections, plans, topics, upgrades
 from skidway.coordinator.controller.reports import Reports
 from skidway.coordinator.controller.sessions import Sessions
 from skidway.coordinator.metadata.changes import change_between, decode_snapshot
@@ -154,6 +154,12 @@ class Controller:
             case "move":
                 planned = plans.carry_out(image, request.move)
                 return planned, max(0, len(image.moving()) - len(planned.moving()))
+            case "reassign":
+                return assignments.reassign(image, request.reassign), 0
+            case "set_throttle":
+                return plans.set_standing_throttle(image, request.set_throttle.rate), 0
+            case "elect_leaders":
+                return forced_elections.elect_named(image, request.elect_leaders, reports), 0
             case "change_user":
                 return access.change_user(image, request.change_user), 0
             case "force_election":

@@ -1,6 +1,6 @@
 """Elections that may lose records: those that an operator forces, and those that a topic's setting allows.
 
-A partition that has a leader is never touched.
+Neither kind touches a partition that has a leader.
 """
 
 from __future__ import annotations
@@ -29,6 +29,18 @@ def force_one(image: Image, request: pb.ForceElection, reports: Reports) -> tupl
 def force_all(image: Image, request: pb.ForceElections, reports: Reports) -> Image:
     only = image.topic(request.topic) if request.HasField("topic") else None
     return image.map_partitions(lambda t, p: _force(image, t, p, reports) if only is None or t is only else p)
+
+
+def elect_named(image: Image, request: pb.ElectLeaders, reports: Reports) -> Image:
+    """Forces elections, or elects the preferred leaders. The sender sees in the metadata where that failed."""
+    named = {(choice.topic_id, choice.partition) for choice in request.partitions}
+
+    def elect(topic: Topic, partition: Partition) -> Partition:
+        if (topic.id, partition.index) not in named:
+            return partition
+        return _force(image, topic, partition, reports) if request.unclean else reports.prefer(topic, partition)
+
+    return image.map_partitions(elect)
 
 
 class UncleanElections:

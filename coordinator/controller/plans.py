@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from skidway.coordinator.controller import moves
 from skidway.coordinator.controller.leaders import even_leaders
 from skidway.coordinator.controller.placement import candidates, usable_brokers
 from skidway.coordinator.controller.spread import Spread, TopicRows
-from skidway.coordinator.metadata.image import BrokerState, Image, Topic
+from skidway.coordinator.metadata.image import BrokerState, Image, Partition, Topic
 from skidway.coordinator.metadata.internal_topics import INTERNAL_TOPICS, REPLICAS
 from skidway.internal.v1 import peer_pb2 as pb
 from skidway.wire.errors import Code, Fault
@@ -21,10 +21,24 @@ DEFAULT_THROTTLE = 50 * 1024 * 1024
 def carry_out(image: Image, request: pb.Move) -> Image:
     if request.cancel:
         return _cancel(image)
+    return with_throttle(_drain(image, request.drain) if request.HasField("drain") else _rebalance(image), request)
+
+
+def with_throttle(image: Image, request: pb.Move | pb.Reassign) -> Image:
     if request.throttle < 0:
         raise Fault(Code.INVALID_ARGUMENT, f"the throttle is {request.throttle}: use bytes a second, or 0 for no limit")
-    planned = _drain(image, request.drain) if request.HasField("drain") else _rebalance(image)
-    return replace(planned, move_throttle=request.throttle) if request.HasField("throttle") else planned
+    return replace(image, move_throttle=request.throttle) if request.HasField("throttle") else image
+
+
+def set_standing_throttle(image: Image, rate: int) -> Image:
+    return replace(image, standing_throttle=rate, move_throttle=rate or DEFAULT_THROTTLE)
+
+
+def start_moves(image: Image, change: Callable[[Topic, Partition], Partition]) -> Image:
+    """New moves share the throttle of those under way, and never inherit that of moves which have ended."""
+    throttle = image.move_throttle if image.moving() else image.standing_throttle or DEFAULT_THROTTLE
+    begun = image.map_partitions(change)
+    return image if begun is image else replace(begun, move_throttle=throttle)
 
 
 def resize(image: Image, topic: Topic, replicas: int) -> Image:
@@ -117,8 +131,7 @@ def _rows(topic: Topic) -> TopicRows:
 
 
 def _begin(image: Image, topics: Mapping[str, TopicRows]) -> Image:
-    throttle = image.move_throttle if image.moving() else DEFAULT_THROTTLE
-    begun = image.map_partitions(
-        lambda topic, p: moves.begin(topic, p, tuple(topics[topic.id].rows[p.index])) if topic.id in topics else p
+    return start_moves(
+        image,
+        lambda topic, p: moves.begin(topic, p, tuple(topics[topic.id].rows[p.index])) if topic.id in topics else p,
     )
-    return image if begun is image else replace(begun, move_throttle=throttle)

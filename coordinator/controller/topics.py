@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from skidway.coordinator.controller.assignments import for_new_partitions
 from skidway.coordinator.controller.elections import with_isr
 from skidway.coordinator.controller.placement import place, usable_brokers
 from skidway.coordinator.controller.plans import resize
@@ -36,7 +38,7 @@ def create_topic(image: Image, request: pb.CreateTopic, topic_id: str) -> Image:
             f"topic {request.name!r} cannot have {request.partitions} partitions: use 1 or more",
         )
     topic = Topic(request.name, topic_id, check_settings(request.settings, replicas), ())
-    return image.with_topic(_grow(image, topic, request.partitions, replicas))
+    return image.with_topic(_grow(image, topic, request.partitions, replicas, request.assignments))
 
 
 def alter_topic(image: Image, request: pb.AlterTopic) -> Image:
@@ -55,7 +57,9 @@ def alter_topic(image: Image, request: pb.AlterTopic) -> Image:
                 f"topic {topic.name!r} has {len(topic.partitions)} partitions and cannot shrink to "
                 f"{request.partitions}: partitions can only be added",
             )
-        topic = _grow(image, topic, request.partitions, replicas)
+        topic = _grow(image, topic, request.partitions, replicas, request.assignments)
+    elif request.assignments:
+        topic = _grow(image, topic, len(topic.partitions) + len(request.assignments), replicas, request.assignments)
     # With a lower min.insync.replicas the high watermark may move again, and leave the eligible replicas behind.
     image = image.with_topic(topic).map_partitions(
         lambda other, p: with_isr(p, p.isr, topic.min_isr(p)) if other is topic else p
@@ -86,7 +90,7 @@ def _check_replicas(image: Image, name: str, replicas: int) -> None:
         )
 
 
-def _grow(image: Image, topic: Topic, partitions: int, replicas: int) -> Topic:
+def _grow(image: Image, topic: Topic, partitions: int, replicas: int, assignments: Sequence[pb.Assignment]) -> Topic:
     added = partitions - len(topic.partitions)
     present = sum(len(other.partitions) for other in image.topics.values())
     if present + added > MAX_PARTITIONS:
@@ -95,9 +99,13 @@ def _grow(image: Image, topic: Topic, partitions: int, replicas: int) -> Topic:
             f"{added} more partitions would take the cluster, which has {present}, past its limit of "
             f"{MAX_PARTITIONS}: ask for fewer, or delete a topic",
         )
+    if assignments:
+        rows = for_new_partitions(image, topic, assignments, added, replicas)
+    else:
+        rows = place(image, topic.partitions, added, replicas)
     new = [
         Partition(index, nodes, isr=nodes, leader=None, leader_epoch=image.first_leader_epoch(topic.name))
-        for index, nodes in enumerate(place(image, topic.partitions, added, replicas), start=len(topic.partitions))
+        for index, nodes in enumerate(rows, start=len(topic.partitions))
     ]
     grown = replace(topic, partitions=(*topic.partitions, *new))
     # An empty log is complete on every replica, so one that is down stays eligible if the others are too few.

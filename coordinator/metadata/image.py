@@ -77,7 +77,7 @@ class Topic:
 
     @cached_property
     def replica_count(self) -> int:
-        """Partitions differ only after a change of it was cancelled part of the way."""
+        """Partitions differ if some were moved by hand, or a change of it was cancelled part of the way."""
         return max(len(partition.destination) for partition in self.partitions)
 
     @cached_property
@@ -125,6 +125,8 @@ class Image:
     """By request id, oldest first."""
     move_throttle: int = 0
     """Bytes a second that each leader may send to the new replicas of moves; 0 has no limit."""
+    standing_throttle: int = 0
+    """What moves get that name no throttle, if an operator has set that; otherwise 0."""
     users: Mapping[str, User] = field(default_factory=dict)
     feature_level: int = FIRST_LEVEL
     """Every node knows it, and nothing of a higher level may reach Raft, a peer or a disk. It never falls."""

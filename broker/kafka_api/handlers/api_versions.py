@@ -5,8 +5,17 @@ from __future__ import annotations
 from skidway.broker.kafka_api.apis import SASL, SERVED, oldest_advertised
 from skidway.broker.kafka_api.errors import Error
 from skidway.broker.kafka_api.session import Session
+from skidway.broker.operations import FIRST_LEVEL, LATEST_LEVEL
 from skidway.wire.kafka.frames import Request
-from skidway.wire.kafka.messages.api_versions import ApiVersion, ApiVersionsRequest, ApiVersionsResponse
+from skidway.wire.kafka.messages.api_versions import (
+    ApiVersion,
+    ApiVersionsRequest,
+    ApiVersionsResponse,
+    FinalizedFeatureKey,
+    SupportedFeatureKey,
+)
+
+_FEATURE_LEVEL = "skidway.feature.level"
 
 
 async def handle(session: Session, request: Request[ApiVersionsRequest]) -> ApiVersionsResponse:
@@ -21,7 +30,13 @@ async def handle(session: Session, request: Request[ApiVersionsRequest]) -> ApiV
         if body.node_id != broker.config.node_id or cluster_id not in ("", body.cluster_id):
             return ApiVersionsResponse(Error.REBOOTSTRAP_REQUIRED)
     keys = [key for key in SERVED if key not in SASL or session.operations.logins.required]
-    return ApiVersionsResponse(Error.NONE, [_range(key) for key in keys])
+    level = session.operations.lookups.feature_level(session.caller)
+    return ApiVersionsResponse(
+        api_keys=[_range(key) for key in keys],
+        supported_features=[SupportedFeatureKey(_FEATURE_LEVEL, FIRST_LEVEL, LATEST_LEVEL)],
+        finalized_features_epoch=level,
+        finalized_features=[FinalizedFeatureKey(_FEATURE_LEVEL, level, level)],
+    )
 
 
 def _range(key: int) -> ApiVersion:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from skidway.broker.kafka_api.changes import admin_deadline, change_each, refuse_placement
+from skidway.broker.kafka_api.changes import admin_deadline, change_each
 from skidway.broker.kafka_api.session import Session
 from skidway.wire.kafka.frames import Request
 from skidway.wire.kafka.messages.create_partitions import (
@@ -18,9 +18,9 @@ async def handle(session: Session, request: Request[CreatePartitionsRequest]) ->
     deadline = admin_deadline(session, body.timeout_ms)
 
     async def grow(topic: CreatePartitionsTopic) -> None:
-        refuse_placement(topic.assignments)
+        assignments = [assignment.broker_ids for assignment in topic.assignments or ()]
         await session.operations.topics.add_partitions(
-            session.caller, topic.name, topic.count, deadline, dry_run=body.validate_only
+            session.caller, topic.name, topic.count, deadline, assignments=assignments, dry_run=body.validate_only
         )
 
     results = await change_each(body.topics, lambda topic: topic.name, grow)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from skidway.broker.kafka_api.changes import admin_deadline, change_each, refuse_placement
+from skidway.broker.kafka_api.changes import admin_deadline, change_each
 from skidway.broker.kafka_api.configs import topic_settings
+from skidway.broker.kafka_api.errors import Error, Refusal
 from skidway.broker.kafka_api.session import Session
 from skidway.broker.kafka_api.settings import not_null
 from skidway.broker.operations import Topic, paced
@@ -30,12 +31,20 @@ async def handle(session: Session, request: Request[CreateTopicsRequest]) -> Cre
     made: dict[str, Topic] = {}
 
     async def create(topic: CreatableTopic) -> None:
-        refuse_placement(topic.assignments)
         partitions = 1 if topic.num_partitions == _DEFAULT else topic.num_partitions
         replicas = None if topic.replication_factor == _DEFAULT else topic.replication_factor
+        if assignments := _assignments(topic):
+            partitions, replicas = len(assignments), len(assignments[0])
         settings = not_null({setting.name: setting.value for setting in topic.configs})
         await operations.topics.create(
-            session.caller, topic.name, partitions, replicas, settings, deadline, dry_run=body.validate_only
+            session.caller,
+            topic.name,
+            partitions,
+            replicas,
+            settings,
+            deadline,
+            assignments=assignments,
+            dry_run=body.validate_only,
         )
         if request.version < _FIRST_WITH_DESCRIPTION:
             return
@@ -54,6 +63,15 @@ async def handle(session: Session, request: Request[CreateTopicsRequest]) -> Cre
             _describe(result, made[topic.name])
         response.topics.append(result)
     return response
+
+
+def _assignments(topic: CreatableTopic) -> list[list[int]]:
+    if topic.assignments and (topic.num_partitions, topic.replication_factor) != (_DEFAULT, _DEFAULT):
+        raise Refusal(Error.INVALID_REQUEST, "with an assignment, the numbers of partitions and replicas must be -1")
+    ordered = sorted(topic.assignments, key=lambda assignment: assignment.partition_index)
+    if any(assignment.partition_index != index for index, assignment in enumerate(ordered)):
+        raise Refusal(Error.INVALID_REPLICA_ASSIGNMENT, f"assign each of partitions 0 to {len(ordered) - 1} once")
+    return [assignment.broker_ids for assignment in ordered]
 
 
 def _describe(result: CreatableTopicResult, topic: Topic) -> None:

@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from skidway.broker.kafka_api.changes import admin_error
-from skidway.broker.kafka_api.configs import BROKER, FROM_DEFAULT, TOPIC, Setting, topic_settings
+from skidway.broker.kafka_api.configs import (
+    BROKER,
+    FROM_BROKER,
+    FROM_CLUSTER,
+    FROM_DEFAULT,
+    TOPIC,
+    Setting,
+    topic_settings,
+)
 from skidway.broker.kafka_api.errors import Error, Refusal, message_of
 from skidway.broker.kafka_api.session import Session
 from skidway.broker.kafka_api.settings import broker_settings
+from skidway.broker.kafka_api.throttle import RATES
 from skidway.broker.operations import SETTINGS, paced
 from skidway.wire.errors import Fault
 from skidway.wire.kafka.frames import Request
@@ -44,7 +53,10 @@ async def _settings_of(session: Session, kind: int, name: str, deadline: float) 
     if kind == BROKER and name in ("", str(config.node_id)):
         defaults = await operations.cluster.topic_defaults(session.caller, deadline)
         values = broker_settings(config, defaults) if name else {}
-        return [Setting(key, value, True, FROM_DEFAULT) for key, value in sorted(values.items())]
+        settings = [Setting(key, value, True, FROM_DEFAULT) for key, value in values.items()]
+        if rate := await operations.placement.standing_throttle(session.caller, deadline):
+            settings += [Setting(key, str(rate), False, FROM_BROKER if name else FROM_CLUSTER) for key in RATES]
+        return sorted(settings)
     raise Refusal(Error.INVALID_REQUEST, f"broker {config.node_id} describes the settings of topics and of itself only")
 
 

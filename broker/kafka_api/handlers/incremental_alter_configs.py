@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from skidway.broker.kafka_api.configs import alter_each
+from skidway.broker.kafka_api.configs import TOPIC, alter_each
 from skidway.broker.kafka_api.errors import Error, Refusal
 from skidway.broker.kafka_api.session import Session
+from skidway.broker.kafka_api.throttle import alter_broker
 from skidway.broker.operations import SETTINGS, check_setting_name, list_items
 from skidway.wire.errors import Code, Fault
 from skidway.wire.kafka.frames import Request
@@ -19,10 +20,11 @@ _SET, _DELETE, _APPEND, _SUBTRACT = range(4)
 
 
 async def handle(session: Session, request: Request[IncrementalAlterConfigsRequest]) -> IncrementalAlterConfigsResponse:
-    topics, deadline = session.operations.topics, session.deadline()
+    topics, deadline, dry_run = session.operations.topics, session.deadline(), request.body.validate_only
 
     async def alter(resource: AlterConfigsResource) -> None:
-        topic = await topics.find(session.caller, resource.resource_name, deadline)
+        is_topic = resource.resource_type == TOPIC
+        present = (await topics.find(session.caller, resource.resource_name, deadline)).settings if is_topic else {}
         settings: dict[str, str] = {}
         reset = []
         for setting in resource.configs:
@@ -36,8 +38,11 @@ async def handle(session: Session, request: Request[IncrementalAlterConfigsReque
             elif operation == _SET:
                 settings[name] = setting.value
             else:
-                settings[name] = _edit_list(topic.settings.get(name, ""), name, operation, setting.value)
-        await topics.alter(session.caller, topic.name, settings, reset, deadline, dry_run=request.body.validate_only)
+                settings[name] = _edit_list(present.get(name, ""), name, operation, setting.value)
+        if is_topic:
+            await topics.alter(session.caller, resource.resource_name, settings, reset, deadline, dry_run=dry_run)
+        else:
+            await alter_broker(session, resource.resource_name, settings, reset, deadline, dry_run=dry_run)
 
     results = await alter_each(request.body.resources, alter)
     return IncrementalAlterConfigsResponse(responses=[AlterConfigsResourceResponse(*result) for result in results])

@@ -49,6 +49,30 @@ GROUP_STATE_STABLE: GroupState.ValueType  # 3
 Global___GroupState: _TypeAlias = GroupState  # noqa: Y015
 
 @_typing.final
+class Assignment(_message.Message):
+    """The brokers that are to hold one partition."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Node ids, the preferred leader first."""
+
+    def __init__(
+        self,
+        *,
+        replicas: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["replicas", b"replicas"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Assignment: _TypeAlias = Assignment  # noqa: Y015
+
+@_typing.final
 class CreateTopicRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -78,6 +102,7 @@ class CreateTopicRequest(_message.Message):
     CONFIG_FIELD_NUMBER: _builtins.int
     IF_MISSING_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    ASSIGNMENTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """1 to 249 of the characters a-z A-Z 0-9 . _ -"""
     partitions: _builtins.int
@@ -92,6 +117,12 @@ class CreateTopicRequest(_message.Message):
     def config(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Settings with Kafka's names and units, such as "retention.ms"."""
 
+    @_builtins.property
+    def assignments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Assignment]:
+        """Places the replicas by hand: one for each partition, in order, all of one length. `partitions` and `replicas` must
+        then be unset or agree; `replicas` may also be 0, which makes Skidway 0.1 refuse what it would otherwise ignore.
+        """
+
     def __init__(
         self,
         *,
@@ -101,10 +132,11 @@ class CreateTopicRequest(_message.Message):
         config: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         if_missing: _builtins.bool = ...,
         request_id: _builtins.str = ...,
+        assignments: _abc.Iterable[Global___Assignment] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_partitions", b"_partitions", "_replicas", b"_replicas", "partitions", b"partitions", "replicas", b"replicas"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_partitions", b"_partitions", "_replicas", b"_replicas", "config", b"config", "if_missing", b"if_missing", "name", b"name", "partitions", b"partitions", "replicas", b"replicas", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_partitions", b"_partitions", "_replicas", b"_replicas", "assignments", b"assignments", "config", b"config", "if_missing", b"if_missing", "name", b"name", "partitions", b"partitions", "replicas", b"replicas", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__partitions: _TypeAlias = _typing.Literal["partitions"]  # noqa: Y015
     _WhichOneofArgType__partitions: _TypeAlias = _typing.Literal["_partitions", b"_partitions"]  # noqa: Y015
@@ -167,6 +199,7 @@ class AlterTopicRequest(_message.Message):
     PARTITIONS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     REPLICAS_FIELD_NUMBER: _builtins.int
+    ASSIGNMENTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     partitions: _builtins.int
     """The new number of partitions, which can only grow. Growing sends most keys to other partitions than before."""
@@ -182,6 +215,10 @@ class AlterTopicRequest(_message.Message):
     def reset_config(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Settings to return to their defaults."""
 
+    @_builtins.property
+    def assignments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Assignment]:
+        """Adds a partition for each, on these brokers. `partitions` and `replicas` are then as in CreateTopicRequest."""
+
     def __init__(
         self,
         *,
@@ -191,10 +228,11 @@ class AlterTopicRequest(_message.Message):
         partitions: _builtins.int | None = ...,
         request_id: _builtins.str = ...,
         replicas: _builtins.int | None = ...,
+        assignments: _abc.Iterable[Global___Assignment] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_partitions", b"_partitions", "_replicas", b"_replicas", "partitions", b"partitions", "replicas", b"replicas"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_partitions", b"_partitions", "_replicas", b"_replicas", "config", b"config", "name", b"name", "partitions", b"partitions", "replicas", b"replicas", "request_id", b"request_id", "reset_config", b"reset_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_partitions", b"_partitions", "_replicas", b"_replicas", "assignments", b"assignments", "config", b"config", "name", b"name", "partitions", b"partitions", "replicas", b"replicas", "request_id", b"request_id", "reset_config", b"reset_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__partitions: _TypeAlias = _typing.Literal["partitions"]  # noqa: Y015
     _WhichOneofArgType__partitions: _TypeAlias = _typing.Literal["_partitions", b"_partitions"]  # noqa: Y015
@@ -756,6 +794,92 @@ class DrainResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DrainResponse: _TypeAlias = DrainResponse  # noqa: Y015
+
+@_typing.final
+class MoveReplicasRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TARGETS_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
+    THROTTLE_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    dry_run: _builtins.bool
+    """Return the moves, and start none."""
+    throttle: _builtins.int
+    """As in RebalanceRequest."""
+    request_id: _builtins.str
+    """Makes retries safe: a repeat with the same random text gets the outcome of the first call."""
+    @_builtins.property
+    def targets(self) -> _containers.RepeatedCompositeFieldContainer[Global___MoveTarget]: ...
+    def __init__(
+        self,
+        *,
+        targets: _abc.Iterable[Global___MoveTarget] | None = ...,
+        dry_run: _builtins.bool = ...,
+        throttle: _builtins.int | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_throttle", b"_throttle", "throttle", b"throttle"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_throttle", b"_throttle", "dry_run", b"dry_run", "request_id", b"request_id", "targets", b"targets", "throttle", b"throttle"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__throttle: _TypeAlias = _typing.Literal["throttle"]  # noqa: Y015
+    _WhichOneofArgType__throttle: _TypeAlias = _typing.Literal["_throttle", b"_throttle"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__throttle) -> _WhichOneofReturnType__throttle | None: ...
+
+Global___MoveReplicasRequest: _TypeAlias = MoveReplicasRequest  # noqa: Y015
+
+@_typing.final
+class MoveTarget(_message.Message):
+    """Where one partition is to go."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOPIC_FIELD_NUMBER: _builtins.int
+    PARTITION_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    topic: _builtins.str
+    partition: _builtins.int
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Node ids, the preferred leader first. There may be more or fewer than before."""
+
+    def __init__(
+        self,
+        *,
+        topic: _builtins.str = ...,
+        partition: _builtins.int = ...,
+        replicas: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["partition", b"partition", "replicas", b"replicas", "topic", b"topic"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MoveTarget: _TypeAlias = MoveTarget  # noqa: Y015
+
+@_typing.final
+class MoveReplicasResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MOVES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def moves(self) -> _containers.RepeatedCompositeFieldContainer[Global___Move]:
+        """Without the partitions that are in place already."""
+
+    def __init__(
+        self,
+        *,
+        moves: _abc.Iterable[Global___Move] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["moves", b"moves"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MoveReplicasResponse: _TypeAlias = MoveReplicasResponse  # noqa: Y015
 
 @_typing.final
 class ListMovesRequest(_message.Message):

@@ -65,6 +65,11 @@ class AdminServiceStub(object):
                 request_serializer=skidway_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
                 response_deserializer=skidway_dot_v1_dot_admin__pb2.DrainResponse.FromString,
                 )
+        self.MoveReplicas = channel.unary_unary(
+                '/skidway.v1.AdminService/MoveReplicas',
+                request_serializer=skidway_dot_v1_dot_admin__pb2.MoveReplicasRequest.SerializeToString,
+                response_deserializer=skidway_dot_v1_dot_admin__pb2.MoveReplicasResponse.FromString,
+                )
         self.ListMoves = channel.unary_unary(
                 '/skidway.v1.AdminService/ListMoves',
                 request_serializer=skidway_dot_v1_dot_admin__pb2.ListMovesRequest.SerializeToString,
@@ -173,6 +178,14 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MoveReplicas(self, request, context):
+        """Starts moving partitions to the brokers that the caller names; all or none. To call one move off, move the partition
+        back to its old replicas.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListMoves(self, request, context):
         """Lists the moves under way, with their progress.
         """
@@ -268,6 +281,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=skidway_dot_v1_dot_admin__pb2.DrainRequest.FromString,
                     response_serializer=skidway_dot_v1_dot_admin__pb2.DrainResponse.SerializeToString,
+            ),
+            'MoveReplicas': grpc.unary_unary_rpc_method_handler(
+                    servicer.MoveReplicas,
+                    request_deserializer=skidway_dot_v1_dot_admin__pb2.MoveReplicasRequest.FromString,
+                    response_serializer=skidway_dot_v1_dot_admin__pb2.MoveReplicasResponse.SerializeToString,
             ),
             'ListMoves': grpc.unary_unary_rpc_method_handler(
                     servicer.ListMoves,
@@ -477,6 +495,23 @@ class AdminService(object):
         return grpc.experimental.unary_unary(request, target, '/skidway.v1.AdminService/Drain',
             skidway_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
             skidway_dot_v1_dot_admin__pb2.DrainResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def MoveReplicas(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/skidway.v1.AdminService/MoveReplicas',
+            skidway_dot_v1_dot_admin__pb2.MoveReplicasRequest.SerializeToString,
+            skidway_dot_v1_dot_admin__pb2.MoveReplicasResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

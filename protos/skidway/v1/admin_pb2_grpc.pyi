@@ -57,6 +57,10 @@ class AdminServiceStub:
     """Starts moving every replica off a broker, which gets no new ones. Once it is empty and stopped it leaves the
     cluster, unless it is a voter.
     """
+    MoveReplicas: _grpc.UnaryUnaryMultiCallable[_admin_pb2.MoveReplicasRequest, _admin_pb2.MoveReplicasResponse]
+    """Starts moving partitions to the brokers that the caller names; all or none. To call one move off, move the partition
+    back to its old replicas.
+    """
     ListMoves: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListMovesRequest, _admin_pb2.ListMovesResponse]
     """Lists the moves under way, with their progress."""
     CancelMoves: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CancelMovesRequest, _admin_pb2.CancelMovesResponse]
@@ -100,6 +104,10 @@ class AdminServiceAsyncStub(AdminServiceStub):
     Drain: _aio.UnaryUnaryMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.DrainResponse]  # type: ignore[assignment]
     """Starts moving every replica off a broker, which gets no new ones. Once it is empty and stopped it leaves the
     cluster, unless it is a voter.
+    """
+    MoveReplicas: _aio.UnaryUnaryMultiCallable[_admin_pb2.MoveReplicasRequest, _admin_pb2.MoveReplicasResponse]  # type: ignore[assignment]
+    """Starts moving partitions to the brokers that the caller names; all or none. To call one move off, move the partition
+    back to its old replicas.
     """
     ListMoves: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListMovesRequest, _admin_pb2.ListMovesResponse]  # type: ignore[assignment]
     """Lists the moves under way, with their progress."""
@@ -201,6 +209,16 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_admin_pb2.DrainResponse, _abc.Awaitable[_admin_pb2.DrainResponse]]:
         """Starts moving every replica off a broker, which gets no new ones. Once it is empty and stopped it leaves the
         cluster, unless it is a voter.
+        """
+
+    @_abc_1.abstractmethod
+    def MoveReplicas(
+        self,
+        request: _admin_pb2.MoveReplicasRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.MoveReplicasResponse, _abc.Awaitable[_admin_pb2.MoveReplicasResponse]]:
+        """Starts moving partitions to the brokers that the caller names; all or none. To call one move off, move the partition
+        back to its old replicas.
         """
 
     @_abc_1.abstractmethod

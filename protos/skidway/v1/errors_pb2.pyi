@@ -117,6 +117,8 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     """The transaction timeout is not allowed."""
     ERROR_CODE_UNSTABLE_OFFSETS: _ErrorCode.ValueType  # 76
     """An unfinished transaction may yet change some of the group's commits. Retry."""
+    ERROR_CODE_INVALID_ASSIGNMENT: _ErrorCode.ValueType  # 100
+    """The brokers that were named cannot hold the partition."""
 
 class ErrorCode(_ErrorCode, metaclass=_ErrorCodeEnumTypeWrapper):
     """Why a call, or one partition's part of it, failed.
@@ -221,6 +223,8 @@ ERROR_CODE_INVALID_TRANSACTION_TIMEOUT: ErrorCode.ValueType  # 75
 """The transaction timeout is not allowed."""
 ERROR_CODE_UNSTABLE_OFFSETS: ErrorCode.ValueType  # 76
 """An unfinished transaction may yet change some of the group's commits. Retry."""
+ERROR_CODE_INVALID_ASSIGNMENT: ErrorCode.ValueType  # 100
+"""The brokers that were named cannot hold the partition."""
 Global___ErrorCode: _TypeAlias = ErrorCode  # noqa: Y015
 
 @_typing.final

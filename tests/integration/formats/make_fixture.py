@@ -132,6 +132,13 @@ def _second_broker(cluster, admin):
     admin.delete_topic("drained")
 
 
+def _standing_throttle(broker):
+    rate = [{"name": "leader.replication.throttled.rate", "value": "2000000"}]
+    with Wire(broker.kafka_address) as wire:
+        reply = wire.call("IncrementalAlterConfigs", 1, resources=[{"resource_type": 4, "configs": rate}])
+    assert reply.responses[0].error_code == 0
+
+
 def _groups(broker, admin):
     """Returns what the members that stay need in order to carry on."""
     with Consumer(broker.address, ["orders", "profiles"], group="billing", auto_commit=False) as consumer:
@@ -215,6 +222,7 @@ def main(name):
             broker.start()
             fill(broker, admin)
             _second_broker(cluster, admin)
+            _standing_throttle(broker)
             members = _groups(broker, admin)
             with Producer(broker.address) as producer:
                 producer.send("trimmed", b"after the last state", timestamp_ms=_LONG_AGO_MS).result()

@@ -9,7 +9,6 @@ DIFFERENCES = {
     "CreateTopics of a name that differs only in . and _": 0,
     "CreateTopics with min.insync.replicas above its replicas": 40,
     "CreateTopics with a small segment.bytes": 0,
-    "CreateTopics with an assignment": 39,
     "DescribeConfigs of the default segments and flush": [
         0,
         [["flush.ms", "1000", 5], ["segment.bytes", "268435456", 5], ["segment.ms", "86400000", 5]],

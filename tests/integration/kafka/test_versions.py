@@ -35,6 +35,7 @@ def test_every_advertised_version_is_served(broker, name):
             use_records(wire, topic, version)
             use_group(wire, topic, version)
             use_consumer_group(wire, topic, version)
+            use_placement(wire, topic, version)
             use_admin(wire, topic, version)
     assert wire.used == {(key, v) for key, (oldest, newest) in ranges.items() for v in range(oldest, newest + 1)}
 
@@ -87,6 +88,25 @@ def use_consumer_group(wire, name, version):
     assert (member.join(version("ConsumerGroupHeartbeat")), member.count) == (0, 1)
     assert [other.member_id for other in describe(wire, name, version("ConsumerGroupDescribe")).members] == ["m"]
     assert member.beat(version("ConsumerGroupHeartbeat"), member_epoch=-1) == 0
+
+
+def use_placement(wire, topic, version):
+    def call(api, **fields):
+        return wire.call(api, version(api), **fields)
+
+    assert [broker.broker_id for broker in call("DescribeCluster").brokers] == [1]
+    assert call("DescribeTopicPartitions", topics=[{"name": topic}]).topics[0].partitions[0].isr_nodes == [1]
+    (directory,) = call("DescribeLogDirs", topics=[{"topic": topic, "partitions": [0]}]).results
+    assert directory.topics[0].partitions[0].partition_size > 0
+    stay = [{"path": directory.log_dir, "topics": [{"name": topic, "partitions": [0]}]}]
+    assert call("AlterReplicaLogDirs", dirs=stay).results[0].partitions[0].error_code == 0
+    reply = call("AlterPartitionReassignments", topics=[{"name": topic, "partitions": [{"replicas": [1]}]}])
+    assert (reply.responses[0].partitions[0].error_code, call("ListPartitionReassignments").topics) == (0, [])
+    reply = call("ElectLeaders", topic_partitions=[{"topic": topic, "partitions": [0]}])
+    assert reply.replica_election_results[0].partition_result[0].error_code == 84
+    assert call("DescribeClientQuotas").entries == []
+    listed = [resource.resource_name for resource in call("ListConfigResources").config_resources]
+    assert topic in listed if version("ListConfigResources") else not listed
 
 
 def use_admin(wire, topic, version):

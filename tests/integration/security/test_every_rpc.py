@@ -50,6 +50,7 @@ NEEDS = [
     (admin.ForceElectionsRequest(topic="walk"), CLUSTER),
     (admin.RebalanceRequest(dry_run=True), CLUSTER),
     (admin.DrainRequest(node_id=99, dry_run=True), CLUSTER),
+    (admin.MoveReplicasRequest(dry_run=True), CLUSTER),
     (admin.ListMovesRequest(), ["read cluster"]),
     (admin.CancelMovesRequest(), CLUSTER),
     (admin.DescribeGroupRequest(name="walk"), [MEMBER]),

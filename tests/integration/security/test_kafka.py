@@ -142,10 +142,17 @@ NEEDS = {
     "DeleteGroups": ({"groups_names": [f"{T}-absent"]}, [OWNER]),
     "IncrementalAlterConfigs": (SETTINGS, [OWN]),
     "OffsetDelete": (G | {"topics": [{"name": T, "partitions": [{"partition_index": 5}]}]}, [OWNER, READ]),
+    "DescribeTopicPartitions": ({"topics": [{"name": T}]}, [READ]),
+    "DescribeLogDirs": ({"topics": None}, ["read cluster"]),
+    "DescribeClientQuotas": ({}, ["read cluster"]),
+    "ListPartitionReassignments": ({}, ["read cluster"]),
+    "AlterPartitionReassignments": ({"topics": ONE}, ["admin cluster"]),
+    "AlterReplicaLogDirs": ({"dirs": [{"topics": [{"name": T, "partitions": [0]}]}]}, ["admin cluster"]),
+    "ElectLeaders": ({}, ["admin cluster"]),
 }
 ONLY_DESCRIBE = "ListOffsets Metadata OffsetFetch FindCoordinator DescribeGroups OffsetForLeaderEpoch DescribeConfigs"
-ONLY_DESCRIBE += " ConsumerGroupDescribe"
-LISTINGS = ["ListGroups"]
+ONLY_DESCRIBE += " ConsumerGroupDescribe DescribeTopicPartitions"
+LISTINGS = ["DescribeCluster", "ListConfigResources", "ListGroups"]
 BEFORE_LOGIN = ["ApiVersions", "SaslHandshake", "SaslAuthenticate"]
 NEWEST = {api.name: api.newest for api in SERVED.values()}
 NEWEST |= {"Produce": 12, "Fetch": 12, "OffsetCommit": 9, "OffsetFetch": 7, "FindCoordinator": 3, "DeleteTopics": 5}
@@ -192,7 +199,9 @@ def test_a_request_takes_each_of_its_permissions_and_no_other(ask, api):
         return error_codes(as_dict(ask(permissions, api, **fields))) & {TOPIC, GROUP, CLUSTER}
 
     for missing in needs:
-        expected = CLUSTER if api == "InitProducerId" else TOPIC if " topic " in missing else GROUP
+        expected = (
+            CLUSTER if api == "InitProducerId" or "cluster" in missing else TOPIC if " topic " in missing else GROUP
+        )
         assert denials([need for need in needs if need != missing]) == {expected}
     if api not in ONLY_DESCRIBE.split():
         assert denials([other for other in (READ, WRITE, OWN, MEMBER, OWNER, "read cluster") if other != needs[0]])

@@ -40,6 +40,9 @@ LISTINGS = {
     "grpc ListTopics": {"node.image"},
     "grpc ListGroups": {"gateway.groups.list_groups"},
     "kafka Metadata": {"node.image"},
+    "kafka DescribeTopicPartitions": {"node.image"},
+    "kafka DescribeCluster": {"node.image"},
+    "kafka ListConfigResources": {"node.image"},
     "kafka ListGroups": {"node.groups.classic.outlines"},
     "http /api/ListTopics": {"node.image"},
     "http /api/ListGroups": {"gateway.groups.list_groups"},
@@ -135,5 +138,5 @@ def test_a_request_reaches_the_node_only_with_permission(reach, request_name):
     assert HIDDEN not in reply
     reached, reply = reach(request_name, "almighty")
     assert reached
-    if request_name in LISTINGS and "Metadata" not in request_name:
+    if request_name in LISTINGS and " List" in request_name.replace("/api/", ""):
         assert HIDDEN in reply

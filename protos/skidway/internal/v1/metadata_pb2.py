@@ -16,7 +16,7 @@ from skidway.internal.v1 import users_pb2 as skidway_dot_internal_dot_v1_dot_use
 from skidway.v1 import errors_pb2 as skidway_dot_v1_dot_errors__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"skidway/internal/v1/metadata.proto\x12\x13skidway.internal.v1\x1a\x1fskidway/internal/v1/users.proto\x1a\x17skidway/v1/errors.proto\"\xa6\x04\n\x06\x43hange\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\x05\x12\x14\n\x0c\x62\x61se_version\x18\x02 \x01(\x03\x12\x0f\n\x07version\x18\x03 \x01(\x03\x12\x12\n\ncluster_id\x18\x04 \x01(\t\x12\x32\n\x07\x62rokers\x18\x05 \x03(\x0b\x32!.skidway.internal.v1.BrokerRecord\x12\x19\n\x11\x64\x65leted_topic_ids\x18\x06 \x03(\t\x12\x30\n\x06topics\x18\x07 \x03(\x0b\x32 .skidway.internal.v1.TopicRecord\x12\x18\n\x10next_producer_id\x18\x08 \x01(\x03\x12\x34\n\x08outcomes\x18\t \x03(\x0b\x32\".skidway.internal.v1.OutcomeRecord\x12\x17\n\x0fremoved_brokers\x18\n \x03(\x05\x12\x15\n\rmove_throttle\x18\x0b \x01(\x03\x12O\n\x13\x66irst_leader_epochs\x18\x0c \x03(\x0b\x32\x32.skidway.internal.v1.Change.FirstLeaderEpochsEntry\x12.\n\x05users\x18\x1e \x03(\x0b\x32\x1f.skidway.internal.v1.UserRecord\x12\x15\n\rdeleted_users\x18\x1f \x03(\t\x1a\x38\n\x16\x46irstLeaderEpochsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"\x9a\x01\n\x0c\x42rokerRecord\x12\x0f\n\x07node_id\x18\x01 \x01(\x05\x12\r\n\x05\x65poch\x18\x02 \x01(\x03\x12\x13\n\x0bincarnation\x18\x03 \x01(\t\x12\r\n\x05state\x18\x04 \x01(\x05\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\x12\x15\n\rkafka_address\x18\x06 \x01(\t\x12\x0c\n\x04rack\x18\x07 \x01(\t\x12\x10\n\x08\x64raining\x18\x08 \x01(\x08\"\xd7\x01\n\x0bTopicRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x42\n\toverrides\x18\x03 \x03(\x0b\x32/.skidway.internal.v1.TopicRecord.OverridesEntry\x12\x38\n\npartitions\x18\x04 \x03(\x0b\x32$.skidway.internal.v1.PartitionRecord\x1a\x30\n\x0eOverridesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd1\x01\n\x0fPartitionRecord\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x10\n\x08replicas\x18\x02 \x03(\x05\x12\x0b\n\x03isr\x18\x03 \x03(\x05\x12\x10\n\x08\x65ligible\x18\x04 \x03(\x05\x12\x0f\n\x07\x63rashed\x18\x05 \x03(\x05\x12\x13\n\x06leader\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x14\n\x0cleader_epoch\x18\x07 \x01(\x05\x12\x17\n\x0fpartition_epoch\x18\x08 \x01(\x05\x12\x0e\n\x06origin\x18\t \x03(\x05\x12\x0e\n\x06target\x18\n \x03(\x05\x42\t\n\x07_leader\"i\n\rOutcomeRecord\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x04\x63ode\x18\x02 \x01(\x0e\x32\x15.skidway.v1.ErrorCode\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x0e\n\x06number\x18\x04 \x01(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"skidway/internal/v1/metadata.proto\x12\x13skidway.internal.v1\x1a\x1fskidway/internal/v1/users.proto\x1a\x17skidway/v1/errors.proto\"\xc1\x04\n\x06\x43hange\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\x05\x12\x14\n\x0c\x62\x61se_version\x18\x02 \x01(\x03\x12\x0f\n\x07version\x18\x03 \x01(\x03\x12\x12\n\ncluster_id\x18\x04 \x01(\t\x12\x32\n\x07\x62rokers\x18\x05 \x03(\x0b\x32!.skidway.internal.v1.BrokerRecord\x12\x19\n\x11\x64\x65leted_topic_ids\x18\x06 \x03(\t\x12\x30\n\x06topics\x18\x07 \x03(\x0b\x32 .skidway.internal.v1.TopicRecord\x12\x18\n\x10next_producer_id\x18\x08 \x01(\x03\x12\x34\n\x08outcomes\x18\t \x03(\x0b\x32\".skidway.internal.v1.OutcomeRecord\x12\x17\n\x0fremoved_brokers\x18\n \x03(\x05\x12\x15\n\rmove_throttle\x18\x0b \x01(\x03\x12\x19\n\x11standing_throttle\x18\x64 \x01(\x03\x12O\n\x13\x66irst_leader_epochs\x18\x0c \x03(\x0b\x32\x32.skidway.internal.v1.Change.FirstLeaderEpochsEntry\x12.\n\x05users\x18\x1e \x03(\x0b\x32\x1f.skidway.internal.v1.UserRecord\x12\x15\n\rdeleted_users\x18\x1f \x03(\t\x1a\x38\n\x16\x46irstLeaderEpochsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"\x9a\x01\n\x0c\x42rokerRecord\x12\x0f\n\x07node_id\x18\x01 \x01(\x05\x12\r\n\x05\x65poch\x18\x02 \x01(\x03\x12\x13\n\x0bincarnation\x18\x03 \x01(\t\x12\r\n\x05state\x18\x04 \x01(\x05\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\x12\x15\n\rkafka_address\x18\x06 \x01(\t\x12\x0c\n\x04rack\x18\x07 \x01(\t\x12\x10\n\x08\x64raining\x18\x08 \x01(\x08\"\xd7\x01\n\x0bTopicRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x42\n\toverrides\x18\x03 \x03(\x0b\x32/.skidway.internal.v1.TopicRecord.OverridesEntry\x12\x38\n\npartitions\x18\x04 \x03(\x0b\x32$.skidway.internal.v1.PartitionRecord\x1a\x30\n\x0eOverridesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd1\x01\n\x0fPartitionRecord\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x10\n\x08replicas\x18\x02 \x03(\x05\x12\x0b\n\x03isr\x18\x03 \x03(\x05\x12\x10\n\x08\x65ligible\x18\x04 \x03(\x05\x12\x0f\n\x07\x63rashed\x18\x05 \x03(\x05\x12\x13\n\x06leader\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x14\n\x0cleader_epoch\x18\x07 \x01(\x05\x12\x17\n\x0fpartition_epoch\x18\x08 \x01(\x05\x12\x0e\n\x06origin\x18\t \x03(\x05\x12\x0e\n\x06target\x18\n \x03(\x05\x42\t\n\x07_leader\"i\n\rOutcomeRecord\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x04\x63ode\x18\x02 \x01(\x0e\x32\x15.skidway.v1.ErrorCode\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x0e\n\x06number\x18\x04 \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,17 +28,17 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_TOPICRECORD_OVERRIDESENTRY']._options = None
   _globals['_TOPICRECORD_OVERRIDESENTRY']._serialized_options = b'8\001'
   _globals['_CHANGE']._serialized_start=118
-  _globals['_CHANGE']._serialized_end=668
-  _globals['_CHANGE_FIRSTLEADEREPOCHSENTRY']._serialized_start=612
-  _globals['_CHANGE_FIRSTLEADEREPOCHSENTRY']._serialized_end=668
-  _globals['_BROKERRECORD']._serialized_start=671
-  _globals['_BROKERRECORD']._serialized_end=825
-  _globals['_TOPICRECORD']._serialized_start=828
-  _globals['_TOPICRECORD']._serialized_end=1043
-  _globals['_TOPICRECORD_OVERRIDESENTRY']._serialized_start=995
-  _globals['_TOPICRECORD_OVERRIDESENTRY']._serialized_end=1043
-  _globals['_PARTITIONRECORD']._serialized_start=1046
-  _globals['_PARTITIONRECORD']._serialized_end=1255
-  _globals['_OUTCOMERECORD']._serialized_start=1257
-  _globals['_OUTCOMERECORD']._serialized_end=1362
+  _globals['_CHANGE']._serialized_end=695
+  _globals['_CHANGE_FIRSTLEADEREPOCHSENTRY']._serialized_start=639
+  _globals['_CHANGE_FIRSTLEADEREPOCHSENTRY']._serialized_end=695
+  _globals['_BROKERRECORD']._serialized_start=698
+  _globals['_BROKERRECORD']._serialized_end=852
+  _globals['_TOPICRECORD']._serialized_start=855
+  _globals['_TOPICRECORD']._serialized_end=1070
+  _globals['_TOPICRECORD_OVERRIDESENTRY']._serialized_start=1022
+  _globals['_TOPICRECORD_OVERRIDESENTRY']._serialized_end=1070
+  _globals['_PARTITIONRECORD']._serialized_start=1073
+  _globals['_PARTITIONRECORD']._serialized_end=1282
+  _globals['_OUTCOMERECORD']._serialized_start=1284
+  _globals['_OUTCOMERECORD']._serialized_end=1389
 # @@protoc_insertion_point(module_scope)

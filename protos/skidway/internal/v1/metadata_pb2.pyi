@@ -59,6 +59,7 @@ class Change(_message.Message):
     OUTCOMES_FIELD_NUMBER: _builtins.int
     REMOVED_BROKERS_FIELD_NUMBER: _builtins.int
     MOVE_THROTTLE_FIELD_NUMBER: _builtins.int
+    STANDING_THROTTLE_FIELD_NUMBER: _builtins.int
     FIRST_LEADER_EPOCHS_FIELD_NUMBER: _builtins.int
     USERS_FIELD_NUMBER: _builtins.int
     DELETED_USERS_FIELD_NUMBER: _builtins.int
@@ -69,6 +70,8 @@ class Change(_message.Message):
     cluster_id: _builtins.str
     next_producer_id: _builtins.int
     move_throttle: _builtins.int
+    standing_throttle: _builtins.int
+    """The throttle of moves that name none; 0 if that is the default."""
     @_builtins.property
     def brokers(self) -> _containers.RepeatedCompositeFieldContainer[Global___BrokerRecord]: ...
     @_builtins.property
@@ -107,13 +110,14 @@ class Change(_message.Message):
         outcomes: _abc.Iterable[Global___OutcomeRecord] | None = ...,
         removed_brokers: _abc.Iterable[_builtins.int] | None = ...,
         move_throttle: _builtins.int = ...,
+        standing_throttle: _builtins.int = ...,
         first_leader_epochs: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         users: _abc.Iterable[_users_pb2.UserRecord] | None = ...,
         deleted_users: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_version", b"base_version", "brokers", b"brokers", "cluster_id", b"cluster_id", "deleted_topic_ids", b"deleted_topic_ids", "deleted_users", b"deleted_users", "first_leader_epochs", b"first_leader_epochs", "format", b"format", "move_throttle", b"move_throttle", "next_producer_id", b"next_producer_id", "outcomes", b"outcomes", "removed_brokers", b"removed_brokers", "topics", b"topics", "users", b"users", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_version", b"base_version", "brokers", b"brokers", "cluster_id", b"cluster_id", "deleted_topic_ids", b"deleted_topic_ids", "deleted_users", b"deleted_users", "first_leader_epochs", b"first_leader_epochs", "format", b"format", "move_throttle", b"move_throttle", "next_producer_id", b"next_producer_id", "outcomes", b"outcomes", "removed_brokers", b"removed_brokers", "standing_throttle", b"standing_throttle", "topics", b"topics", "users", b"users", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

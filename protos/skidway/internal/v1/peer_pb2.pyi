@@ -467,6 +467,9 @@ class Request(_message.Message):
     MOVE_FIELD_NUMBER: _builtins.int
     FORCE_ELECTIONS_FIELD_NUMBER: _builtins.int
     CHANGE_USER_FIELD_NUMBER: _builtins.int
+    REASSIGN_FIELD_NUMBER: _builtins.int
+    ELECT_LEADERS_FIELD_NUMBER: _builtins.int
+    SET_THROTTLE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     @_builtins.property
     def create_topic(self) -> Global___CreateTopic: ...
@@ -486,6 +489,14 @@ class Request(_message.Message):
 
     @_builtins.property
     def change_user(self) -> _users_pb2.ChangeUser: ...
+    @_builtins.property
+    def reassign(self) -> Global___Reassign:
+        """These three are from feature level 2."""
+
+    @_builtins.property
+    def elect_leaders(self) -> Global___ElectLeaders: ...
+    @_builtins.property
+    def set_throttle(self) -> Global___SetThrottle: ...
     def __init__(
         self,
         *,
@@ -498,12 +509,15 @@ class Request(_message.Message):
         move: Global___Move | None = ...,
         force_elections: Global___ForceElections | None = ...,
         change_user: _users_pb2.ChangeUser | None = ...,
+        reassign: Global___Reassign | None = ...,
+        elect_leaders: Global___ElectLeaders | None = ...,
+        set_throttle: Global___SetThrottle | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "change_user", b"change_user", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "force_election", b"force_election", "force_elections", b"force_elections", "kind", b"kind", "move", b"move"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "change_user", b"change_user", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "elect_leaders", b"elect_leaders", "force_election", b"force_election", "force_elections", b"force_elections", "kind", b"kind", "move", b"move", "reassign", b"reassign", "set_throttle", b"set_throttle"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "change_user", b"change_user", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "force_election", b"force_election", "force_elections", b"force_elections", "id", b"id", "kind", b"kind", "move", b"move"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "change_user", b"change_user", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "elect_leaders", b"elect_leaders", "force_election", b"force_election", "force_elections", b"force_elections", "id", b"id", "kind", b"kind", "move", b"move", "reassign", b"reassign", "set_throttle", b"set_throttle"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["create_topic", "alter_topic", "delete_topic", "allocate_producer_ids", "force_election", "move", "force_elections", "change_user"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["create_topic", "alter_topic", "delete_topic", "allocate_producer_ids", "force_election", "move", "force_elections", "change_user", "reassign", "elect_leaders", "set_throttle"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -539,6 +553,7 @@ class CreateTopic(_message.Message):
     SETTINGS_FIELD_NUMBER: _builtins.int
     IF_MISSING_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
+    ASSIGNMENTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     partitions: _builtins.int
     replicas: _builtins.int
@@ -547,6 +562,10 @@ class CreateTopic(_message.Message):
     """Check, and change nothing."""
     @_builtins.property
     def settings(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def assignments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Assignment]:
+        """If there are any, one for each partition. From feature level 2."""
+
     def __init__(
         self,
         *,
@@ -556,10 +575,11 @@ class CreateTopic(_message.Message):
         settings: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         if_missing: _builtins.bool = ...,
         dry_run: _builtins.bool = ...,
+        assignments: _abc.Iterable[Global___Assignment] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_replicas", b"_replicas", "replicas", b"replicas"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replicas", b"_replicas", "dry_run", b"dry_run", "if_missing", b"if_missing", "name", b"name", "partitions", b"partitions", "replicas", b"replicas", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replicas", b"_replicas", "assignments", b"assignments", "dry_run", b"dry_run", "if_missing", b"if_missing", "name", b"name", "partitions", b"partitions", "replicas", b"replicas", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__replicas: _TypeAlias = _typing.Literal["replicas"]  # noqa: Y015
     _WhichOneofArgType__replicas: _TypeAlias = _typing.Literal["_replicas", b"_replicas"]  # noqa: Y015
@@ -597,6 +617,7 @@ class AlterTopic(_message.Message):
     PARTITIONS_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
     REPLICAS_FIELD_NUMBER: _builtins.int
+    ASSIGNMENTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     partitions: _builtins.int
     dry_run: _builtins.bool
@@ -606,6 +627,10 @@ class AlterTopic(_message.Message):
     def settings(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def reset(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def assignments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Assignment]:
+        """If there are any, one for each new partition. From feature level 2."""
+
     def __init__(
         self,
         *,
@@ -615,10 +640,11 @@ class AlterTopic(_message.Message):
         partitions: _builtins.int | None = ...,
         dry_run: _builtins.bool = ...,
         replicas: _builtins.int | None = ...,
+        assignments: _abc.Iterable[Global___Assignment] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_partitions", b"_partitions", "_replicas", b"_replicas", "partitions", b"partitions", "replicas", b"replicas"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_partitions", b"_partitions", "_replicas", b"_replicas", "dry_run", b"dry_run", "name", b"name", "partitions", b"partitions", "replicas", b"replicas", "reset", b"reset", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_partitions", b"_partitions", "_replicas", b"_replicas", "assignments", b"assignments", "dry_run", b"dry_run", "name", b"name", "partitions", b"partitions", "replicas", b"replicas", "reset", b"reset", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__partitions: _TypeAlias = _typing.Literal["partitions"]  # noqa: Y015
     _WhichOneofArgType__partitions: _TypeAlias = _typing.Literal["_partitions", b"_partitions"]  # noqa: Y015
@@ -630,6 +656,124 @@ class AlterTopic(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__replicas) -> _WhichOneofReturnType__replicas | None: ...
 
 Global___AlterTopic: _TypeAlias = AlterTopic  # noqa: Y015
+
+@_typing.final
+class Assignment(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        replicas: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["replicas", b"replicas"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Assignment: _TypeAlias = Assignment  # noqa: Y015
+
+@_typing.final
+class PartitionChoice(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOPIC_ID_FIELD_NUMBER: _builtins.int
+    PARTITION_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    topic_id: _builtins.str
+    partition: _builtins.int
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In Reassign, the target; with none, its move is cancelled."""
+
+    def __init__(
+        self,
+        *,
+        topic_id: _builtins.str = ...,
+        partition: _builtins.int = ...,
+        replicas: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["partition", b"partition", "replicas", b"replicas", "topic_id", b"topic_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PartitionChoice: _TypeAlias = PartitionChoice  # noqa: Y015
+
+@_typing.final
+class Reassign(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARTITIONS_FIELD_NUMBER: _builtins.int
+    THROTTLE_FIELD_NUMBER: _builtins.int
+    throttle: _builtins.int
+    """As in Move."""
+    @_builtins.property
+    def partitions(self) -> _containers.RepeatedCompositeFieldContainer[Global___PartitionChoice]: ...
+    def __init__(
+        self,
+        *,
+        partitions: _abc.Iterable[Global___PartitionChoice] | None = ...,
+        throttle: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_throttle", b"_throttle", "throttle", b"throttle"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_throttle", b"_throttle", "partitions", b"partitions", "throttle", b"throttle"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__throttle: _TypeAlias = _typing.Literal["throttle"]  # noqa: Y015
+    _WhichOneofArgType__throttle: _TypeAlias = _typing.Literal["_throttle", b"_throttle"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__throttle) -> _WhichOneofReturnType__throttle | None: ...
+
+Global___Reassign: _TypeAlias = Reassign  # noqa: Y015
+
+@_typing.final
+class ElectLeaders(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARTITIONS_FIELD_NUMBER: _builtins.int
+    UNCLEAN_FIELD_NUMBER: _builtins.int
+    unclean: _builtins.bool
+    """Force elections where there is no leader, instead of electing the preferred leaders."""
+    @_builtins.property
+    def partitions(self) -> _containers.RepeatedCompositeFieldContainer[Global___PartitionChoice]: ...
+    def __init__(
+        self,
+        *,
+        partitions: _abc.Iterable[Global___PartitionChoice] | None = ...,
+        unclean: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["partitions", b"partitions", "unclean", b"unclean"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ElectLeaders: _TypeAlias = ElectLeaders  # noqa: Y015
+
+@_typing.final
+class SetThrottle(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RATE_FIELD_NUMBER: _builtins.int
+    rate: _builtins.int
+    """The new standing throttle; 0 removes it."""
+    def __init__(
+        self,
+        *,
+        rate: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rate", b"rate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetThrottle: _TypeAlias = SetThrottle  # noqa: Y015
 
 @_typing.final
 class Move(_message.Message):
