@@ -1,7 +1,7 @@
-"""`skidway consume`: print a topic's records.
+"""`skidway consume`: print a topic's records, or write them to a file.
 
-The consumer commits what it has handed out, so it is asked for no more than is wanted, and is moved back to the first
-record whose line did not get out before it closes.
+A group commits only what has got out. On stdout, the consumer is asked for no more than is wanted, and is moved back to
+the first record whose line was not written. For a file, nothing is committed until the file is in its place.
 """
 
 from __future__ import annotations
@@ -9,22 +9,33 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import PurePath
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from skidway.client import Consumer, Record, RecordsDeletedError
+from skidway.client import Consumer, Record, RecordsDeletedError, UnknownTopicError
 from skidway.client.cli import exported
+from skidway.client.cli.destinations import Destination, Lines, as_parquet, replacing
 from skidway.client.cli.errors import CommandFailed, UsageError
-from skidway.client.cli.options import DEFAULT_CONNECTION, Connection, Flag, Place, at_least, parse_place, parsed
+from skidway.client.cli.new_topics import note_if_new
+from skidway.client.cli.options import DEFAULT_CONNECTION, Connection, Flag, at_least, parse_place, parsed
 from skidway.client.cli.output import count, note, printable, progress
 from skidway.client.cli.signals import Stop, stop_on_signals
 from skidway.client.cli.sink import Sink
 
+Format = Literal["value", "jsonl", "parquet"]
+
+_EXTENSIONS: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 _STDOUT = 1
 _POLL_SECONDS = 0.2
 _POLL_RECORDS = 10_000
+
+
+class _CutShort(Exception):
+    """A signal came before the end that the file was to have."""
 
 
 def consume(
@@ -35,7 +46,8 @@ def consume(
     start: Annotated[str | None, Parameter(name="--from", allow_leading_hyphen=True, metavar="PLACE")] = None,
     to_end: Flag = False,
     limit: Annotated[int | None, Parameter(name="--max")] = None,
-    format: Literal["value", "jsonl"] = "value",
+    format: Format | None = None,
+    output: Annotated[str, Parameter(metavar="FILE", show_default=False, allow_leading_hyphen=True)] = "-",
     partition: Annotated[tuple[int, ...], Parameter(show_default=False)] = (),
     skip_deleted: Flag = False,
     connection: Connection = DEFAULT_CONNECTION,
@@ -48,24 +60,37 @@ def consume(
         start: `earliest` (the default), `latest`, an offset, or a time such as `2h ago` or `2025-01-31 14:00`.
         to_end: Stop at the records that exist now.
         limit: Stop after this many records.
-        format: `value` prints each value on a line. `jsonl` prints whole records, which `produce --format records`
-            restores.
+        format: `value` prints each value on a line. `jsonl` and `parquet` hold whole records, which
+            `produce --format records` restores. By default the extension of `--output` decides, or else `value`.
+        output: Write to this file, which appears when it is complete. Parquet needs it.
         partition: Read only this partition. May be repeated.
         skip_deleted: Go on when retention has deleted unread records.
     """
     at_least("--max", limit, 0)
+    at_least("--partition", min(partition, default=0), 0)
     place = "earliest" if start is None else parsed("--from", parse_place, start)
+    to_file, has_end = output != "-", to_end or limit is not None
+    format = format or _EXTENSIONS.get(PurePath(output).suffix.lower(), "value")
+    if not output or (to_file and output.startswith("-")):
+        raise UsageError(f"--output is {output!r}: give a file's name")
+    if format == "parquet" and not to_file:
+        raise UsageError("Parquet is written to a file: add --output FILE")
     if partition and group is not None:
         raise UsageError("a group shares out the partitions itself: drop --partition or --group")
     if start is not None and group is not None:
         note("--from applies only where the group has no commit. `skidway group seek` moves commits.")
 
-    terminal = os.isatty(_STDOUT)
-    render = exported.render if format == "jsonl" else _for_terminal if terminal else _value
-    ends = _chosen_ends(connection, topic, partition, place) if partition else None
-    with_bar = not terminal and (to_end or limit is not None) and sys.stderr.isatty()
+    seconds, security = connection.seconds, connection.security
+    note_if_new(  # A consumer that starts at "latest" asks for its topic as soon as it is made.
+        connection,
+        topic,
+        lambda: Consumer(connection.bootstrap, topic, start="latest", timeout=seconds, security=security).close(),
+    )
+    if to_file and not has_end:
+        note(f"Reading until Ctrl-C, and then {output} appears. --to-end would stop at the records that exist now.")
+    with_bar = sys.stderr.isatty() and (to_file or (has_end and not os.isatty(_STDOUT)))
     total = limit
-    if with_bar and total is None and place == "earliest" and group is None and not partition:
+    if with_bar and to_end and total is None and place == "earliest" and group is None and not partition:
         total = _stored(connection, topic)
 
     with (
@@ -74,95 +99,83 @@ def consume(
             connection.bootstrap,
             [topic],
             group=group,
+            partitions=[(topic, number) for number in partition] or None,
             start=place,
+            auto_commit=not to_file,
             skip_deleted=skip_deleted,
-            to_end=to_end and ends is None,
-            timeout=connection.seconds,
-            security=connection.security,
+            to_end=to_end,
+            timeout=seconds,
+            security=security,
         ) as consumer,
-        progress("Reading", total, wanted=with_bar) as update,
     ):
-        if ends is not None:
-            consumer.pause()
-            consumer.resume([(topic, number) for number in ends])
-        sink = Sink(_STDOUT, lambda: stop.requested)
-        _copy(_Feed(consumer, topic, ends if to_end else None), sink, render, limit, stop, update)
-    if sink.error is not None:
-        sink.error.filename = "standard output"
-        raise sink.error
+        try:
+            with _opened(output, format, stop) as destination, progress("Reading", total, wanted=with_bar) as update:
+                written = _copy(consumer, destination, limit, stop, update)
+                if to_file and has_end and stop.requested:
+                    raise _CutShort
+        except _CutShort:
+            note(f"skidway: interrupted. {output} was not written.")
+        else:
+            if to_file:
+                note(f"Wrote {count(written, 'record')} to {output}.")
+            if to_file and group is not None:
+                consumer.commit()
+    if destination.error is not None:
+        destination.error.filename = "standard output"
+        raise destination.error
     return 0 if stop.signal is None else 128 + stop.signal
 
 
-class _Feed:
-    """A consumer that, given `ends`, stops at them: its own `to_end` would wait for the partitions not chosen."""
-
-    def __init__(self, consumer: Consumer, topic: str, ends: dict[int, int] | None) -> None:
-        self._consumer = consumer
-        self._topic = topic
-        self._ends = ends
-
-    def at_end(self) -> bool:
-        if self._ends is None:
-            return self._consumer.at_end
-        return all(self._consumer.position(self._topic, number) >= end for number, end in self._ends.items())
-
-    def take(self, most: int) -> list[Record]:
-        try:
-            records = self._consumer.poll(_POLL_SECONDS, most)
-        except RecordsDeletedError as error:
-            raise CommandFailed(
-                f"{count(error.missing, 'record')} of partition {error.partition} of {error.topic}, from offset "
-                f"{error.offset}, were deleted unread: add --skip-deleted to go on without them"
-            ) from None
-        ends = self._ends
-        return records if ends is None else [record for record in records if record.offset < ends[record.partition]]
-
-    def put_back(self, records: Sequence[Record]) -> None:
-        for number, offset in {record.partition: record.offset for record in reversed(records)}.items():
-            self._consumer.seek(self._topic, number, offset)
+@contextmanager
+def _opened(output: str, format: Format, stop: Stop) -> Iterator[Destination]:
+    render = exported.render if format == "jsonl" else _value
+    if output == "-":
+        escapes = format == "value" and os.isatty(_STDOUT)
+        yield Lines(Sink(_STDOUT, lambda: stop.requested), _for_terminal if escapes else render)
+        return
+    with replacing(output) as file:
+        if format == "parquet":
+            with as_parquet(file) as parquet:
+                yield parquet
+        else:
+            yield (lines := Lines(Sink(file.fileno(), lambda: False), render))
+            if lines.error is not None:
+                raise lines.error
 
 
 def _copy(
-    feed: _Feed,
-    sink: Sink,
-    render: Callable[[Record], bytes],
-    limit: int | None,
-    stop: Stop,
-    update: Callable[[float, int], None],
-) -> None:
-    printed = 0
-    while printed != limit and not stop.requested and sink.error is None:
-        records = feed.take(_POLL_RECORDS if limit is None else min(_POLL_RECORDS, limit - printed))
-        written = sink.write(list(map(render, records)))
-        feed.put_back(records[written:])
-        printed += written
-        update(printed, printed)
-        if feed.at_end():
-            return
-        if not records:
-            sink.look_for_reader()
+    consumer: Consumer, destination: Destination, limit: int | None, stop: Stop, update: Callable[[float, int], None]
+) -> int:
+    """Returns how many records were written."""
+    total = 0
+    while total != limit and not stop.requested and destination.error is None:
+        records = _take(consumer, _POLL_RECORDS if limit is None else min(_POLL_RECORDS, limit - total))
+        written = destination.write(records)
+        for (topic, number), offset in {record[:2]: record.offset for record in reversed(records[written:])}.items():
+            consumer.seek(topic, number, offset)
+        total += written
+        update(total, total)
+        if consumer.at_end:
+            break
+    return total
 
 
-def _chosen_ends(connection: Connection, topic: str, chosen: Sequence[int], place: Place) -> dict[int, int]:
+def _take(consumer: Consumer, most: int) -> list[Record]:
+    try:
+        return consumer.poll(_POLL_SECONDS, most)
+    except RecordsDeletedError as error:
+        raise CommandFailed(
+            f"{count(error.missing, 'record')} of partition {error.partition} of {error.topic}, from offset "
+            f"{error.offset}, were deleted unread: add --skip-deleted to go on without them"
+        ) from None
+    except UnknownTopicError as error:
+        if error.code == "UNKNOWN_PARTITION":
+            raise UsageError(f"--partition: {error}") from None
+        raise
+
+
+def _stored(connection: Connection, topic: str) -> int:
     with connection.admin() as admin:
-        partitions = admin.describe_topic(topic).partitions
-    ends = {}
-    for number in chosen:
-        if not 0 <= number < len(partitions):
-            raise UsageError(f"topic {topic} has no partition {number}: use 0 to {len(partitions) - 1}")
-        end = partitions[number].high_watermark
-        if end is None:
-            raise CommandFailed(f"partition {number} of {topic} cannot be read: {partitions[number].error}")
-        if isinstance(place, int) and place > end:
-            raise CommandFailed(f"partition {number} of {topic} ends at offset {end}: use a lower --from")
-        ends[number] = end
-    return ends
-
-
-def _stored(connection: Connection, topic: str) -> int | None:
-    with connection.admin() as admin:
-        if topic not in (known.name for known in admin.list_topics()):
-            return None
         return sum((p.high_watermark or 0) - (p.log_start_offset or 0) for p in admin.describe_topic(topic).partitions)
 
 

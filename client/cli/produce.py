@@ -21,6 +21,7 @@ from skidway.client import Producer, TopicDescription
 from skidway.client.cli.errors import CommandFailed, UsageError
 from skidway.client.cli.formats import Chunk, Format, Options, guess_format, read_chunks
 from skidway.client.cli.load import Load
+from skidway.client.cli.new_topics import note_if_new
 from skidway.client.cli.options import DEFAULT_CONNECTION, Acks, Connection, Flag, Json, at_least
 from skidway.client.cli.output import count, note, progress, show_json
 from skidway.client.cli.signals import stop_on_signals
@@ -146,6 +147,7 @@ def produce(
             connection.bootstrap, acks=acks, compression=codec, timeout=connection.seconds, security=connection.security
         )
         stack.enter_context(producer)
+        note_if_new(connection, topic, lambda: producer.send_many(topic, []))
         producer.send_many(topic, [], partition=partition)  # A wrong address or topic fails before any input is read.
         if source.size is not None and not no_check:
             with connection.admin() as admin:
