@@ -43,9 +43,10 @@ from skidway.coordinator.groups.classic_model import (
     RejectionReason,
 )
 from skidway.coordinator.groups.kafka_members import KafkaHeartbeat, KafkaMemberView
-from skidway.coordinator.metadata.access import Action, Resource
+from skidway.coordinator.metadata.access import Action, Permission, Resource, User, check_user_name, checked_permission
 from skidway.coordinator.metadata.image import Broker, BrokerState, Partition, Topic
 from skidway.coordinator.metadata.levels import FIRST_LEVEL, LATEST_LEVEL
+from skidway.coordinator.metadata.scram import SaltedSecret
 from skidway.coordinator.metadata.topic_config import is_internal
 from skidway.coordinator.metadata.topic_settings import KAFKA_DEFAULTS, SETTINGS, check_setting_name, list_items
 
@@ -93,18 +94,21 @@ __all__ = [
     "Origin",
     "Pacer",
     "Partition",
+    "Permission",
     "Position",
     "Rejected",
     "RejectionReason",
     "ReplicateReply",
     "Reservation",
     "Resource",
+    "SaltedSecret",
     "SaslLogin",
     "StreamTasks",
     "ThisBroker",
     "Topic",
     "TopicDefaults",
     "TopicPartition",
+    "User",
     "Write",
     "WrongLeaderEpoch",
     "acks_from",
@@ -114,6 +118,8 @@ __all__ = [
     "check_count",
     "check_not_negative",
     "check_setting_name",
+    "check_user_name",
+    "checked_permission",
     "describe_topic_in",
     "encode_fetched",
     "error_message",

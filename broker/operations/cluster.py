@@ -1,4 +1,4 @@
-"""The cluster as a whole. Seeing its state takes read on the cluster, and changing it takes admin."""
+"""The cluster as a whole. Seeing its state takes describe on the cluster, and changing it takes admin."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class ClusterOperations:
     async def describe(
         self, caller: Caller, request: pb.DescribeClusterRequest, deadline: float
     ) -> pb.DescribeClusterResponse:
-        self._authorizer.check(caller, Action.READ, Resource.CLUSTER)
+        self._authorizer.check(caller, Action.DESCRIBE, Resource.CLUSTER)
         await self._node.admin.joined(deadline)
         image = self._node.image
         partitions = [partition for _, partition in image.partitions()]
@@ -64,7 +64,7 @@ class ClusterOperations:
 
     async def topic_defaults(self, caller: Caller, deadline: float) -> TopicDefaults:
         """What a topic that is created now gets, unless it asks for something else."""
-        self._authorizer.check(caller, Action.READ, Resource.CLUSTER)
+        self._authorizer.check(caller, Action.DESCRIBE, Resource.CLUSTER)
         await self._node.admin.joined(deadline)
         replicas = default_replicas(self._node.image)
         return TopicDefaults(replicas, effective_config({}, replicas))
@@ -121,7 +121,7 @@ class ClusterOperations:
         return pb.MoveReplicasResponse(moves=await self._with_progress(moving))
 
     async def list_moves(self, caller: Caller, request: pb.ListMovesRequest, deadline: float) -> pb.ListMovesResponse:
-        self._authorizer.check(caller, Action.READ, Resource.CLUSTER)
+        self._authorizer.check(caller, Action.DESCRIBE, Resource.CLUSTER)
         await self._node.admin.joined(deadline)
         return pb.ListMovesResponse(moves=await self._with_progress(self._node.image.moving()))
 

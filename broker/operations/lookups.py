@@ -45,7 +45,7 @@ class Lookups:
         self, caller: Caller, name: str, partitions: int, replicas: int | None, settings: Mapping[str, str]
     ) -> Topic:
         """The topic that creating it would give, without an id."""
-        self._authorizer.check(caller, Action.ADMIN, Resource.TOPIC, name)
+        self._authorizer.check(caller, Action.CREATE, Resource.TOPIC, name)
         request = CreateTopic(name=name, partitions=partitions, replicas=replicas, settings=settings)
         return topics.create_topic(self._node.image, request, "").topic(name)
 

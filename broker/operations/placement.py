@@ -1,6 +1,6 @@
 """Where replicas are and who leads them, partition by partition, as Kafka's tools ask for it.
 
-Seeing takes a permission on the cluster, and changing takes admin. In a request for many partitions, each fails alone.
+Seeing takes describe on the cluster, and changing takes admin. In a request for many partitions, each fails alone.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ class PlacementOperations:
 
     async def log_directory(self, caller: Caller, deadline: float, *, to_alter: bool = False) -> LogDirectory:
         """This broker's."""
-        self._authorizer.check(caller, Action.ADMIN if to_alter else Action.READ, Resource.CLUSTER)
+        self._authorizer.check(caller, Action.ADMIN if to_alter else Action.DESCRIBE, Resource.CLUSTER)
         node = self._node
         await node.admin.joined(deadline)
         image, space = node.image, node.disk.space
@@ -60,7 +60,7 @@ class PlacementOperations:
         return LogDirectory(node.config.data_dir, space.total_bytes, space.free_bytes, is_draining, sizes)
 
     async def moving(self, caller: Caller, deadline: float) -> list[tuple[Topic, Partition]]:
-        self._authorizer.check(caller, Action.READ, Resource.CLUSTER)
+        self._authorizer.check(caller, Action.DESCRIBE, Resource.CLUSTER)
         await self._node.admin.joined(deadline)
         return self._node.image.moving()
 
@@ -128,7 +128,7 @@ class PlacementOperations:
         return results
 
     async def standing_throttle(self, caller: Caller, deadline: float) -> int | None:
-        self._authorizer.check(caller, Action.READ, Resource.CLUSTER)
+        self._authorizer.check(caller, Action.DESCRIBE, Resource.CLUSTER)
         await self._node.admin.joined(deadline)
         return self._node.image.standing_throttle or None
 

@@ -119,7 +119,7 @@ class TopicOperations:
         request_id: str = "",
     ) -> bool:
         """Returns whether the topic is new."""
-        self._authorizer.check(caller, Action.ADMIN, Resource.TOPIC, name)
+        self._authorizer.check(caller, Action.CREATE, Resource.TOPIC, name)
         check_count(len(assignments), "partitions")
         with self._audit.change(
             caller,

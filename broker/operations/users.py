@@ -6,7 +6,7 @@ A secret is hashed here, so it never reaches another node, the metadata or the a
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 from skidway.broker.node.node import Node
@@ -14,7 +14,7 @@ from skidway.broker.operations.audit import AuditLog
 from skidway.broker.operations.authorizer import Authorizer
 from skidway.broker.security.caller import Caller
 from skidway.coordinator.metadata.access import Action, Permission, Resource, User, check_user_name, checked_permission
-from skidway.coordinator.metadata.scram import hash_secret
+from skidway.coordinator.metadata.scram import SaltedSecret, hash_secret
 from skidway.coordinator.metadata.user_records import permission_records, verifier_records
 from skidway.internal.v1.users_pb2 import ChangeUser
 from skidway.v1 import access_pb2 as pb
@@ -82,14 +82,51 @@ class UserOperations:
             await self._apply(change, request.request_id, deadline)
         return pb.RevokeResponse()
 
+    # Kafka has no call that creates or deletes a user. In these, one exists while it has a login or a permission.
+
+    async def current(self, caller: Caller, deadline: float) -> Mapping[str, User]:
+        self._authorizer.check(caller, Action.ADMIN, Resource.CLUSTER)
+        return (await self._node.admin.current_image(deadline)).users
+
+    async def change_permissions(
+        self, caller: Caller, name: str, grant: Collection[Permission], revoke: Collection[Permission], deadline: float
+    ) -> None:
+        """Grants come first, so that a permission which gives way to narrower ones leaves no gap."""
+        self._authorizer.check(caller, Action.ADMIN, Resource.CLUSTER)
+        for operation, permissions in (("grant", sorted(grant)), ("revoke", sorted(revoke))):
+            for first in range(0, len(permissions), _MAX_PERMISSIONS_AT_ONCE):
+                self._node.admin.require_level(2, "changing ACLs")
+                some = permissions[first : first + _MAX_PERMISSIONS_AT_ONCE]
+                change = ChangeUser(name=name, implicit=True)
+                (change.grant if operation == "grant" else change.revoke).extend(permission_records(some))
+                with self._audit.change(caller, operation, name=name, permissions=map(str, some)):
+                    await self._apply(change, "", deadline)
+
+    async def change_credentials(
+        self, caller: Caller, name: str, add: Sequence[SaltedSecret], remove: Collection[str], deadline: float
+    ) -> None:
+        """`remove` names hashes."""
+        self._authorizer.check(caller, Action.ADMIN, Resource.CLUSTER)
+        self._node.admin.require_level(2, "changing SCRAM credentials")
+        if add:
+            self._require_tls()
+        verifiers = verifier_records(secret.verifier() for secret in add)
+        change = ChangeUser(name=name, implicit=True, add_verifiers=verifiers, remove_hashes=sorted(remove))
+        added = [secret.hash for secret in add]
+        with self._audit.change(caller, "alter user", name=name, set=added or None, removed=sorted(remove) or None):
+            await self._apply(change, "", deadline)
+
+    def _require_tls(self) -> None:
+        if not self._has_tls:
+            raise Fault(Code.INVALID_ARGUMENT, "a secret is taken only over TLS: start the brokers with --tls-cert")
+
     async def _apply(self, change: ChangeUser, request_id: str, deadline: float, secret: str | None = None) -> None:
         node = self._node
         check_user_name(change.name)
         request_id = request_id or node.env.random_id()
         change.set_secret = secret is not None
         if secret:
-            if not self._has_tls:
-                raise Fault(Code.INVALID_ARGUMENT, "a secret is taken only over TLS: start the brokers with --tls-cert")
+            self._require_tls()
             await node.admin.joined(deadline)
             # A salt need only be unique. Deriving it makes a repeated request the same change, through any broker.
             salt = hashlib.sha256(f"{node.image.cluster_id} {change.name} {request_id}".encode()).digest()[:16]

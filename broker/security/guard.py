@@ -71,9 +71,8 @@ class Guard:
         """Why `allows` said no."""
         if not self._is_valid(caller):
             return Denied(Code.UNAUTHENTICATED, _ended(caller).message, resource)
-        needed = describe(action, resource, name).replace("describe", "any permission", 1)
-        lacks = f"has no {needed.removeprefix('any ')}" if action is Action.DESCRIBE else f"lacks {needed}"
-        message = f"user {caller.name!r} {lacks}: ask an administrator for it (`skidway permission grant`)"
+        needed = describe(action, resource, name)
+        message = f"user {caller.name!r} lacks {needed}: ask an administrator for it (`skidway permission grant`)"
         return Denied(Code.PERMISSION_DENIED, message, resource)
 
     async def authenticate(self, authorization: str | None) -> Caller:
@@ -100,7 +99,7 @@ class Guard:
 
     async def by_secret(self, name: str, secret: bytes) -> Caller:
         async def verify() -> tuple[Caller, float]:
-            verifier, caller = self._verifier(name, HASHES[0])
+            verifier, caller = self._verifier(name)
             if not await self._node.env.offload(partial(verifier.accepts, secret)):
                 _put(self._wrong_secrets, key, caller.secret_id)
                 raise self.wrong_secret(name)
@@ -109,7 +108,7 @@ class Guard:
         await self._await_current_users(name)
         key = self._fingerprint(b"secret %d %b%b" % (len(name.encode()), name.encode(), secret))
         # A client that is left running with an old secret would otherwise cost a hash for each retry.
-        if key in self._wrong_secrets and self._wrong_secrets[key] == self._verifier(name, HASHES[0])[1].secret_id:
+        if key in self._wrong_secrets and self._wrong_secrets[key] == self._verifier(name)[1].secret_id:
             raise self.wrong_secret(name)
         return await self._verify_once(key, verify)
 
@@ -154,22 +153,23 @@ class Guard:
             return None
         if caller.method is LoginMethod.CERTIFICATE:
             return user if user.certificate else None
-        same = (
-            caller.method is LoginMethod.SECRET and user.verifiers and user.verifiers[0].stored_key == caller.secret_id
-        )
-        return user if same else None
+        return user if caller.method is LoginMethod.SECRET and caller.secret_id in user.secret_ids else None
 
     def _is_valid(self, caller: Caller) -> bool:
         if caller.method is LoginMethod.MEMBER:
             return any(hmac.compare_digest(caller.secret_id, token.encode()) for token in self._keyring.member_tokens)
         return self._user_of(caller) is not None
 
-    def _verifier(self, name: str, hash_name: str) -> tuple[Verifier, Caller]:
-        """An unknown name gets one that nothing matches, so that neither replies nor timing tell which names exist."""
+    def _verifier(self, name: str, hash_name: str | None = None) -> tuple[Verifier, Caller]:
+        """The user's verifier of this hash or, without one, the first.
+
+        An unknown name gets one that nothing matches, so that a reply does not tell which names exist.
+        """
         user = self._user(name)
         for verifier in user.verifiers if user else ():
-            if user and verifier.hash == hash_name:
-                return verifier, Caller(name, LoginMethod.SECRET, user.verifiers[0].stored_key)
+            if hash_name in (None, verifier.hash):
+                return verifier, Caller(name, LoginMethod.SECRET, verifier.stored_key)
+        hash_name = hash_name or HASHES[0]
         key = secrets.token_bytes(hashlib.new(hash_name).digest_size)
         return Verifier(hash_name, self._keyring.salt_for(name), ITERATIONS, key, key), ANONYMOUS
 

@@ -16,7 +16,13 @@ from skidway.v1 import access_pb2 as pb
 
 Names = str | Iterable[str]
 
-_ACTIONS = {"read": pb.ACTION_READ, "write": pb.ACTION_WRITE, "admin": pb.ACTION_ADMIN}
+_ACTIONS = {
+    "read": pb.ACTION_READ,
+    "write": pb.ACTION_WRITE,
+    "admin": pb.ACTION_ADMIN,
+    "describe": pb.ACTION_DESCRIBE,
+    "create": pb.ACTION_CREATE,
+}
 _RESOURCES = {"topic": pb.RESOURCE_TOPIC, "group": pb.RESOURCE_GROUP, "cluster": pb.RESOURCE_CLUSTER}
 
 
@@ -63,10 +69,10 @@ class AccessCore:
     async def grant(
         self, user: str, actions: Names, *, topic: Names = (), group: Names = (), cluster: bool = False
     ) -> None:
-        """Allows each action ("read", "write", "admin") on each topic and group, and on the cluster if asked.
+        """Allows each action on each topic and group, and on the cluster if asked.
 
-        A name that ends in `*` is a prefix, and write applies to the topics alone.
-        This returns once every live broker has the change.
+        The actions are "read", "write", "admin", "describe" and "create". Write and create apply to the topics alone.
+        A name that ends in `*` is a prefix. This returns once every live broker has the change.
         """
         request = pb.GrantRequest(
             user=check.text("A user's name", user),
@@ -100,13 +106,19 @@ def _messages(actions: Names, topic: Names, group: Names, cluster: bool) -> list
     targets += [(pb.RESOURCE_CLUSTER, "")] * bool(cluster)
     names = check.texts("An action", actions)
     if not names or not set(names) <= _ACTIONS.keys():
-        raise InvalidArgumentError(f"The actions are read, write and admin, not {', '.join(names)!r}.")
+        raise InvalidArgumentError(
+            f"The actions are read, write, admin, describe and create, not {', '.join(names)!r}."
+        )
     if not targets:
         raise InvalidArgumentError("Name what the permission is for: a topic, a group or the cluster.")
     pairs = [(name, kind, pattern) for name in names for kind, pattern in targets]
     # "read,write" on a topic and a group is plain enough. The broker refuses a write that can mean nothing.
     if len(names) > 1 and targets[0][0] == pb.RESOURCE_TOPIC:
-        pairs = [(name, kind, pattern) for name, kind, pattern in pairs if name != "write" or kind == pb.RESOURCE_TOPIC]
+        pairs = [
+            (name, kind, pattern)
+            for name, kind, pattern in pairs
+            if name not in ("write", "create") or kind == pb.RESOURCE_TOPIC
+        ]
     return [pb.Permission(action=_ACTIONS[name], resource=kind, pattern=pattern) for name, kind, pattern in pairs]
 
 

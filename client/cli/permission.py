@@ -50,7 +50,7 @@ def grant(
 
     Args:
         user: The user.
-        actions: read, write or admin, or several joined by commas.
+        actions: read, write, admin, describe or create, or several joined by commas.
     """
     names = _actions(actions, on)
     with connection.admin() as admin:
@@ -70,7 +70,7 @@ def revoke(
 
     Args:
         user: The user.
-        actions: read, write or admin, or several joined by commas.
+        actions: read, write, admin, describe or create, or several joined by commas.
     """
     names = _actions(actions, on)
     with connection.admin() as admin:
@@ -107,8 +107,10 @@ def list_permissions(
 
 def _actions(text: str, on: Targets) -> list[str]:
     names = [name.strip().lower() for name in text.split(",")]
-    if not set(names) <= {"read", "write", "admin"}:
-        raise UsageError(f"{text!r} is no action: use read, write or admin, or several joined by commas")
+    if not set(names) <= {"read", "write", "admin", "describe", "create"}:
+        raise UsageError(
+            f"{text!r} is no action: use read, write, admin, describe or create, or several joined by commas"
+        )
     if not str(on):
         raise UsageError("name what the permission is for: --topic, --group or --cluster")
     return names

@@ -21,13 +21,22 @@ _MAX_GROUP_PATTERN = 256
 
 
 class Action(IntEnum):
-    """The values that can be granted are those of `skidway.v1.Action`, and are stored."""
+    """The values are those of `skidway.v1.Action`, and are stored."""
 
     READ = 1
     WRITE = 2
     ADMIN = 3
-    DESCRIBE = 100
-    """To know that it exists, and its settings and offsets. It comes with each of the others."""
+    DESCRIBE = 4
+    """To know that it exists, and its settings and offsets. It comes with each of the three above."""
+    CREATE = 5
+    """Of a topic. It comes with admin."""
+
+
+_INCLUDED = {
+    Action.READ: (Action.DESCRIBE,),
+    Action.WRITE: (Action.DESCRIBE,),
+    Action.ADMIN: (Action.DESCRIBE, Action.CREATE),
+}
 
 
 class Resource(IntEnum):
@@ -75,10 +84,15 @@ class User:
         return name in names or name.startswith(prefixes)
 
     @cached_property
+    def secret_ids(self) -> frozenset[bytes]:
+        """One for each verifier. A login lasts while the verifier that it passed does."""
+        return frozenset(verifier.stored_key for verifier in self.verifiers)
+
+    @cached_property
     def _index(self) -> dict[tuple[Resource, Action], tuple[frozenset[str], tuple[str, ...]]]:
         patterns: dict[tuple[Resource, Action], list[str]] = {}
         for resource, pattern, action in self.permissions:
-            for implied in (action, Action.DESCRIBE):
+            for implied in (action, *_INCLUDED.get(action, ())):
                 patterns.setdefault((resource, implied), []).append(pattern)
         return {
             key: (frozenset(found), tuple(pattern[:-1] for pattern in found if pattern.endswith("*")))
@@ -110,11 +124,13 @@ def checked_permission(resource: int, pattern: str, action: int) -> Permission:
     def refuse(why: str) -> Fault:
         return Fault(Code.INVALID_ARGUMENT, why)
 
-    if action not in (Action.READ, Action.WRITE, Action.ADMIN) or resource not in tuple(Resource):
-        raise refuse("a permission needs an action (read, write or admin) and a resource (topic, group or cluster)")
+    if action not in tuple(Action) or resource not in tuple(Resource):
+        raise refuse("a permission needs an action (such as read) and a resource (topic, group or cluster)")
     kind = Resource(resource)
     if action == Action.WRITE and kind is not Resource.TOPIC:
         raise refuse(f"write applies only to topics: for a {kind.name.lower()}, use read or admin")
+    if action == Action.CREATE and kind is not Resource.TOPIC:
+        raise refuse(f"create applies only to topics: for a {kind.name.lower()}, use admin")
     if kind is Resource.CLUSTER and pattern:
         raise refuse("a permission on the cluster takes no name: leave the pattern empty")
     if kind is Resource.TOPIC and not _TOPIC_PATTERN.fullmatch(pattern):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import hmac
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from skidway.wire.errors import Code, Fault
 
@@ -14,6 +14,8 @@ ITERATIONS = 8192
 
 _MIN_SECRET = 8
 _MAX_SECRET_BYTES = 1024
+_ALLOWED_ITERATIONS = range(4096, 16385)
+_MAX_SALT_BYTES = 256
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -29,8 +31,30 @@ class Verifier:
         return hmac.compare_digest(derive(self.hash, secret, self.salt, self.iterations).stored_key, self.stored_key)
 
 
+@dataclass(frozen=True, slots=True)
+class SaltedSecret:
+    """A secret after the slow part of the hashing, as Kafka's clients send it. It is still enough to log in with."""
+
+    hash: str
+    salt: bytes
+    iterations: int
+    salted: bytes = field(repr=False)
+
+    def verifier(self) -> Verifier:
+        if self.iterations not in _ALLOWED_ITERATIONS:
+            lowest, highest = _ALLOWED_ITERATIONS[0], _ALLOWED_ITERATIONS[-1]
+            raise Fault(Code.INVALID_ARGUMENT, f"{self.iterations} iterations were given: use {lowest} to {highest}")
+        size = hashlib.new(self.hash).digest_size
+        if len(self.salted) != size or not 0 < len(self.salt) <= _MAX_SALT_BYTES:
+            raise Fault(Code.INVALID_ARGUMENT, f"give a salt of 1 to {_MAX_SALT_BYTES} bytes, and a hash of {size}")
+        return _verifier(self.hash, bytes(self.salted), bytes(self.salt), self.iterations)
+
+
 def derive(hash_name: str, secret: bytes, salt: bytes, iterations: int) -> Verifier:
-    salted = hashlib.pbkdf2_hmac(hash_name, secret, salt, iterations)
+    return _verifier(hash_name, hashlib.pbkdf2_hmac(hash_name, secret, salt, iterations), salt, iterations)
+
+
+def _verifier(hash_name: str, salted: bytes, salt: bytes, iterations: int) -> Verifier:
     stored_key = hashlib.new(hash_name, hmac.digest(salted, b"Client Key", hash_name)).digest()
     return Verifier(hash_name, salt, iterations, stored_key, hmac.digest(salted, b"Server Key", hash_name))
 

@@ -33,9 +33,15 @@ class _ActionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Action.ValueTy
     """Topic: produce."""
     ACTION_ADMIN: _Action.ValueType  # 3
     """Topic: create, alter and delete. Group: seek and delete. Cluster: everything."""
+    ACTION_DESCRIBE: _Action.ValueType  # 4
+    """Topic and group: see it, with its settings and offsets. Cluster: see its state. From feature level 2."""
+    ACTION_CREATE: _Action.ValueType  # 5
+    """Topic: create it, and nothing else. From feature level 2."""
 
 class Action(_Action, metaclass=_ActionEnumTypeWrapper):
-    """What a permission allows. None implies another, but admin on the cluster allows everything."""
+    """What a permission allows. Read, write and admin each include describe, and none includes another of the three. Admin
+    on the cluster allows everything.
+    """
 
 ACTION_UNSPECIFIED: Action.ValueType  # 0
 """Not allowed."""
@@ -45,6 +51,10 @@ ACTION_WRITE: Action.ValueType  # 2
 """Topic: produce."""
 ACTION_ADMIN: Action.ValueType  # 3
 """Topic: create, alter and delete. Group: seek and delete. Cluster: everything."""
+ACTION_DESCRIBE: Action.ValueType  # 4
+"""Topic and group: see it, with its settings and offsets. Cluster: see its state. From feature level 2."""
+ACTION_CREATE: Action.ValueType  # 5
+"""Topic: create it, and nothing else. From feature level 2."""
 Global___Action: _TypeAlias = Action  # noqa: Y015
 
 class _Resource:

@@ -36,6 +36,7 @@ def test_every_advertised_version_is_served(broker, name):
             use_group(wire, topic, version)
             use_consumer_group(wire, topic, version)
             use_placement(wire, topic, version)
+            use_access(wire, version)
             use_admin(wire, topic, version)
     assert wire.used == {(key, v) for key, (oldest, newest) in ranges.items() for v in range(oldest, newest + 1)}
 
@@ -107,6 +108,19 @@ def use_placement(wire, topic, version):
     assert call("DescribeClientQuotas").entries == []
     listed = [resource.resource_name for resource in call("ListConfigResources").config_resources]
     assert topic in listed if version("ListConfigResources") else not listed
+
+
+def use_access(wire, version):
+    """This broker has no --auth. tests/integration/security has these calls on one that does."""
+    replies = [
+        wire.call("DescribeAcls", version("DescribeAcls")),
+        wire.call("CreateAcls", version("CreateAcls"), creations=[{}]).results[0],
+        wire.call("DeleteAcls", version("DeleteAcls"), filters=[{}]).filter_results[0],
+    ]
+    assert [reply.error_code for reply in replies] == [54] * 3
+    assert wire.call("DescribeUserScramCredentials", 0).results == []
+    (refused,) = wire.call("AlterUserScramCredentials", 0, upsertions=[{"name": "ann", "mechanism": 1}]).results
+    assert (refused.error_code, "only over TLS" in refused.error_message) == (93, True)
 
 
 def use_admin(wire, topic, version):

@@ -113,6 +113,7 @@ READ, WRITE, OWN, MEMBER, OWNER = (
 )
 ONE = [{"name": T, "partitions": [{"partition_index": 0}]}]
 SETTINGS = {"resources": [{"resource_type": 2, "resource_name": T, "configs": []}], "validate_only": True}
+ANY_ACL = {"resource_type_filter": 1, "principal_filter": "User:absent", "operation": 1, "permission_type": 1}
 NEEDS = {
     "Produce": ({"acks": 1, "topic_data": [{"name": T, "partition_data": [{"records": b""}]}]}, [WRITE]),
     "Fetch": ({"topics": [{"topic": T, "partitions": [{"partition": 0}]}]}, [READ]),
@@ -143,12 +144,17 @@ NEEDS = {
     "IncrementalAlterConfigs": (SETTINGS, [OWN]),
     "OffsetDelete": (G | {"topics": [{"name": T, "partitions": [{"partition_index": 5}]}]}, [OWNER, READ]),
     "DescribeTopicPartitions": ({"topics": [{"name": T}]}, [READ]),
-    "DescribeLogDirs": ({"topics": None}, ["read cluster"]),
-    "DescribeClientQuotas": ({}, ["read cluster"]),
-    "ListPartitionReassignments": ({}, ["read cluster"]),
+    "DescribeLogDirs": ({"topics": None}, ["describe cluster"]),
+    "DescribeClientQuotas": ({}, ["describe cluster"]),
+    "ListPartitionReassignments": ({}, ["describe cluster"]),
     "AlterPartitionReassignments": ({"topics": ONE}, ["admin cluster"]),
     "AlterReplicaLogDirs": ({"dirs": [{"topics": [{"name": T, "partitions": [0]}]}]}, ["admin cluster"]),
     "ElectLeaders": ({}, ["admin cluster"]),
+    "DescribeAcls": (ANY_ACL, ["admin cluster"]),
+    "CreateAcls": ({"creations": [{}]}, ["admin cluster"]),
+    "DeleteAcls": ({"filters": [ANY_ACL]}, ["admin cluster"]),
+    "DescribeUserScramCredentials": ({}, ["admin cluster"]),
+    "AlterUserScramCredentials": ({"deletions": [{"name": "absent", "mechanism": 1}]}, ["admin cluster"]),
 }
 ONLY_DESCRIBE = "ListOffsets Metadata OffsetFetch FindCoordinator DescribeGroups OffsetForLeaderEpoch DescribeConfigs"
 ONLY_DESCRIBE += " ConsumerGroupDescribe DescribeTopicPartitions"
@@ -203,7 +209,7 @@ def test_a_request_takes_each_of_its_permissions_and_no_other(ask, api):
             CLUSTER if api == "InitProducerId" or "cluster" in missing else TOPIC if " topic " in missing else GROUP
         )
         assert denials([need for need in needs if need != missing]) == {expected}
-    if api not in ONLY_DESCRIBE.split():
+    if api not in ONLY_DESCRIBE.split() and needs != ["describe cluster"]:
         assert denials([other for other in (READ, WRITE, OWN, MEMBER, OWNER, "read cluster") if other != needs[0]])
     assert not denials(needs)
 

@@ -18,7 +18,7 @@ from skidway.internal.v1.users_pb2 import ChangeUser
 from skidway.v1 import access_pb2
 from skidway.wire.errors import Code, Fault
 
-READ, WRITE, ADMIN, DESCRIBE = Action
+READ, WRITE, ADMIN, DESCRIBE, CREATE = Action
 TOPIC, GROUP, CLUSTER = Resource
 
 
@@ -31,6 +31,11 @@ TOPIC, GROUP, CLUSTER = Resource
         ((TOPIC, "orders", READ), (READ, GROUP, "orders"), False),
         ((TOPIC, "orders", ADMIN), (READ, TOPIC, "orders"), False),
         ((TOPIC, "orders", WRITE), (DESCRIBE, TOPIC, "orders"), True),
+        ((TOPIC, "orders", ADMIN), (CREATE, TOPIC, "orders"), True),
+        ((TOPIC, "orders", CREATE), (DESCRIBE, TOPIC, "orders"), False),
+        ((TOPIC, "orders", DESCRIBE), (READ, TOPIC, "orders"), False),
+        ((CLUSTER, "", DESCRIBE), (DESCRIBE, TOPIC, "any"), False),
+        ((CLUSTER, "", READ), (DESCRIBE, CLUSTER, ""), True),
         ((TOPIC, "orders.*", READ), (READ, TOPIC, "orders.eu"), True),
         ((TOPIC, "orders.*", READ), (READ, TOPIC, "ordersXeu"), False),
         ((TOPIC, "orders.*", READ), (READ, TOPIC, "x.orders.eu"), False),
@@ -54,7 +59,7 @@ def test_a_permission_allows_just_what_it_names(held, asked, allowed):
     "permission",
     [
         *[(0, "a", 1), (1, "a", 0), (1, "a", 100), (1, "", 1), (1, "a*b", 1), (1, "a b", 1), (1, COMMITS_TOPIC, 1)],
-        *[(2, "", 1), (2, "**", 1), (2, "g", 2), (3, "", 2), (3, "x", 1)],
+        *[(2, "", 1), (2, "**", 1), (2, "g", 2), (3, "", 2), (3, "x", 1), (2, "g", 5)],
     ],
 )
 def test_a_permission_that_could_never_apply_is_refused(permission):
@@ -64,7 +69,7 @@ def test_a_permission_that_could_never_apply_is_refused(permission):
 
 
 def test_the_stored_numbers_are_those_of_the_api():
-    assert {f"ACTION_{a.name}": a for a in (READ, WRITE, ADMIN)} == dict(access_pb2.Action.items()[1:])
+    assert {f"ACTION_{a.name}": a for a in Action} == dict(access_pb2.Action.items()[1:])
     assert {f"RESOURCE_{r.name}": r for r in Resource} == dict(access_pb2.Resource.items()[1:])
 
 

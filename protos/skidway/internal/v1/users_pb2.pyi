@@ -123,18 +123,29 @@ class ChangeUser(_message.Message):
     CERTIFICATE_FIELD_NUMBER: _builtins.int
     GRANT_FIELD_NUMBER: _builtins.int
     REVOKE_FIELD_NUMBER: _builtins.int
+    IMPLICIT_FIELD_NUMBER: _builtins.int
+    ADD_VERIFIERS_FIELD_NUMBER: _builtins.int
+    REMOVE_HASHES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     create: _builtins.bool
     delete: _builtins.bool
     set_secret: _builtins.bool
     """Whether `verifiers` replaces the user's."""
     certificate: _builtins.bool
+    implicit: _builtins.bool
+    """The rest is from feature level 2. With this, as in Kafka, the user exists while it has a login or a permission."""
     @_builtins.property
     def verifiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___VerifierRecord]: ...
     @_builtins.property
     def grant(self) -> _containers.RepeatedCompositeFieldContainer[Global___PermissionRecord]: ...
     @_builtins.property
     def revoke(self) -> _containers.RepeatedCompositeFieldContainer[Global___PermissionRecord]: ...
+    @_builtins.property
+    def add_verifiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___VerifierRecord]:
+        """Each takes the place of the user's verifier of the same hash, and of any other that came from the same secret."""
+
+    @_builtins.property
+    def remove_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -146,10 +157,13 @@ class ChangeUser(_message.Message):
         certificate: _builtins.bool | None = ...,
         grant: _abc.Iterable[Global___PermissionRecord] | None = ...,
         revoke: _abc.Iterable[Global___PermissionRecord] | None = ...,
+        implicit: _builtins.bool = ...,
+        add_verifiers: _abc.Iterable[Global___VerifierRecord] | None = ...,
+        remove_hashes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_certificate", b"_certificate", "certificate", b"certificate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_certificate", b"_certificate", "certificate", b"certificate", "create", b"create", "delete", b"delete", "grant", b"grant", "name", b"name", "revoke", b"revoke", "set_secret", b"set_secret", "verifiers", b"verifiers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_certificate", b"_certificate", "add_verifiers", b"add_verifiers", "certificate", b"certificate", "create", b"create", "delete", b"delete", "grant", b"grant", "implicit", b"implicit", "name", b"name", "remove_hashes", b"remove_hashes", "revoke", b"revoke", "set_secret", b"set_secret", "verifiers", b"verifiers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__certificate: _TypeAlias = _typing.Literal["certificate"]  # noqa: Y015
     _WhichOneofArgType__certificate: _TypeAlias = _typing.Literal["_certificate", b"_certificate"]  # noqa: Y015
