@@ -24,22 +24,23 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "skid
 QUICK_START = ("-Xmx256m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
 """JVM options for short runs on a small machine. A benchmark must pass its own: these halve Kafka's speed, or worse."""
 
-_POM = Path(__file__).with_name("pom.xml")
+KAFKA, CONNECT = (Path(__file__).with_name(name) for name in ("pom.xml", "connect.pom.xml"))
+
 _COPY = "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:copy-dependencies"
 _START_SECONDS = 120
 
 
 @cache
-def jars():
+def jars(pom=KAFKA):
     """The directory that holds them."""
-    directory = CACHE / f"kafka-{hashlib.sha256(_POM.read_bytes()).hexdigest()[:12]}"
+    directory = CACHE / f"kafka-{hashlib.sha256(pom.read_bytes()).hexdigest()[:12]}"
     if not directory.exists():
         for program in ("java", "mvn"):
             if shutil.which(program) is None:
                 raise RuntimeError(f"{program} is not on the PATH: install Java 17 or later, and Maven")
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as work:  # So that a broken download leaves nothing.
-            shutil.copy(_POM, work)
+            shutil.copy(pom, Path(work, "pom.xml"))
             command = ["mvn", "--quiet", "--batch-mode", _COPY, "-DincludeScope=runtime", "-DoutputDirectory=jars"]
             subprocess.run(command, cwd=work, check=True, env={"MAVEN_OPTS": " ".join(QUICK_START), **os.environ})
             if not directory.exists():
@@ -47,11 +48,11 @@ def jars():
     return directory
 
 
-def java(main, *arguments, jvm=QUICK_START, log_level="warn"):
+def java(main, *arguments, jvm=QUICK_START, log_level="warn", pom=KAFKA):
     """The command that runs a class or a source file. A bare name is that of a class in org.apache.kafka.tools."""
     main = str(main) if "." in str(main) else f"org.apache.kafka.tools.{main}"
     logging = f"-Dorg.slf4j.simpleLogger.defaultLogLevel={log_level}"
-    return ["java", *jvm, logging, "-cp", f"{jars()}/*", main, *map(str, arguments)]
+    return ["java", *jvm, logging, "-cp", f"{jars(pom)}/*", main, *map(str, arguments)]
 
 
 def run_tool(main, *arguments, timeout=120, **options):
@@ -60,6 +61,11 @@ def run_tool(main, *arguments, timeout=120, **options):
     if done.returncode:
         raise RuntimeError(f"{main} exited with status {done.returncode}:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
     return done.stdout
+
+
+def write_properties(path, settings):
+    path.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+    return path
 
 
 class ApacheKafka:
@@ -80,9 +86,7 @@ class ApacheKafka:
             self._directory.mkdir(parents=True, exist_ok=True)
             cluster_id = base64.urlsafe_b64encode(b"\0" + uuid.uuid4().bytes[1:]).decode().rstrip("=")
             for node in self.addresses:
-                lines = [f"{name}={value}\n" for name, value in self._properties(node).items()]
-                self._file(node, "properties").write_text("".join(lines))
-                config = self._file(node, "properties")
+                config = write_properties(self._file(node, "properties"), self._properties(node))
                 run_tool("kafka.tools.StorageTool", "format", "--cluster-id", cluster_id, "--config", config)
             self.start()
         except BaseException:

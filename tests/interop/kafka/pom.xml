@@ -1,4 +1,4 @@
-<!-- Apache Kafka's broker, client and tools, for apache.py to run. -->
+<!-- Apache Kafka's broker, client, tools and Streams, for apache.py to run. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>skidway.tests</groupId>
@@ -17,6 +17,11 @@
     <dependency>
       <groupId>org.apache.kafka</groupId>
       <artifactId>kafka-tools</artifactId>
+      <version>${kafka.version}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>kafka-streams</artifactId>
       <version>${kafka.version}</version>
     </dependency>
     <dependency>
