@@ -38,6 +38,7 @@ class NodeConfig:
     voters: Mapping[int, str]
     """The address of each voter. A lone node is its own."""
     auto_create_topics: bool = False
+    default_partitions: int = 1
     kafka_advertise: str = ""
     rack: str = ""
     commit_retention: float | None = None

@@ -12,6 +12,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from skidway.broker.commands import settings
 from skidway.broker.commands.ports import check_port
 from skidway.broker.config import Address, NodeError
 from skidway.broker.testing import Broker, Cluster
@@ -32,10 +33,10 @@ and an install that is not editable. `SKIDWAY_COMPILE=1 pip install .` shows wha
 class _DevCluster(Cluster):
     """On consecutive ports, with warnings on the terminal."""
 
-    def __init__(self, directory: Path, brokers: int, port: int, kafka_port: int | None) -> None:
+    def __init__(self, directory: Path, brokers: int, port: int, kafka_port: int | None, partitions: int) -> None:
         self._port = port
         self._kafka_port = kafka_port
-        super().__init__(directory, brokers, direct=True)
+        super().__init__(directory, brokers, default_partitions=partitions, direct=True)
 
     def _address(self, node: int) -> str:
         address = Address("127.0.0.1", self._port + node - 1)
@@ -66,7 +67,12 @@ class _DevCluster(Cluster):
 
 
 def dev(
-    *, brokers: int = 1, data_dir: Path | None = None, port: int = _DEFAULT_PORT, kafka_port: int | None = None
+    *,
+    brokers: int = 1,
+    data_dir: Path | None = None,
+    port: int = _DEFAULT_PORT,
+    kafka_port: int | None = None,
+    default_partitions: int = 1,
 ) -> None:
     """Run a cluster on this machine until Ctrl-C. Topics are created on first use.
 
@@ -80,6 +86,8 @@ def dev(
         The first broker's port; the others take the next ones.
     kafka_port
         The same for Kafka clients. Default: 9092
+    default_partitions
+        The partitions of a new topic for which no number is given.
     """
     if not 1 <= brokers <= _MAX_BROKERS:
         raise UsageError(f"--brokers is {brokers}: use 1 to {_MAX_BROKERS}")
@@ -89,12 +97,16 @@ def dev(
         raise UsageError(f"--kafka-port is {kafka_port}: use 1 to {65536 - brokers}")
     if abs((kafka_port or _DEFAULT_KAFKA_PORT) - port) < brokers:
         raise UsageError(f"the ports from --port {port} overlap those for Kafka clients: choose another --kafka-port")
+    try:
+        settings.default_partitions(str(default_partitions))
+    except NodeError as error:
+        raise UsageError(str(error)) from None
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
         with suppress(KeyboardInterrupt), ExitStack() as stack:
             directory = data_dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="skidway-dev-")))
-            cluster = stack.enter_context(_DevCluster(directory, brokers, port, kafka_port))
+            cluster = stack.enter_context(_DevCluster(directory, brokers, port, kafka_port, default_partitions))
             print(_welcome(cluster, data_dir, port), flush=True)
             _watch(cluster)
     except (NodeError, RuntimeError) as error:

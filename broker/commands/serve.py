@@ -21,6 +21,7 @@ def serve(
     voters: str | None = None,
     rack: str | None = None,
     auto_create_topics: bool = False,
+    default_partitions: int | None = None,
     commit_retention: str | None = None,
     memory_budget: str | None = None,
     http_listen: str | None = None,
@@ -57,6 +58,8 @@ def serve(
         The rack or zone of this node. A partition's replicas go to different ones where they can.
     auto_create_topics
         Create a topic when a client first uses it.
+    default_partitions
+        The partitions of a new topic for which no number is given; the same on every node. Default: 1
     commit_retention
         Delete the commits of a group that has had no member and no new commit for this long, such as 7d; the same on
         every node. Default: off
@@ -102,6 +105,7 @@ def serve(
         "voters": voters,
         "rack": rack,
         "auto-create-topics": auto_create_topics or None,
+        "default-partitions": default_partitions,
         "commit-retention": commit_retention,
         "memory-budget": memory_budget,
         "http-listen": http_listen,

@@ -35,6 +35,7 @@ NAMES = (
     "voters",
     "rack",
     "auto-create-topics",
+    "default-partitions",
     "commit-retention",
     "memory-budget",
     "http-listen",
@@ -48,6 +49,7 @@ NAMES = (
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
 _DEFAULT_LISTEN = "127.0.0.1:7400"
+_MAX_DEFAULT_PARTITIONS = 1000  # A mistyped name makes a topic, and a cluster holds only 20,000 partitions.
 _SWITCH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -139,6 +141,7 @@ def resolve(values: Mapping[str, str]) -> Settings:
         advertise=str(advertise),
         voters=voters or {node_id: str(advertise)},
         auto_create_topics=_switch(values, "auto-create-topics"),
+        default_partitions=default_partitions(values.get("default-partitions", "1")),
         kafka_advertise=kafka_advertise,
         rack=_rack(values.get("rack", "")),
         commit_retention=_commit_retention(values.get("commit-retention", "off")),
@@ -185,6 +188,12 @@ def _kafka_addresses(values: Mapping[str, str], listen: Address, advertise: Addr
     if advertised.is_wildcard:
         raise NodeError(f"--kafka-advertise is {advertised}: give an address that clients can connect to")
     return kafka, str(advertised)
+
+
+def default_partitions(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text.strip()) or not 1 <= int(text) <= _MAX_DEFAULT_PARTITIONS:
+        raise NodeError(f"--default-partitions is {text!r}: use a whole number from 1 to {_MAX_DEFAULT_PARTITIONS}")
+    return int(text)
 
 
 def _rack(text: str) -> str:

@@ -22,7 +22,7 @@ class AdminServicer(Servicer):
         created = await self.operations.topics.create(
             caller_of(context),
             request.name,
-            request.partitions if request.HasField("partitions") else len(assignments) or 1,
+            request.partitions if request.HasField("partitions") else len(assignments) or None,
             (replicas or len(assignments[0])) if assignments else replicas,
             request.config,
             deadline_of(context),

@@ -33,6 +33,6 @@ def broker_settings(config: NodeConfig, topic_defaults: TopicDefaults) -> dict[s
         "message.max.bytes": defaults.max_message_bytes,
         "min.insync.replicas": defaults.min_insync_replicas,
         "node.id": config.node_id,
-        "num.partitions": 1,
+        "num.partitions": config.default_partitions,
     }
     return {name: str(value) for name, value in settings.items()}

@@ -48,7 +48,7 @@ class TopicOperations:
         if auto_create and node.config.auto_create_topics:
             await node.admin.joined(deadline)
             if name not in node.image.topics:
-                await self.create(caller, name, 1, None, {}, deadline, if_missing=True)
+                await self.create(caller, name, None, None, {}, deadline, if_missing=True)
         return await node.admin.find_topic(name, deadline)
 
     async def metadata(
@@ -108,7 +108,7 @@ class TopicOperations:
         self,
         caller: Caller,
         name: str,
-        partitions: int,
+        partitions: int | None,
         replicas: int | None,
         settings: Mapping[str, str],
         deadline: float,
@@ -121,6 +121,7 @@ class TopicOperations:
         """Returns whether the topic is new."""
         self._authorizer.check(caller, Action.CREATE, Resource.TOPIC, name)
         check_count(len(assignments), "partitions")
+        partitions = self._node.config.default_partitions if partitions is None else partitions
         with self._audit.change(
             caller,
             "create topic",

@@ -33,6 +33,7 @@ class Cluster:
         brokers: int = 3,
         *,
         auto_create_topics: bool = True,
+        default_partitions: int = 1,
         secure: bool = False,
         direct: bool | None = None,
     ) -> None:
@@ -50,6 +51,7 @@ class Cluster:
         shared = {
             "voters": ",".join(f"{node}@{addresses[node]}" for node in self._voters),
             "auto-create-topics": str(auto_create_topics),
+            "default-partitions": str(default_partitions),
             **(secure_settings(self.credentials_dir) if self.credentials_dir else {}),
         }
         self.nodes: Mapping[int, Broker] = {

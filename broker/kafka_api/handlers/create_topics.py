@@ -28,10 +28,11 @@ _FIRST_WITH_DESCRIPTION = 5
 async def handle(session: Session, request: Request[CreateTopicsRequest]) -> CreateTopicsResponse:
     body, operations = request.body, session.operations
     deadline = admin_deadline(session, body.timeout_ms)
+    default_partitions = operations.this_broker.config.default_partitions
     made: dict[str, Topic] = {}
 
     async def create(topic: CreatableTopic) -> None:
-        partitions = 1 if topic.num_partitions == _DEFAULT else topic.num_partitions
+        partitions = default_partitions if topic.num_partitions == _DEFAULT else topic.num_partitions
         replicas = None if topic.replication_factor == _DEFAULT else topic.replication_factor
         if assignments := _assignments(topic):
             partitions, replicas = len(assignments), len(assignments[0])

@@ -37,6 +37,7 @@ def test_a_voter_advertises_its_entry_and_another_node_its_listener():
         ({"listen": "a:70000"}, "65535"),
         ({"node-id": "one"}, "whole number"),
         ({"node-id": "-1"}, "from 0"),
+        *(({"default-partitions": text}, "from 1 to 1000") for text in ("0", "1001", "-1", "two")),
         ({"auto-create-topics": "maybe"}, "true or false"),
         ({"commit-retention": "10080"}, "no unit"),
         ({"memory-budget": "512"}, "16MiB or more, with its unit"),
