@@ -26,7 +26,7 @@ from skidway.client.cli.output import count, note, show, show_json, show_table
 from skidway.client.cli.units import format_size
 from skidway.coordinator.metadata.changes import NewerMetadata
 from skidway.coordinator.raft.api import RaftStoreError
-from skidway.wire.batch import BatchHeader
+from skidway.wire.batch import CONTROL, BatchHeader
 from skidway.wire.errors import Fault
 from skidway.wire.records import decode_records
 
@@ -121,6 +121,8 @@ def _print_records(items: Iterable[tuple[BatchHeader, bytes] | Damage], name: Lo
     for item in items:
         if not isinstance(item, Damage):
             header, data = item
+            if header.attributes & CONTROL:  # A transaction's marker is no record.
+                continue
             try:
                 found = decode_records(data, topic, partition, start)
             except Fault:

@@ -20,7 +20,9 @@ from skidway.broker.operations import (
     acks_from,
     check_count,
     check_not_negative,
+    claim_from,
     error_message,
+    is_committed,
     paced_map,
     position_from,
     settle,
@@ -72,7 +74,9 @@ async def produce_stream(
             deadline = now() + min(request.timeout_ms / 1000 or DEFAULT_TIMEOUT, MAX_TIMEOUT)
             batches = await _batches_of(request, beside and beside())
             acks = acks_from(request.acks)
-            writes = await records.produce_batches(caller, batches, acks, deadline, leader_only=request.leader_only)
+            writes = await records.produce_batches(
+                caller, batches, acks, deadline, leader_only=request.leader_only, claim=claim_from(request)
+            )
             replies.create_task(answer(request.request_id, writes, deadline))
             del request, batches  # It may be long until the next.
             for _ in range(_places(writes)):
@@ -90,8 +94,8 @@ async def fetch_stream(
 
     async def answer(request: pb.FetchStreamRequest, deadline: FetchDeadline) -> None:
         max_bytes = min(request.max_bytes or _STREAM_FETCH_BYTES, MAX_FETCH_BYTES)
-        each = request.partition_max_bytes or max_bytes
-        positions = await paced_map(lambda position: position_from(position, each), request.positions)
+        each, committed = request.partition_max_bytes or max_bytes, is_committed(request.isolation)
+        positions = await paced_map(lambda position: position_from(position, each, committed), request.positions)
         results = await records.fetch_batches(
             caller, positions, request.min_bytes, max_bytes, deadline, leader_only=request.leader_only
         )

@@ -11,6 +11,7 @@ from skidway.broker.gateway.forwarding.partitions import PartitionRouter
 from skidway.broker.gateway.groups.requests import GroupRequests
 from skidway.broker.gateway.records.requests import RecordRequests
 from skidway.broker.gateway.subscribe.subscriptions import Subscriptions
+from skidway.broker.gateway.transactions import TransactionRequests
 from skidway.broker.node.node import Node
 
 
@@ -22,3 +23,4 @@ class Gateway:
         self.records = RecordRequests(node, self.partitions)
         self.groups = GroupRequests(node, self.partitions)
         self.subscriptions = Subscriptions(node, self.partitions, self.groups)
+        self.transactions = TransactionRequests(node)

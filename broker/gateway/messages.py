@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from skidway.broker.node.pacing import Pacer
 from skidway.broker.node.partitions import Fetched, Offsets, Position
+from skidway.broker.node.transactions.claim import TransactionClaim
 from skidway.broker.node.truncation import LogTruncated
 from skidway.broker.node.writes import Acks
 from skidway.v1 import broker_pb2 as pb
@@ -31,6 +32,24 @@ def acks_message(acks: Acks) -> pb.Acks.ValueType:
     return _ACKS_MESSAGES[acks]
 
 
+def is_committed(isolation: pb.Isolation.ValueType) -> bool:
+    if isolation not in (pb.ISOLATION_UNSPECIFIED, pb.ISOLATION_COMMITTED, pb.ISOLATION_UNCOMMITTED):
+        raise Fault(
+            Code.INVALID_ARGUMENT, f"isolation is {isolation}: use ISOLATION_COMMITTED or ISOLATION_UNCOMMITTED"
+        )
+    return isolation != pb.ISOLATION_UNCOMMITTED
+
+
+def isolation_message(committed: bool) -> pb.Isolation.ValueType:
+    return pb.ISOLATION_UNSPECIFIED if committed else pb.ISOLATION_UNCOMMITTED
+
+
+def claim_from(request: pb.ProduceStreamRequest) -> TransactionClaim | None:
+    if not request.transactional_id:
+        return None
+    return TransactionClaim(request.transactional_id, sequence_gaps=request.sequence_gaps)
+
+
 def error_message(fault: Fault | None) -> errors_pb2.Error | None:
     return None if fault is None else fault.to_proto()
 
@@ -45,9 +64,11 @@ def position_message(position: Position) -> pb.FetchPosition:
     )
 
 
-def position_from(message: pb.FetchPosition, max_bytes: int) -> Position:
+def position_from(message: pb.FetchPosition, max_bytes: int, committed: bool = True) -> Position:
     last_epoch = message.last_epoch if message.HasField("last_epoch") else None
-    return Position(message.topic, message.partition, message.offset, max_bytes, message.topic_id, last_epoch)
+    return Position(
+        message.topic, message.partition, message.offset, max_bytes, message.topic_id, last_epoch, committed
+    )
 
 
 def add_fetched(response: pb.FetchStreamResponse, fetched: Fetched, *, with_batches: bool = True) -> None:

@@ -18,14 +18,16 @@ from skidway.broker.grpc_api.capacity import Capacity
 from skidway.broker.grpc_api.group_service import GroupServicer
 from skidway.broker.grpc_api.peer_service import PeerServicer
 from skidway.broker.grpc_api.tls import server_credentials
+from skidway.broker.grpc_api.transaction_service import TransactionPeerServicer, TransactionServicer
 from skidway.broker.operations import MAX_MESSAGE_BYTES, Operations
-from skidway.internal.v1 import peer_pb2_grpc
+from skidway.internal.v1 import peer_pb2_grpc, transaction_peer_pb2_grpc
 from skidway.v1 import (
     access_pb2_grpc,
     admin_pb2_grpc,
     broker_pb2_grpc,
     group_pb2_grpc,
     replication_pb2_grpc,
+    transaction_pb2_grpc,
 )
 
 LIVENESS_SERVICE = "liveness"
@@ -34,6 +36,7 @@ LIVENESS_SERVICE = "liveness"
 _CLIENT_SERVICES = (
     "skidway.v1.BrokerService",
     "skidway.v1.GroupService",
+    "skidway.v1.TransactionService",
     "skidway.v1.AdminService",
     "skidway.v1.AccessService",
 )
@@ -60,17 +63,20 @@ class GrpcServer:
         interceptors = [AuthenticationInterceptor(operations.logins)] if operations.logins.required else []
         self._server = grpc.aio.server(interceptors=interceptors, options=_OPTIONS + capacity.server_options)
         self._health = health.aio.HealthServicer()
-        peers = PeerServicer(operations)
+        peers, transaction_peers = PeerServicer(operations), TransactionPeerServicer(operations)
         services: list[tuple[Any, object]] = [
             (broker_pb2_grpc.add_BrokerServiceServicer_to_server, BrokerServicer(operations)),
             (group_pb2_grpc.add_GroupServiceServicer_to_server, GroupServicer(operations)),
+            (transaction_pb2_grpc.add_TransactionServiceServicer_to_server, TransactionServicer(operations)),
             (admin_pb2_grpc.add_AdminServiceServicer_to_server, AdminServicer(operations)),
             (access_pb2_grpc.add_AccessServiceServicer_to_server, AccessServicer(operations)),
             (replication_pb2_grpc.add_ReplicationServiceServicer_to_server, peers),
             (peer_pb2_grpc.add_PeerServiceServicer_to_server, peers),
+            (transaction_peer_pb2_grpc.add_TransactionPeerServiceServicer_to_server, transaction_peers),
         ]
         for add, servicer in services:
-            add(servicer, BudgetedServer(self._server, broker.compute, None if servicer is peers else capacity))
+            counted = None if servicer in (peers, transaction_peers) else capacity
+            add(servicer, BudgetedServer(self._server, broker.compute, counted))
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         listed = (*_CLIENT_SERVICES, "skidway.v1.ReplicationService", health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(listed, self._server)

@@ -56,6 +56,9 @@ KINDS = {
     Resource.GROUP: Kind(
         3, {Action.DESCRIBE: {Operation.DESCRIBE}, Action.READ: {Operation.READ}, Action.ADMIN: {Operation.DELETE}}
     ),
+    Resource.TRANSACTIONAL_ID: Kind(
+        5, {Action.DESCRIBE: {Operation.DESCRIBE}, Action.WRITE: {Operation.WRITE}, Action.ADMIN: {Operation.ALTER}}
+    ),
     Resource.CLUSTER: Kind(
         4, {Action.DESCRIBE: {Operation.DESCRIBE}, Action.READ: {Operation.DESCRIBE}, Action.ADMIN: {Operation.ALL}}
     ),

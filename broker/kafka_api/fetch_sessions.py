@@ -32,8 +32,8 @@ class Wanted:
     topic: str
     topic_id: bytes
     asked: FetchPartition
-    reported: tuple[int, int] | None = None
-    """The high watermark and the log start offset that the client was last told."""
+    reported: tuple[int, int, int] | None = None
+    """The high watermark, the last stable offset and the log start offset that the client was last told."""
 
     @property
     def key(self) -> _Key:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import resource
 
 import structlog
@@ -45,6 +46,7 @@ class KafkaServer:
         self._listener: asyncio.Server | None = None
         self._reviewer: asyncio.Task[None] | None = None
         self._fetch_sessions = FetchSessions(self.memory)
+        self._session_numbers = itertools.count(1)
         self._refusals = LogLimiter(self.now, "refused more Kafka requests")
         self._hangups = LogLimiter(self.now, "closed more Kafka connections")
         # Half of the process's files, so that clients cannot take those that the logs need.
@@ -94,6 +96,7 @@ class KafkaServer:
             FetchSession(self._fetch_sessions),
             self._refusals,
             Caller(origin=Origin("kafka", host)),
+            next(self._session_numbers),
         )
 
     def hung_up(self, host: str, reason: str) -> None:

@@ -31,6 +31,8 @@ class Session:
     """Shared by all connections."""
     caller: Caller
     """Anonymous until the client has logged in."""
+    number: int = 0
+    """Higher for each connection that this process accepts."""
     certificate_name: str | None = None
     """The common name of the certificate that the client showed, if any."""
     sasl: SaslLogin | None = None

@@ -18,8 +18,10 @@ from skidway.broker.node.memory import SMALL_BYTES, Pool
 from skidway.broker.node.pacing import Pacer
 from skidway.broker.node.truncation import check_not_truncated, epoch_before
 from skidway.broker.node.waiting import Signal
+from skidway.broker.storage.abort_index import Aborted
+from skidway.broker.storage.isolation import without_transactions
 from skidway.broker.storage.log import NotCached
-from skidway.wire.batch import iter_batches
+from skidway.wire.batch import TRANSACTIONAL, iter_batches
 from skidway.wire.errors import Code, Fault
 
 MAX_FETCH_BYTES = 32 * 1024 * 1024
@@ -42,16 +44,25 @@ class Position(NamedTuple):
     """If set, the topic must have this id."""
     last_epoch: int | None = None
     """If set, the record before the offset must be of this leader epoch."""
+    committed: bool = True
+    """Stop at the last stable offset, and hide what was aborted."""
+    as_stored: bool = False
+    """For Kafka's clients, which skip markers and aborted batches by themselves. Such a position is not forwarded."""
 
 
 @dataclass(slots=True)
 class Fetched:
     batches: bytes = b""
     high_watermark: int = 0
+    """For a position that is `committed` and not `as_stored`, the last stable offset."""
     log_start_offset: int = 0
     fault: Fault | None = None
     last_epoch: int | None = None
     """For a position that has none."""
+    last_stable_offset: int = 0
+    """For a position that is `as_stored`."""
+    aborted: tuple[Aborted, ...] = ()
+    """For one that is `committed` too: the transactions whose batches the reader must skip."""
 
 
 class FetchDeadline:
@@ -156,49 +167,72 @@ class Fetch:
         if self._leaders.setdefault(index, leader) is not leader:
             self._finished = True
             return 1
-        result.high_watermark, result.log_start_offset = leader.log.high_watermark, leader.log.start_offset
+        state = leader.log.state
+        end = result.high_watermark = state.stable_offset if position.committed else state.high_watermark
+        result.log_start_offset = state.start_offset
+        if position.as_stored:
+            result.high_watermark, result.last_stable_offset = state.high_watermark, state.stable_offset
         offset = self._next_offsets.get(index, position.offset)
         if self._may_be_replaced(leader):
-            if offset >= result.high_watermark:
+            if offset >= end:
                 raise end_unknown(leader, Code.UNAVAILABLE)
-            result.high_watermark += 1  # So that a reader who compares its position with this asks again.
+            result.high_watermark += 1  # So that a reader who compares its position with these asks again.
+            result.last_stable_offset += 1
         if position.last_epoch is None:
             result.last_epoch = epoch_before(leader, position.offset)
         else:
             check_not_truncated(leader, position.offset, position.last_epoch)
-        if offset == result.high_watermark:
+        if offset == end:
             return 1
         room = min(self._max_bytes, reply_allowance(pool)) - self._total
         room = min(room, position.max_bytes - len(result.batches))
         takes_any_batch = not self._total and pool.has_room()
         try:
-            batches = leader.read(offset, max(room, 0), at_least_one=takes_any_batch)
+            batches = leader.read(offset, max(room, 0), at_least_one=takes_any_batch, below=end)
         except NotCached:
-            batches = await self._read_from_disk(leader, offset, max(room, 0), takes_any_batch)
+            batches = await self._read_from_disk(leader, offset, max(room, 0), takes_any_batch, end)
         if not batches:
-            if offset < result.high_watermark and self._total:
+            if offset < end and self._total:
                 self._finished = True  # No room for the next batch, so waiting could add nothing.
-            elif offset < result.high_watermark and not takes_any_batch:
+            elif offset < end and not takes_any_batch:
                 self._without_memory[index] = None
             return 1
-        count = records = 0
+        count = records = attributes = 0
         for _, header in iter_batches(batches):
-            count, records = count + 1, records + header.count
+            count, records, attributes = count + 1, records + header.count, attributes | header.attributes
+        size = len(batches)
+        if attributes & TRANSACTIONAL:
+            aborted = await self._aborted(leader, offset, header.next_offset, size) if position.committed else []
+            if position.as_stored:
+                result.aborted = tuple(dict.fromkeys([*result.aborted, *aborted]))
+            else:
+                batches, hidden = without_transactions(batches, aborted)
+                records -= hidden
         self._next_offsets[index] = header.next_offset
         self.records[index] = self.records.get(index, 0) + records
         result.batches += batches
-        self._total += len(batches)
+        self._total += size
         self.held.resize(self.held.size + len(batches))
-        return 1 + count // _BATCHES_PER_ITEM + len(batches) // _BYTES_PER_ITEM
+        return 1 + count // _BATCHES_PER_ITEM + size // _BYTES_PER_ITEM
 
-    async def _read_from_disk(self, leader: LeaderReplica, offset: int, max_bytes: int, at_least_one: bool) -> bytes:
+    async def _aborted(self, leader: LeaderReplica, offset: int, end_offset: int, size: int) -> list[Aborted]:
+        try:
+            return leader.log.aborted(offset, end_offset)
+        except NotCached:
+            self._gave_way = True
+            with self.held.pool.reserve(size):
+                return await leader.aborted_from_disk(offset, end_offset)
+
+    async def _read_from_disk(
+        self, leader: LeaderReplica, offset: int, max_bytes: int, at_least_one: bool, below: int
+    ) -> bytes:
         if self._total and self._disk_seconds > _DISK_SECONDS:
             return b""
         now = asyncio.get_running_loop().time
         began, self._gave_way = now(), True
         self.held.resize(self.held.size + max_bytes)
         try:
-            return await leader.read_from_disk(offset, max_bytes, at_least_one=at_least_one)
+            return await leader.read_from_disk(offset, max_bytes, at_least_one=at_least_one, below=below)
         finally:
             self.held.resize(self.held.size - max_bytes)
             self._disk_seconds += now() - began

@@ -18,7 +18,9 @@ from skidway.broker.node.waiting import Signal, Tasks
 from skidway.broker.node.writes import Acks, WaitingWrites, Write
 from skidway.broker.replication.leadership import Leadership
 from skidway.broker.replication.recent_batches import RecentAllowance, RecentBatches
+from skidway.broker.storage.abort_index import Aborted
 from skidway.broker.storage.log import Log
+from skidway.broker.storage.producers import USUAL_SEQUENCES, SequenceRule
 from skidway.coordinator.metadata.image import Image, Partition, PartitionKey, Topic
 from skidway.wire.batch import LOG_APPEND_TIME, BatchHeader, offset_after
 from skidway.wire.errors import Code, Fault
@@ -86,8 +88,15 @@ class LeaderReplica:
     def is_replicated(self) -> bool:
         return len(self.leadership.partition.replicas) > 1
 
-    def append(self, batch: bytes, header: BatchHeader, acks: Acks, any_sequence: bool = False) -> Write:
-        """Store a batch that has been validated. With `any_sequence`, even a new log lets a producer begin anywhere."""
+    def append(
+        self,
+        batch: bytes,
+        header: BatchHeader,
+        acks: Acks,
+        sequences: SequenceRule = USUAL_SEQUENCES,
+        write: Write | None = None,
+    ) -> Write:
+        """Store a batch that has been validated. `write` is one that its sender holds already."""
         leadership, log = self.leadership, self.log
         if self.is_handing_over and len(leadership.partition.isr) > 1:
             raise Fault(
@@ -106,9 +115,12 @@ class LeaderReplica:
                 f"{leadership.min_isr}, so this try was refused: start the brokers that are down",
             )
         previous_end = log.end_offset
-        appended = log.append_as_leader(batch, header, self.epoch, self._env.wall_ms(), any_sequence, self._recent.add)
+        appended = log.append_as_leader(batch, header, self.epoch, self._env.wall_ms(), sequences, self._recent.add)
         # A repeat waits like its original, which may not be replicated yet either.
-        write = Write(self.name, appended.base_offset, appended.next_offset)
+        if write is None:
+            write = Write(self.name, appended.base_offset, appended.next_offset)
+        else:
+            write.base_offset, write.next_offset = appended.base_offset, appended.next_offset
         if acks is Acks.NONE:
             write.finish()
         else:
@@ -124,16 +136,27 @@ class LeaderReplica:
         self._advance()
         return write
 
-    def read(self, offset: int, max_bytes: int, *, at_least_one: bool = True) -> bytes:
-        """Committed batches, from the one that holds the offset. Raises `NotCached` rather than wait for the disk."""
+    def replication_of(self, offset: int) -> Write:
+        """Done once the high watermark has passed an offset that is in the log."""
+        write = Write(self.name, offset, offset + 1)
+        self._unreplicated.add(write)
+        self._advance()
+        return write
+
+    def read(self, offset: int, max_bytes: int, *, at_least_one: bool = True, below: int | None = None) -> bytes:
+        """Batches as stored, from the one that holds the offset up to `below`, or else to the high watermark.
+
+        Raises `NotCached` rather than wait for the disk.
+        """
         log = self.log
         self._check_range(offset)
-        if offset >= log.high_watermark:
+        below = log.high_watermark if below is None else below
+        if offset >= below:
             return b""
-        if log.damage is None and (recent := self._recent.read(offset, max_bytes, log.high_watermark, at_least_one)[0]):
+        if log.damage is None and (recent := self._recent.read(offset, max_bytes, below, at_least_one)[0]):
             return recent
         try:
-            return log.read(offset, max_bytes, log.high_watermark, at_least_one)
+            return log.read(offset, max_bytes, below, at_least_one)
         except Fault as fault:
             raise self._for_readers(fault) from None
 
@@ -145,14 +168,27 @@ class LeaderReplica:
         batches = log.read(offset, max_bytes, log.end_offset)
         return batches, offset_after(batches, offset)
 
-    async def read_from_disk(self, offset: int, max_bytes: int, *, at_least_one: bool = True) -> bytes:
+    async def read_from_disk(
+        self, offset: int, max_bytes: int, *, at_least_one: bool = True, below: int | None = None
+    ) -> bytes:
+        below = self.log.high_watermark if below is None else below
         try:
-            batches = await self.log.read_from_disk(offset, max_bytes, self.log.high_watermark, at_least_one)
+            batches = await self.log.read_from_disk(offset, max_bytes, below, at_least_one)
         except Fault as fault:
             raise self._for_readers(fault) from None
         self.raise_if_resigned()
         self._check_range(offset)
         return batches
+
+    async def aborted_from_disk(self, offset: int, end_offset: int) -> list[Aborted]:
+        """For batches that were read just before the call. Raises if the answer might not be true of them."""
+        rewrites = self.log.state.rewrites
+        aborted = await self.log.aborted_from_disk(offset, end_offset)
+        self.raise_if_resigned()
+        self._check_range(offset)
+        if self.log.state.rewrites != rewrites:
+            raise Fault(Code.UNAVAILABLE, f"{self.name} was compacted or found damaged during the read: try again")
+        return aborted
 
     def raise_if_resigned(self) -> None:
         """For after a wait, in which the log may have been cut and written again."""

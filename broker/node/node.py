@@ -28,6 +28,7 @@ from skidway.broker.node.memory import MemoryBudget
 from skidway.broker.node.pacing import LimitedOffload
 from skidway.broker.node.partitions import Partitions
 from skidway.broker.node.replicas import Replicas
+from skidway.broker.node.transactions.service import Transactions
 from skidway.broker.node.waiting import Tasks
 from skidway.broker.storage.log import Log
 from skidway.broker.storage.store import FLUSH_INTERVAL_MS, LogStore
@@ -75,6 +76,8 @@ class Node:
         self._clean_epoch = 0
         self._running = False
         self.groups = Groups(self)
+        self.transactions = Transactions(self)
+        self.partitions.verifier = self.transactions.verifier
 
     @property
     def image(self) -> Image:
@@ -117,6 +120,7 @@ class Node:
         self.tasks.spawn(self.membership.run())
         self.tasks.spawn(self.replicas.run())
         self.tasks.spawn(self.groups.run())
+        self.tasks.spawn(self.transactions.coordinator.run())
         self.tasks.spawn(self._flush(store))
         self.tasks.spawn(self._maintain(store))
         self.tasks.spawn(self._check_up())

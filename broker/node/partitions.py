@@ -16,11 +16,14 @@ from skidway.broker.node.meters import Meters
 from skidway.broker.node.pacing import LimitedOffload, Pacer
 from skidway.broker.node.repeats import FIRST_UNARY_PRODUCER_ID, check_is_repeat
 from skidway.broker.node.topic_rules import admit
+from skidway.broker.node.transactions.claim import TransactionClaim
+from skidway.broker.node.transactions.verification import Verifier
 from skidway.broker.node.writes import Acks, Write
+from skidway.broker.storage.producers import USUAL_SEQUENCES, SequenceRule
 from skidway.coordinator.metadata.image import Partition, PartitionKey, Topic
 from skidway.coordinator.metadata.topic_config import is_internal
 from skidway.wire.bad_records import find_bad_records
-from skidway.wire.batch import CODEC_MASK, HEADER_BYTES, BatchHeader, read_header
+from skidway.wire.batch import CODEC_MASK, HEADER_BYTES, TRANSACTIONAL, BatchHeader, read_header
 from skidway.wire.errors import Code, Fault
 from skidway.wire.timestamps import with_append_time
 from skidway.wire.validation import Validation
@@ -37,6 +40,7 @@ _BYTES_PER_ITEM = 32 * 1024
 class Offsets:
     log_start_offset: int = 0
     high_watermark: int = 0
+    """For a reader of committed records, the last stable offset."""
     log_end_offset: int = 0
     size_bytes: int = 0
     found: tuple[int, int] | None = None
@@ -46,6 +50,9 @@ class Offsets:
 
 
 class Partitions:
+    verifier: Verifier
+    """Set by the node, as it needs the node's other parts."""
+
     def __init__(
         self,
         node_id: int,
@@ -105,7 +112,14 @@ class Partitions:
         return leader.append(*validated, acks)
 
     async def produce(
-        self, topic: str, partition: int, batch: bytes, acks: Acks, topic_id: str = "", may_carry_on: bool = False
+        self,
+        topic: str,
+        partition: int,
+        batch: bytes,
+        acks: Acks,
+        topic_id: str = "",
+        may_carry_on: bool = False,
+        claim: TransactionClaim | None = None,
     ) -> Write:
         """Validate and store a client's batch. The write is yet to be waited for, or holds the refusal.
 
@@ -132,11 +146,18 @@ class Partitions:
             if config.uses_append_time:
                 validated = with_append_time(*validated, self._env.wall_ms())
             end = leader.log.end_offset
-            any_sequence = may_carry_on and not end and self._membership.image.first_leader_epoch(topic) > 0
-            write = leader.append(*validated, acks, any_sequence)
-            if records := leader.log.end_offset - end:
-                self.meters.written(topic, records, len(batch))
-            elif validated[1].producer_id >= FIRST_UNARY_PRODUCER_ID:
+            carries_on = may_carry_on and not end and self._membership.image.first_leader_epoch(topic) > 0
+            header = validated[1]
+            sequences = SequenceRule(header.base_sequence) if carries_on else USUAL_SEQUENCES
+            if claim or header.attributes & TRANSACTIONAL or header.producer_id in leader.log.state.transactions.open:
+                write = self.verifier.append(leader, *validated, acks, sequences, claim)
+                is_unary = claim is not None and claim.sequence_gaps
+            else:
+                write = leader.append(*validated, acks, sequences)
+                is_unary = header.producer_id >= FIRST_UNARY_PRODUCER_ID
+                if records := leader.log.end_offset - end:
+                    self.meters.written(topic, records, len(batch))
+            if is_unary and 0 <= write.base_offset < end:
                 await check_is_repeat(leader, batch, write.base_offset, self._validate_in_thread)
         except Fault as fault:
             write = Write.refused(fault)
@@ -177,12 +198,13 @@ class Partitions:
         self.meters.requests["fetch"].observe(self._env.now() - began, fault)
         return fetch.results
 
-    def offsets(self, topic: str, partition: int) -> Offsets:
+    def offsets(self, topic: str, partition: int, *, committed: bool = True) -> Offsets:
         offsets = Offsets()
         try:
             leader = self.leader(topic, partition)
             log = leader.log
-            offsets = Offsets(log.start_offset, log.high_watermark, log.end_offset, log.size_bytes)
+            readable_end = log.stable_offset if committed else log.high_watermark
+            offsets = Offsets(log.start_offset, readable_end, log.end_offset, log.size_bytes)
             offsets.follower_ends = leader.leadership.follower_ends()
             if self.may_be_replaced(leader):
                 raise end_unknown(leader, Code.OFFSET_NOT_AVAILABLE)
@@ -195,15 +217,19 @@ class Partitions:
             offsets.fault = fault
         return offsets
 
-    async def offsets_at(self, topic: str, partition: int, timestamp_ms: int | None = None) -> Offsets:
+    async def offsets_at(
+        self, topic: str, partition: int, timestamp_ms: int | None = None, *, committed: bool = True
+    ) -> Offsets:
         """As `offsets`, and with the first record at or after the time, if one is given."""
-        offsets = self.offsets(topic, partition)
+        offsets = self.offsets(topic, partition, committed=committed)
         if timestamp_ms is None:
             return offsets
         try:
             leader = self.leader(topic, partition)
             if not self.may_be_replaced(leader):
-                offsets.found = await leader.log.offset_for_time(timestamp_ms, offsets.high_watermark)
+                offsets.found = await leader.log.offset_for_time(
+                    timestamp_ms, offsets.high_watermark, committed=committed
+                )
                 leader.raise_if_resigned()
         except Fault as fault:
             offsets.found, offsets.fault = None, fault

@@ -1,7 +1,7 @@
 """The requests that one node makes of another and waits to have answered, whatever transport carries them.
 
-Each is a method of the public API, so a broker of any release serves it. A node sets `leader_only` in what it forwards,
-so that no request makes a second hop.
+Most are methods of the public API, so a broker of any release serves them; those of transactions need feature level 2.
+A node sets `leader_only` in what it forwards, so that no request makes a second hop.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ class Method(Generic[Request, Reply]):
     name: str
     request_type: type[Request]
     decode_reply: Callable[[bytes], Reply]
+    package: str = "skidway.v1"
 
 
 # For `Network.call`.

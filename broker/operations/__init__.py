@@ -9,16 +9,27 @@ The values that operations take and return are exported here too, since a front 
 
 from skidway.broker.gateway.forwarding.partitions import Batch
 from skidway.broker.gateway.limits import MAX_WAIT, check_not_negative
-from skidway.broker.gateway.messages import acks_from, add_fetched, encode_fetched, error_message, position_from
+from skidway.broker.gateway.messages import (
+    acks_from,
+    add_fetched,
+    claim_from,
+    encode_fetched,
+    error_message,
+    is_committed,
+    position_from,
+)
 from skidway.broker.node.memory import SMALL_BYTES, MemoryBudget, Reservation
 from skidway.broker.node.pacing import Pacer, paced, paced_map
 from skidway.broker.node.partitions import MAX_FETCH_BYTES, FetchDeadline, Fetched, Position
+from skidway.broker.node.transactions.claim import TransactionClaim
+from skidway.broker.node.transactions.peers import FIND_OWNERS, STAGE_OFFSETS, VERIFY, WRITE_MARKERS
 from skidway.broker.node.waiting import StreamTasks
 from skidway.broker.node.writes import Acks, Write, settle
 from skidway.broker.operations.audit import LogLimiter
 from skidway.broker.operations.classic_groups import ClassicGroupOperations, InvalidGroupName
 from skidway.broker.operations.cluster import TopicDefaults
 from skidway.broker.operations.consumer_groups import ConsumerGroupOperations
+from skidway.broker.operations.kafka_transactions import KafkaTransactionOperations
 from skidway.broker.operations.logins import SASL_MECHANISMS, Logins, SaslLogin
 from skidway.broker.operations.messages import broker_messages, describe_topic_in
 from skidway.broker.operations.operations import Operations
@@ -49,10 +60,12 @@ from skidway.coordinator.metadata.levels import FIRST_LEVEL, LATEST_LEVEL
 from skidway.coordinator.metadata.scram import SaltedSecret
 from skidway.coordinator.metadata.topic_config import is_internal
 from skidway.coordinator.metadata.topic_settings import KAFKA_DEFAULTS, SETTINGS, check_setting_name, list_items
+from skidway.coordinator.transactions import OldConnection, Producer, Protocol, Transaction, TransactionState
 
 __all__ = [
     "CONSUMER_STATES",
     "EARLIEST",
+    "FIND_OWNERS",
     "FIRST_LEVEL",
     "KAFKA_DEFAULTS",
     "LATEST",
@@ -65,6 +78,9 @@ __all__ = [
     "SASL_MECHANISMS",
     "SETTINGS",
     "SMALL_BYTES",
+    "STAGE_OFFSETS",
+    "VERIFY",
+    "WRITE_MARKERS",
     "Acks",
     "Action",
     "Batch",
@@ -82,6 +98,7 @@ __all__ = [
     "Join",
     "KafkaHeartbeat",
     "KafkaMemberView",
+    "KafkaTransactionOperations",
     "LogDirectory",
     "LogLimiter",
     "Logins",
@@ -90,12 +107,15 @@ __all__ = [
     "NothingToDo",
     "Offload",
     "Offset",
+    "OldConnection",
     "Operations",
     "Origin",
     "Pacer",
     "Partition",
     "Permission",
     "Position",
+    "Producer",
+    "Protocol",
     "Rejected",
     "RejectionReason",
     "ReplicateReply",
@@ -108,6 +128,9 @@ __all__ = [
     "Topic",
     "TopicDefaults",
     "TopicPartition",
+    "Transaction",
+    "TransactionClaim",
+    "TransactionState",
     "User",
     "Write",
     "WrongLeaderEpoch",
@@ -120,9 +143,11 @@ __all__ = [
     "check_setting_name",
     "check_user_name",
     "checked_permission",
+    "claim_from",
     "describe_topic_in",
     "encode_fetched",
     "error_message",
+    "is_committed",
     "is_internal",
     "list_items",
     "paced",

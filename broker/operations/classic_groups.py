@@ -109,13 +109,14 @@ class ClassicGroupOperations:
 
     async def list_commits(
         self, caller: Caller, group: str, topics: Sequence[str], deadline: float
-    ) -> tuple[list[Offset], dict[str, Fault]]:
-        """All the commits that the caller may see, and a denial for each of `topics` that it may not."""
+    ) -> tuple[list[Offset], set[tuple[str, int]], dict[str, Fault]]:
+        """The commits that the caller may see, the partitions whose commit a transaction may yet change, and a denial
+        for each of `topics` that it may not see."""
         await self.admit(caller, Action.DESCRIBE, group, deadline)
-        commits = await self.when_loaded(partial(self._node.groups.commits, group, deadline))
+        commits, unstable = await self.when_loaded(partial(self._node.groups.commits_and_unstable, group, deadline))
         denials = await self._authorizer.topic_denials(caller, Action.DESCRIBE, topics)
         shown = [commit for commit in commits if self._authorizer.sees_topic(caller, commit.topic)]
-        return shown, {topics[index]: denied for index, denied in denials.items()}
+        return shown, unstable, {topics[index]: denied for index, denied in denials.items()}
 
     async def delete_commits(
         self, caller: Caller, group: str, partitions: Sequence[tuple[str, int]], deadline: float

@@ -47,6 +47,7 @@ async def render_metrics(node: Node, activity: Activity, gateway: Gateway) -> by
         _replication(node, activity),
         _raft(node),
         _memory(node),
+        _transactions(node),
         lags,
         process,
     )
@@ -117,6 +118,18 @@ def _memory(node: Node) -> Iterator[Metric]:
         (_counter, "reclaims", "Times that memory was taken back from a client that had stalled."),
     ]:
         yield make(f"memory_{field}", text, {(pool.name,): getattr(pool, field) for pool in node.memory.pools}, "pool")
+
+
+def _transactions(node: Node) -> Iterator[Metric]:
+    coordinator, unfinished = node.transactions.coordinator, node.transactions.participants.unfinished()
+    yield _gauge("transactional_ids", "Transactional ids coordinated here.", coordinator.count_ids())
+    ended: _Samples = {(how,): coordinator.decisions[how] for how in ("committed", "aborted", "aborted_by_broker")}
+    yield _counter("transactions", "Transactions that were decided here.", ended, "outcome")
+    text = "Transactions that partitions led here and groups coordinated here wait for, counted once in each."
+    yield _gauge("open_transactions", text, len(unfinished))
+    now_ms = node.env.wall_ms()
+    oldest_ms = max([0, *(now_ms - each.opened_ms for each in unfinished)])
+    yield _gauge("oldest_transaction_seconds", "How long the oldest of them has been open.", oldest_ms / 1000)
 
 
 def _replication(node: Node, activity: Activity) -> Iterator[Metric]:

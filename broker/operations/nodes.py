@@ -1,4 +1,4 @@
-"""What only the cluster's own nodes may do: send control messages, and copy the logs that this node leads.
+"""What only the cluster's own nodes may do: send control messages, copy logs, and play their part in transactions.
 
 The check is made once for a stream, which ends with its login if the cluster secret is withdrawn.
 """
@@ -13,6 +13,7 @@ import structlog
 
 from skidway.broker.node.follower_sessions import OwedReply
 from skidway.broker.node.node import Node
+from skidway.broker.node.rpc import Method, Reply, Request
 from skidway.broker.node.waiting import Signal, StreamTasks
 from skidway.broker.operations.authorizer import Authorizer
 from skidway.broker.peers.checks import objection
@@ -44,6 +45,12 @@ class NodeOperations:
                 log.error(
                     "dropping a malformed message", sender=message.sender, source=caller.origin.host, reason=reason
                 )
+
+    async def for_transaction(
+        self, caller: Caller, method: Method[Request, Reply], request: Request, deadline: float
+    ) -> Reply:
+        self._authorizer.check_member(caller, method.name)
+        return await self._node.transactions.peers.answer(method, request, deadline)
 
     async def replicate(
         self,

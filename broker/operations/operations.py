@@ -10,6 +10,7 @@ from skidway.broker.operations.classic_groups import ClassicGroupOperations
 from skidway.broker.operations.cluster import ClusterOperations
 from skidway.broker.operations.consumer_groups import ConsumerGroupOperations
 from skidway.broker.operations.groups import GroupOperations
+from skidway.broker.operations.kafka_transactions import KafkaTransactionOperations
 from skidway.broker.operations.logins import Logins
 from skidway.broker.operations.lookups import Lookups
 from skidway.broker.operations.monitoring import MonitoringOperations
@@ -18,6 +19,7 @@ from skidway.broker.operations.placement import PlacementOperations
 from skidway.broker.operations.records import RecordOperations
 from skidway.broker.operations.this_broker import ThisBroker
 from skidway.broker.operations.topics import TopicOperations
+from skidway.broker.operations.transactions import TransactionOperations
 from skidway.broker.operations.users import UserOperations
 from skidway.broker.security.guard import Guard
 
@@ -34,6 +36,8 @@ class Operations:
         self.groups = GroupOperations(gateway, authorizer, audit, self.topics)
         self.classic_groups = ClassicGroupOperations(node, authorizer, audit, self.groups)
         self.consumer_groups = ConsumerGroupOperations(node, authorizer, self.classic_groups, self.this_broker.compute)
+        self.transactions = TransactionOperations(gateway, authorizer, audit)
+        self.kafka_transactions = KafkaTransactionOperations(node, authorizer, self.classic_groups)
         self.cluster = ClusterOperations(node, gateway, authorizer, audit)
         self.placement = PlacementOperations(node, authorizer, audit)
         self.users = UserOperations(node, authorizer, audit, has_tls=guard.tls is not None)

@@ -11,7 +11,7 @@ from functools import partial
 
 from skidway.broker.gateway import Gateway
 from skidway.broker.gateway.forwarding.partitions import Batch, OffsetQuery
-from skidway.broker.gateway.messages import offsets_message
+from skidway.broker.gateway.messages import is_committed, offsets_message
 from skidway.broker.gateway.records.requests import in_doubt_if_repeatable
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.log_bounds import delete_records_before, epoch_at
@@ -19,6 +19,7 @@ from skidway.broker.node.newest_record import newest_record
 from skidway.broker.node.node import Node
 from skidway.broker.node.pacing import Pacer, paced, paced_map
 from skidway.broker.node.partitions import FetchDeadline, Fetched, Offsets, Position
+from skidway.broker.node.transactions.claim import TransactionClaim
 from skidway.broker.node.writes import Acks, Write
 from skidway.broker.operations.audit import AuditLog
 from skidway.broker.operations.authorizer import Authorizer
@@ -64,11 +65,16 @@ class RecordOperations:
         *,
         leader_only: bool,
         objection: Callable[[bytes], Fault | None] | None = None,
+        claim: TransactionClaim | None = None,
     ) -> list[Write]:
         """Appends the batches in order. Pass the result to `settle` for the outcomes.
 
         `objection` applies a protocol's own rules to each batch that the caller may write.
         """
+        if claim and (
+            denied := self._authorizer.denial(caller, Action.WRITE, Resource.TRANSACTIONAL_ID, claim.transactional_id)
+        ):
+            return await paced_map(lambda _: Write.refused(denied), batches)
         refusals = await self._authorizer.topic_denials(caller, Action.WRITE, (batch.topic for batch in batches))
         if objection is not None:
             pacer = Pacer()
@@ -78,7 +84,7 @@ class RecordOperations:
                 if index not in refusals and (fault := objection(batch.data)) is not None:
                     refusals[index] = fault
         allowed = without(batches, refusals)
-        writes = await self._gateway.partitions.produce(allowed, acks, deadline, leader_only=leader_only)
+        writes = await self._gateway.partitions.produce(allowed, acks, deadline, leader_only=leader_only, claim=claim)
         return await with_refusals(writes, refusals, Write.refused)
 
     async def bad_records(self, caller: Caller, batch: Batch, limit: int) -> list[tuple[int, str]]:
@@ -89,6 +95,9 @@ class RecordOperations:
     async def produce_records(self, caller: Caller, request: pb.ProduceRequest, deadline: float) -> pb.ProduceResponse:
         with in_doubt_if_repeatable(request):
             self._authorizer.check(caller, Action.WRITE, Resource.TOPIC, request.topic)
+            if request.HasField("transaction"):
+                name = request.transaction.transactional_id
+                self._authorizer.check(caller, Action.WRITE, Resource.TRANSACTIONAL_ID, name)
         return await self._gateway.records.produce(
             request, deadline, partial(self._topics.find, caller, auto_create=True)
         )
@@ -133,7 +142,9 @@ class RecordOperations:
         ]
         await self._node.admin.joined(deadline)
         refusals = await self._authorizer.topic_denials(caller, Action.DESCRIBE, (query.topic for query in queries))
-        found = await self._gateway.partitions.list_offsets(without(queries, refusals), leader_only=request.leader_only)
+        found = await self._gateway.partitions.list_offsets(
+            without(queries, refusals), leader_only=request.leader_only, committed=is_committed(request.isolation)
+        )
         results = await with_refusals(found, refusals, lambda fault: Offsets(fault=fault))
         return pb.ListOffsetsResponse(results=await paced_map(offsets_message, results))
 
@@ -147,6 +158,8 @@ class RecordOperations:
         timestamp_ms: int,
         leader_epoch: int,
         asked_at: float | None = None,
+        *,
+        committed: bool = False,
     ) -> tuple[int, int, int]:
         """The offset for a time, `EARLIEST`, `LATEST` or `MAX_TIMESTAMP`, with its timestamp and leader epoch, or -1.
 
@@ -156,13 +169,15 @@ class RecordOperations:
         if timestamp_ms == EARLIEST:
             return leader.log.start_offset, -1, epoch_at(leader, leader.log.start_offset)
         await self._node.partitions.confirm_leadership(asked_at)
-        offsets = await self._node.partitions.offsets_at(topic, partition, None if timestamp_ms < 0 else timestamp_ms)
+        offsets = await self._node.partitions.offsets_at(
+            topic, partition, None if timestamp_ms < 0 else timestamp_ms, committed=committed
+        )
         if offsets.fault is not None:
             raise offsets.fault
         if timestamp_ms == LATEST:
             return offsets.high_watermark, -1, leader.epoch
         if timestamp_ms == MAX_TIMESTAMP:
-            offsets.found = await newest_record(leader.log, offsets.high_watermark)
+            offsets.found = await newest_record(leader.log, offsets.high_watermark, committed=committed)
             leader.raise_if_resigned()
         return (-1, -1, -1) if offsets.found is None else (*offsets.found, epoch_at(leader, offsets.found[0]))
 

@@ -57,7 +57,7 @@ class GrpcStream(Generic[Request, Reply]):
 
 
 def _path(method: Method[Any, Any]) -> str:
-    return f"/skidway.v1.{method.service}/{method.name}"
+    return f"/{method.package}.{method.service}/{method.name}"
 
 
 def _decode(method: Method[Any, Reply], data: bytes) -> Reply:

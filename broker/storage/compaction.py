@@ -1,4 +1,4 @@
-"""Keeps each key's newest record in the closed segments below the high watermark.
+"""Keeps each key's newest record in the closed segments below the last stable offset, and drops aborted ones.
 
 A pass maps the keys of the uncompacted part, as many as fit in its map, and then rewrites the segments up to there,
 oldest first, so that a tombstone never goes before the records that it deletes. Each rewritten segment is committed
@@ -13,17 +13,19 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from skidway.broker.storage.abort_index import AbortedBatches, BadAbortIndex
 from skidway.broker.storage.disk import Disk
 from skidway.broker.storage.epochs import Epochs
 from skidway.broker.storage.files import remove_if_present
 from skidway.broker.storage.log import Log
-from skidway.broker.storage.record_filter import RecordFilter, Tombstones, emptied
+from skidway.broker.storage.record_filter import RecordFilter, Tombstones, emptied, made_plain
 from skidway.broker.storage.reserve import reserve_bytes
 from skidway.broker.storage.scan import Batch, walk_segment
 from skidway.broker.storage.segment import Segment, fillers
+from skidway.broker.storage.transaction_reader import find_aborted
 from skidway.broker.storage.work import Worker
 from skidway.coordinator.metadata.topic_config import TopicConfig
-from skidway.wire.batch import read_header
+from skidway.wire.batch import CONTROL, TRANSACTIONAL, read_header
 
 # Work is counted in records; these are the other costs in that unit.
 _STEP_WORK = 1000
@@ -36,10 +38,11 @@ _IDLE_REWRITE_BYTES_PER_MS = 500
 
 
 def eligible_segments(log: Log, config: TopicConfig, expiry_ms: int) -> list[Segment]:
-    """Closed, committed, after any damage, which cannot be copied, and before any that min.compaction.lag.ms keeps."""
+    """Closed, stable, after any damage, which cannot be copied, and before any that min.compaction.lag.ms keeps."""
     state = log.state
     after = state.damage[-1].end_offset if state.damage else 0
-    segments = [s for s in state.segments[:-1] if after <= s.base_offset and s.next_offset <= state.high_watermark]
+    stable_offset = state.stable_offset
+    segments = [s for s in state.segments[:-1] if after <= s.base_offset and s.next_offset <= stable_offset]
     if lag_ms := config.min_compaction_lag_ms:
         return list(takewhile(lambda s: max(s.max_timestamp, s.last_write_ms) <= expiry_ms - lag_ms, segments))
     return segments
@@ -140,9 +143,12 @@ class Compaction:
         self._compacted_below = state.compacted_below
         self._epochs = Epochs(state.epochs.entries)
         self._retriable = state.producers.retriable_offsets()
+        self._last_markers = {marker.offset for marker in state.transactions.markers.values()}
+        self._abort_indexes = [segment.copy() for segment in state.segments if segment.aborts]
         self._filter = RecordFilter(now_ms, expiry_ms, config.delete_retention_ms, _keep_tombstones_from(log))
         self._version = state.next_serial()
         self._output: _Output | None = None
+        self._looking_at = self._segments[0]
         self._steps = self._run()
 
     async def step(self) -> int:
@@ -155,6 +161,11 @@ class Compaction:
         except _MetDamage as damage:
             if not self._is_void():
                 await self.log.examine(damage.offset)
+            await self.abandon()
+            return _STEP_WORK
+        except BadAbortIndex:
+            if not self._is_void():  # Looking rebuilds it.
+                await self.log.aborted_from_disk(self._looking_at.base_offset, self._looking_at.next_offset)
             await self.abandon()
             return _STEP_WORK
         if self._is_void() or (output and not self._may_purge(output.tombstones)):
@@ -218,6 +229,7 @@ class Compaction:
         while sources:
             first = sources[-1]
             staged = Segment(first.directory, first.base_offset, first.base_offset, version=self._version, staged=True)
+            staged.open_from = first.open_from
             output = self._output = _Output(self._disk, staged)
             self._disk.create(staged.path)
             while sources and (not output.sources or staged.size + sources[-1].size <= self._segment_bytes):
@@ -235,13 +247,19 @@ class Compaction:
                 for filler in fillers(item.offset, item.end_offset, self._epochs.span_at(item.offset)[0] or 0):
                     yield Batch(item.position, read_header(filler), filler)
 
+    def _aborted_in(self, segment: Segment) -> AbortedBatches:
+        self._looking_at = segment
+        return AbortedBatches(find_aborted(self._disk, self._abort_indexes, segment.base_offset, segment.next_offset))
+
     def _map_keys(self) -> Generator[int, None, None]:
         for segment in self._segments:
             if segment.next_offset <= self._compacted_below:
                 continue
+            aborted = self._aborted_in(segment)
             for batch in self._batches(segment):
                 header = batch.header
-                if header.count and header.next_offset > self._compacted_below:
+                has_keys = header.count and not header.attributes & CONTROL and not aborted.find(header)
+                if has_keys and header.next_offset > self._compacted_below:
                     full_at = yield from self._filter.map_keys(batch, self._compacted_below)
                     if full_at is not None:
                         self._filter.mapped_below = full_at
@@ -251,9 +269,13 @@ class Compaction:
 
     def _copy(self, source: Segment, output: _Output) -> Generator[int, None, None]:
         output.sources.append(source)
+        aborted = self._aborted_in(source)
         for batch in self._batches(source):
             header = batch.header
-            result = yield from self._filter.apply(batch, output.tombstones)
+            if header.attributes & TRANSACTIONAL:
+                result = yield from self._copy_transactional(batch, aborted, output)
+            else:
+                result = yield from self._filter.apply(batch, output.tombstones)
             if result is None and header.base_offset in self._retriable:
                 result = emptied(header) if header.count else batch.data
             if result is None:
@@ -263,6 +285,23 @@ class Compaction:
                 output.keep(result)
                 output.changed |= result is not batch.data
             yield _BATCH_WORK + header.size // _BYTES_PER_WORK
+
+    def _copy_transactional(
+        self, batch: Batch, aborted: AbortedBatches, output: _Output
+    ) -> Generator[int, None, bytes | None]:
+        header = batch.header
+        abort, is_marker = aborted.find(header), header.attributes & CONTROL
+        # A replica that copies this log needs each producer's last marker, to know a late one when it comes.
+        if header.base_offset >= self._filter.mapped_below or header.base_offset in self._last_markers:
+            result: bytes | None = batch.data
+        elif abort and not is_marker:
+            result = None
+        else:
+            result = yield from self._filter.apply(batch, output.tombstones)
+            result = result if is_marker or result is None else made_plain(result)
+        if abort and is_marker and result is not None:
+            output.segment.note_abort(abort)
+        return result
 
     def _finish(self, output: _Output) -> None:
         segment, sources = output.segment, output.sources

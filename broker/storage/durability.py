@@ -235,7 +235,7 @@ class Durability:
         # An empty segment may get its file while the directory is being synced, and so too late.
         named = active if save or active.size else None
         paths, directories = [segment.path for segment in self._unflushed_segments()], self._unsynced_directories()
-        indexes = [path for s in state.segments if (path := s.take_unsynced_index(self._disk))] if save else []
+        indexes = [path for s in state.segments for path in s.take_unsynced_indexes(self._disk)] if save else []
         pending = state.begin_save() if save else None
 
         def overtaken() -> bool:
@@ -251,7 +251,9 @@ class Durability:
             self.flushed_offset, self._names_synced_at, self._parents_synced = end_offset, named, True
             if pending is not None:
                 path = f"{self._directory}/{STATE}"
-                await self._worker.run(lambda: write_checked(self._disk, path, encode(pending.snapshot)))
+                await self._worker.run(
+                    lambda: write_checked(self._disk, path, encode(pending.snapshot), pending.format)
+                )
                 if overtaken():
                     return False
                 self.saved_offset = end_offset
@@ -307,16 +309,17 @@ class Durability:
         self._discard(self._state.obsolete[: saved.obsolete_count])
         for segment in saved.segments:
             if segment.staged:
-                index_path = segment.index_path
+                index_paths = segment.index_paths
                 self._disk.rename(segment.path, segment.final_path)
                 segment.set_staged(False)
-                with suppress(FileNotFoundError):
-                    self._disk.rename(index_path, segment.index_path)
+                for staged, final in zip(index_paths, segment.index_paths, strict=True):
+                    with suppress(FileNotFoundError):
+                        self._disk.rename(staged, final)
 
     def _discard(self, segments: list[Segment]) -> None:
         """Renames now and removes later: removing a large file is slow, and its name may be needed at once."""
         for segment in segments:
-            for path in (segment.path, segment.index_path):
+            for path in (segment.path, *segment.index_paths):
                 trash = f"{self._directory}/{self._state.next_serial()}.trash"
                 with suppress(FileNotFoundError):
                     self._disk.rename(path, trash)

@@ -21,7 +21,7 @@ DELETED = ".deleted"
 SEGMENT_NAME = re.compile(r"([0-9]{20})\.log")
 START_MARK_NAME = re.compile(r"([0-9]{20})\.([0-9]+)\.start")  # The log's start offset, and its count of cuts.
 # Every other file that storage may leave in a log's directory. Anything else there is not ours to remove.
-AUXILIARY_NAME = re.compile(r"[0-9]{20}\.(idx|[0-9]+\.swap|[0-9]+\.swap\.idx)|[0-9]+\.trash|state\.(tmp|next)")
+AUXILIARY_NAME = re.compile(r"[0-9]{20}\.(idx|aborts|[0-9]+\.swap(\.idx|\.aborts)?)|[0-9]+\.trash|state\.(tmp|next)")
 
 _DIRECTORY = re.compile(r"logs/(?!\.\.?/)([a-zA-Z0-9._-]{1,249})/([0-9a-f]{32})-(0|[1-9][0-9]*)-(0|[1-9][0-9]*)")
 

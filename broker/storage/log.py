@@ -14,16 +14,19 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from skidway.broker.storage.abort_index import Aborted, AbortedBatches
 from skidway.broker.storage.cold_reads import CachedOnly, ColdReads
 from skidway.broker.storage.copies import accept_copies
 from skidway.broker.storage.disk import Disk, NotCached
 from skidway.broker.storage.durability import Durability
+from skidway.broker.storage.producers import USUAL_SEQUENCES, SequenceRule
 from skidway.broker.storage.reader import Reader
 from skidway.broker.storage.reserve import DISK_FULL, Reserve
 from skidway.broker.storage.segment import Segment
 from skidway.broker.storage.state import CutPoint, Damage, LogState
+from skidway.broker.storage.transaction_reader import TransactionReader
 from skidway.coordinator.metadata.topic_config import TopicConfig
-from skidway.wire.batch import BatchHeader, Bytes, iter_batches, stamp
+from skidway.wire.batch import CONTROL, BatchHeader, Bytes, iter_batches, stamp
 from skidway.wire.errors import Code, Fault
 
 __all__ = ["Appended", "CutNotCached", "Damage", "Log", "NotCached", "Shared"]
@@ -74,6 +77,7 @@ class Log:
         """From here on a failed sync may have lost batches, which `restore` has yet to look for."""
         self._shared = shared
         self._disk = shared.disk
+        self._transactions = TransactionReader(shared.disk, shared.cold_reads, state, self._on_worker)
 
     @property
     def start_offset(self) -> int:
@@ -90,6 +94,10 @@ class Log:
     @high_watermark.setter
     def high_watermark(self, offset: int) -> None:
         self.state.set_high_watermark(offset)
+
+    @property
+    def stable_offset(self) -> int:
+        return self.state.stable_offset
 
     @property
     def flushed_offset(self) -> int:
@@ -154,7 +162,7 @@ class Log:
         header: BatchHeader,
         epoch: int,
         now_ms: int,
-        any_sequence: bool = False,
+        sequences: SequenceRule = USUAL_SEQUENCES,
         on_stored: Callable[[bytes, int, int], None] | None = None,
     ) -> Appended:
         """Stamps and stores a validated batch, unless it is a producer's retry of one that is already here.
@@ -165,8 +173,8 @@ class Log:
         if epoch < state.epochs.last:
             raise ValueError(f"leader epoch {epoch} cannot write after a batch of epoch {state.epochs.last}")
         base_offset = self.end_offset
-        if header.producer_id >= 0:
-            original = state.producers.check(header, log_is_new=base_offset == 0 and not any_sequence)
+        if header.producer_id >= 0 and not header.attributes & CONTROL:
+            original = state.producers.check(header, base_offset == 0, sequences)
             if original is not None:
                 return Appended(original, original + header.last_offset_delta + 1, True)
         stored = stamp(batch, base_offset, epoch)
@@ -174,7 +182,7 @@ class Log:
             self._write(stored, now_ms)
         except OSError as error:
             raise self._storage_failed("write to", error) from error
-        state.note_batch(header, epoch, now_ms)
+        state.note_batch(header, stored, epoch, now_ms)
         next_offset = self.end_offset
         if on_stored is not None:
             on_stored(stored, base_offset, next_offset)
@@ -209,8 +217,8 @@ class Log:
                 last += 1
             pieces = [data for _, data in batches[first:last]]
             self._write(b"".join(pieces) if len(pieces) > 1 else pieces[0], now_ms)
-            for header, _ in batches[first:last]:
-                self.state.note_batch(header, header.leader_epoch, written_ms)
+            for header, batch in batches[first:last]:
+                self.state.note_batch(header, batch, header.leader_epoch, written_ms)
             first = last
 
     def _begin_before_start(self, header: BatchHeader, batch: Bytes, now_ms: int) -> None:
@@ -225,7 +233,7 @@ class Log:
         self._disk.write(segment.path, 0, batch)
         state.begin_before_start(segment)
         self._note_cut()
-        state.note_batch(header, header.leader_epoch, now_ms)
+        state.note_batch(header, batch, header.leader_epoch, now_ms)
 
     def _segment_bytes(self) -> int:
         """Retention removes whole segments, so a small limit needs segments to match."""
@@ -277,22 +285,36 @@ class Log:
         """As `read`, but from one segment only."""
         return await self._on_worker(offset, lambda reader: reader.read(offset, max_bytes, limit_offset, at_least_one))
 
-    async def offset_for_time(self, timestamp_ms: int, limit_offset: int) -> tuple[int, int] | None:
+    def aborted(self, offset: int, end_offset: int) -> list[Aborted]:
+        """The aborted transactions that have a batch or their marker among these offsets, which must be stable."""
+        try:
+            return self._transactions.aborted(offset, end_offset)
+        except OSError as error:
+            raise self._storage_failed("read", error) from error
+
+    async def aborted_from_disk(self, offset: int, end_offset: int) -> list[Aborted]:
+        try:
+            return await self._transactions.aborted_from_disk(offset, end_offset, self._raise_if_retired)
+        except OSError as error:
+            raise self._storage_failed("read", error) from error
+
+    async def offset_for_time(
+        self, timestamp_ms: int, limit_offset: int, *, committed: bool = False
+    ) -> tuple[int, int] | None:
         """The offset and timestamp of the first record below `limit_offset` that is not older than `timestamp_ms`."""
         state, offset = self.state, 0
-
-        def search(reader: Reader) -> tuple[tuple[int, int] | None, int]:
-            return reader.offset_for_time(timestamp_ms, limit_offset), reader.end_offset
-
         self._raise_if_retired()
         while True:
             segments = state.segments[state.segment_number(max(offset, state.start_offset)) :]
             likely = (s for s in segments if s.max_timestamp >= timestamp_ms and s.next_offset > offset)
             segment = next(likely, None)
-            if segment is None or segment.base_offset >= limit_offset:
+            if segment is None or max(offset, segment.base_offset) >= limit_offset:
                 return None
+            offset = min(segment.next_offset, limit_offset)
+            aborted = AbortedBatches(await self.aborted_from_disk(segment.base_offset, offset) if committed else ())
+            search = partial(Reader.offset_for_time, timestamp_ms=timestamp_ms, limit_offset=offset, aborted=aborted)
             async with self._shared.cold_reads.decoding:
-                found, offset = await self._on_worker(segment.base_offset, search)
+                found = await self._on_worker(segment.base_offset, search)
             if found is not None:
                 return found
 
@@ -338,6 +360,8 @@ class Log:
         """
         self._raise_if_retired()
         offset = max(offset, 0)
+        if self._needs_rescan(offset):
+            raise CutNotCached(offset)
         if offset < self.end_offset:
             try:
                 self._cut(offset, self.reader.find_cut(offset) if offset >= self.start_offset else None)
@@ -347,9 +371,24 @@ class Log:
                 raise self._storage_failed("truncate", error) from error
 
     async def truncate_from_disk(self, offset: int) -> None:
-        point = await self._on_worker(offset, lambda reader: reader.find_cut(offset))
-        if offset < self.end_offset:
-            self._cut(offset, point if offset >= self.start_offset else None)
+        state = self.state
+        while True:
+            before = state.cuts, state.rewrites
+            rescanned = await self._transactions.rescan(offset) if self._needs_rescan(offset) else None
+            point = await self._on_worker(offset, lambda reader: reader.find_cut(offset))
+            if not self._needs_rescan(offset):
+                rescanned = None
+            elif rescanned is None or before != (state.cuts, state.rewrites):
+                continue
+            if offset < self.end_offset:
+                self._cut(offset, point if offset >= self.start_offset else None)
+            if rescanned is not None:
+                state.adopt(rescanned)
+            return
+
+    def _needs_rescan(self, offset: int) -> bool:
+        """Whether a cut there would remove a marker whose transaction is no longer known."""
+        return self.state.start_offset <= offset < self.state.transactions.settled_below
 
     def _cut(self, offset: int, point: CutPoint | None) -> None:
         self.state.cut(offset, point)

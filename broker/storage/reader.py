@@ -9,6 +9,7 @@ from itertools import chain
 
 import structlog
 
+from skidway.broker.storage.abort_index import AbortedBatches
 from skidway.broker.storage.cold_reads import CachedOnly
 from skidway.broker.storage.decoding import first_at_time
 from skidway.broker.storage.disk import NotCached, Readable
@@ -16,7 +17,15 @@ from skidway.broker.storage.files import read_if_present
 from skidway.broker.storage.scan import MAX_STORED_BATCH_BYTES, Batch, Hole, replay, walk_segment
 from skidway.broker.storage.segment import NO_TIMESTAMP, BadIndex, Mark, Segment
 from skidway.broker.storage.state import CutPoint, LogState
-from skidway.wire.batch import CHECKED_FROM, HEADER_BYTES, LENGTH_PREFIX_BYTES, MAGIC, MAX_BATCHES_PER_READ, crc32c
+from skidway.wire.batch import (
+    CHECKED_FROM,
+    CONTROL,
+    HEADER_BYTES,
+    LENGTH_PREFIX_BYTES,
+    MAGIC,
+    MAX_BATCHES_PER_READ,
+    crc32c,
+)
 from skidway.wire.errors import Code, Fault
 
 logger = structlog.get_logger()
@@ -50,6 +59,9 @@ class Reader:
     @property
     def end_offset(self) -> int:
         return self._state.end_offset
+
+    def segment_of(self, offset: int) -> Segment:
+        return self._state.segments[self._state.segment_number(offset)]
 
     def note_append(self, offset: int, position: int) -> None:
         _remember(self._appends, offset, position)
@@ -157,7 +169,7 @@ class Reader:
 
     def examine(self, offset: int) -> Batch | None:
         """The batch that holds `offset`, if it is good. Damage met on the way is recorded."""
-        segment = self._state.segments[self._state.segment_number(offset)]
+        segment = self.segment_of(offset)
         for item in self.walk_from(segment, lambda mark: mark.offset <= offset)[2]:
             if isinstance(item, Hole):
                 self.note_hole(item)
@@ -169,7 +181,7 @@ class Reader:
 
     def find_cut(self, offset: int) -> CutPoint:
         """Where the log would end without the batch that holds `offset` and all after it."""
-        segment = self._state.segments[self._state.segment_number(offset)]
+        segment = self.segment_of(offset)
         marks, mark, items = self.walk_from(segment, lambda mark: mark.offset < offset)
         kept: list[Batch | Hole] = []
         for item in items:
@@ -180,7 +192,7 @@ class Reader:
 
     def check_from(self, offset: int) -> int:
         """Records the damage from `offset` to the end of its segment, and returns that end."""
-        segment = self._state.segments[self._state.segment_number(offset)]
+        segment = self.segment_of(offset)
         for item in self.walk_from(segment, lambda mark: mark.offset <= offset)[2]:
             if isinstance(item, Hole):
                 self.note_hole(item)
@@ -223,7 +235,7 @@ class Reader:
     def _is_known(self, hole: Hole) -> bool:
         return any(start <= hole.offset < end for start, end in self._state.damage)
 
-    def offset_for_time(self, timestamp_ms: int, limit_offset: int) -> tuple[int, int] | None:
+    def offset_for_time(self, timestamp_ms: int, limit_offset: int, aborted: AbortedBatches) -> tuple[int, int] | None:
         state = self._state
         start_offset = state.start_offset
         timestamp_ms = max(timestamp_ms, NO_TIMESTAMP)
@@ -244,6 +256,8 @@ class Reader:
                 elif item.header.base_offset >= limit_offset:
                     return None
                 elif item.header.max_timestamp >= timestamp_ms:
+                    if item.header.attributes & CONTROL or aborted.find(item.header):
+                        continue
                     found = first_at_time(item.data, start_offset, timestamp_ms)
                     if found is not None:
                         return found if found[0] < limit_offset else None

@@ -3,6 +3,9 @@
 A batch keeps its base offset, last offset delta, epoch and producer, and each surviving record its offset, timestamp
 and bytes. A tombstone's deadline is set by the first compaction that sees it, and is stored as the base timestamp.
 
+Transactions are decided by the time that compaction reaches them. So the batches of a committed one become plain ones,
+its marker then says nothing that a new reader needs, and the marker goes as a tombstone does.
+
 In a compiled build, the kernel takes each run of ordinary records, and the Python code the record after it.
 """
 
@@ -16,13 +19,16 @@ from skidway.broker.storage.key_map import LONGEST_PLAIN_KEY, PureKeyMap, digest
 from skidway.broker.storage.scan import Batch
 from skidway.coordinator.metadata.topic_settings import MAX_BATCH_BYTES
 from skidway.wire.batch import (
+    CONTROL,
     DELETE_HORIZON,
     HEADER_BYTES,
     LOG_APPEND_TIME,
     MAX_DECOMPRESSED_BYTES,
+    TRANSACTIONAL,
     BatchHeader,
     assemble,
     read_body,
+    read_header,
 )
 from skidway.wire.compression import compress
 from skidway.wire.varint import encode_varint, read_varint
@@ -112,7 +118,13 @@ class RecordFilter:
             return None
         if header.base_offset >= self.mapped_below:
             return batch.data
-        kept = yield from self._sift(read_body(batch.data, 0, header), header, tombstones)
+        body = read_body(batch.data, 0, header)
+        if header.attributes & CONTROL:
+            is_due = self._is_overdue(header)
+            stays = not (is_due and self._purge(header.base_offset, tombstones))
+            kept = _Survivors(body, int(stays), header.max_timestamp, not is_due)
+        else:
+            kept = yield from self._sift(body, header, tombstones)
         if not kept.records:
             return None
         if kept.has_waiting_tombstone:
@@ -127,9 +139,21 @@ class RecordFilter:
                 return stamped
         return batch.data if kept.records == header.count else _rebuild(header, kept)
 
+    def _is_overdue(self, header: BatchHeader) -> bool:
+        return bool(header.attributes & DELETE_HORIZON) and header.base_timestamp <= self._expiry_ms
+
+    def _purge(self, offset: int, tombstones: Tombstones) -> bool:
+        """Whether an overdue tombstone may go, or is held for a replica that is behind."""
+        if self._keep_tombstones_from is None or offset < self._keep_tombstones_from:
+            tombstones.purged_below = offset + 1
+            return True
+        if tombstones.first_held is None:
+            tombstones.first_held = offset
+        return False
+
     def _sift(self, body: bytes, header: BatchHeader, tombstones: Tombstones) -> Generator[int, None, _Survivors]:
         newest, base, mapped_below = self._newest, header.base_offset, self.mapped_below
-        overdue = bool(header.attributes & DELETE_HORIZON) and header.base_timestamp <= self._expiry_ms
+        overdue = self._is_overdue(header)
         pieces: list[bytes] = []
         timestamps: list[int] = []
         position, left, work, records, waiting = 0, header.count, 0, 0, False
@@ -148,10 +172,8 @@ class RecordFilter:
                 if survives and entry.is_tombstone:
                     if not overdue:
                         waiting = True
-                    elif self._keep_tombstones_from is None or entry.offset < self._keep_tombstones_from:
-                        tombstones.purged_below, survives = entry.offset + 1, False
-                    elif tombstones.first_held is None:
-                        tombstones.first_held = entry.offset
+                    elif self._purge(entry.offset, tombstones):
+                        survives = False
             if survives:
                 pieces.append(body[position : entry.end])
                 timestamps.append(entry.timestamp_ms)
@@ -166,6 +188,11 @@ class RecordFilter:
 def emptied(header: BatchHeader) -> bytes:
     attributes = header.attributes & LOG_APPEND_TIME  # A replica that copies it needs the time for a retry's answer.
     return assemble(header._replace(attributes=attributes, base_timestamp=header.max_timestamp, count=0), b"")
+
+
+def made_plain(batch: bytes) -> bytes:
+    header = read_header(batch)
+    return assemble(header._replace(attributes=header.attributes & ~TRANSACTIONAL), batch[HEADER_BYTES:])
 
 
 def _rebuild(header: BatchHeader, kept: _Survivors) -> bytes:

@@ -16,10 +16,12 @@ from skidway.broker.storage.disk import Disk
 from skidway.broker.storage.epochs import Epochs
 from skidway.broker.storage.files import DamagedFile, list_if_present, read_checked, remove_if_present, size_if_present
 from skidway.broker.storage.layout import AUXILIARY_NAME, SEGMENT_NAME, START_MARK_NAME, STATE, LogName
-from skidway.broker.storage.reader import rebuild_index
+from skidway.broker.storage.reader import Reader, rebuild_index
+from skidway.broker.storage.rescan import Rescan
 from skidway.broker.storage.scan import Batch, Hole, Scanner, walk_segment
 from skidway.broker.storage.segment import Mark, Segment
-from skidway.broker.storage.state import LogState
+from skidway.broker.storage.state import Damage, LogState
+from skidway.wire.batch import CONTROL
 
 logger = structlog.get_logger()
 
@@ -49,6 +51,7 @@ class _Examination:
         self._disk = disk
         self._now_ms = now_ms
         self._compacted = False
+        self._rescan_from: list[int] = []
         self._names = list_if_present(disk, name.directory)
         self._bases = [int(match[1]) for entry in self._names if (match := SEGMENT_NAME.fullmatch(entry))]
         try:
@@ -82,7 +85,10 @@ class _Examination:
         if progress.start_offset > state.start_offset:
             state.raise_start(progress.start_offset)
         state.drop_segments_before_start()
-        if self._check_saved_segments():
+        saved_damage = state.take_damage()
+        may_go_on = self._check_saved_segments(saved_damage)
+        self._review_damage(saved_damage)
+        if may_go_on:
             self._replay()
         if state.end_offset < self._flushed:
             found.losses.append(f"it was flushed up to offset {self._flushed}, but now ends at {state.end_offset}")
@@ -94,6 +100,8 @@ class _Examination:
         if state.end_offset < state.start_offset:
             state.reset(state.start_offset, state.purged_below, keep_producers=True)
             found.needs_settling = True
+        elif self._rescan_from:
+            self._rescan(min(self._rescan_from))
         state.raise_start(state.start_offset)
         found.flushed_offset = min(self._flushed, state.end_offset)
         # A disk that fails a sync may also refuse the checkpoint that says so. No unflushed batch is trusted, then.
@@ -114,12 +122,11 @@ class _Examination:
             # The removed files may have been the only link from the saved state to segments that began since.
             base = max((base for base in self._bases if base <= state.start_offset), default=state.start_offset)
             if base > state.segments[-1].base_offset:
-                state.add_segment(base)
+                state.skip_to_segment(base)
 
-    def _check_saved_segments(self) -> bool:
+    def _check_saved_segments(self, damage: list[Damage]) -> bool:
         """Reads only segments that are too short or were damaged. Returns whether the log may go on past them."""
         state, disk = self._state, self._disk
-        damage = state.take_damage()
         for segment in state.segments:
             if segment.version and size_if_present(disk, segment.staged_path) is not None:
                 segment.set_staged(True)
@@ -127,6 +134,7 @@ class _Examination:
             size = size_if_present(disk, segment.path) or 0
             if size < segment.size:
                 if segment is state.segments[-1] and segment.base_offset >= max(self._bases, default=0):
+                    self._rescan_from += [segment.base_offset] if state.transactions else []
                     state.cut_to_file(Scanner(disk, segment, size, state.epochs.agrees).walk(segment.start))
                     return False
                 self._found.losses.append(f"{segment.path} has {size} of its {segment.size} bytes")
@@ -137,6 +145,23 @@ class _Examination:
             if not segment.index_looks_sound(disk):
                 self._found.bad_indexes.append(segment)
         return True
+
+    def _review_damage(self, saved: list[Damage]) -> None:
+        """A range may include sound batches of transactions whose markers the bad bytes could have held."""
+        state = self._state
+        for start, end in saved:
+            if not any(a < end and start < b for a, b in state.damage):
+                self._rescan_from.append(start)  # The file was restored, and its batches have never been taken in.
+            elif state.transactions:
+                state.note_damage(start, min(end, state.end_offset))
+
+    def _rescan(self, offset: int) -> None:
+        state = self._state
+        reader = Reader(self._disk, state, lambda: None)
+        rescan = Rescan.of(reader.segment_of(max(offset, state.start_offset)), state.start_offset)
+        while rescan.offset < state.end_offset:
+            rescan = rescan.step(reader, state.end_offset, state.high_watermark, self._now_ms)
+        state.adopt(rescan.result())
 
     def _epoch_fits(self, offset: int, epoch: int) -> bool:
         recorded = self._recorded_epochs.span_at(offset)[0]
@@ -171,11 +196,13 @@ class _Examination:
 
     def _replay_segment(self, segment: Segment, size: int) -> Hole | None:
         """Takes in the batches after the segment's known end. Returns the bad stretch at which they stop, if any."""
-        start = Mark(segment.next_offset, segment.size, segment.max_timestamp)
+        state, start = self._state, Mark(segment.next_offset, segment.size, segment.max_timestamp)
         for item in Scanner(self._disk, segment, size, self._epoch_fits).walk(start):
             if isinstance(item, Batch):
                 header = item.header
-                self._state.note_batch(header, header.leader_epoch, self._now_ms)
+                state.note_batch(header, item.data, header.leader_epoch, self._now_ms)
+                if header.attributes & CONTROL:  # Or every marker of a long log would be kept until its end.
+                    state.set_high_watermark(max(state.high_watermark, self._progress.high_watermark))
                 self._compacted |= header.count <= header.last_offset_delta
             elif item.end_offset is None or (item.offset >= self._flushed and self._was_never_written(segment, item)):
                 return item
@@ -198,7 +225,7 @@ class _Examination:
 
     def _find_leftovers(self) -> None:
         state, found = self._state, self._found
-        known = {path for segment in (*state.segments, *state.obsolete) for path in (segment.path, segment.index_path)}
+        known = {path for s in (*state.segments, *state.obsolete) for path in (s.path, *s.index_paths)}
         for entry in self._names:
             path = f"{state.name.directory}/{entry}"
             if path in known:

@@ -1,4 +1,4 @@
-"""Closes segments by age and drops old ones: whole, oldest first, and only those wholly below the high watermark.
+"""Closes segments by age and drops old ones: whole, oldest first, and only those wholly below the last stable offset.
 
 Only a leader decides what is too old or too much. A follower drops what lies below the start that its leader gave it.
 A segment is as old as the later of its newest timestamp and its last write, so records with old timestamps are kept
@@ -53,7 +53,7 @@ def _first_offset_to_keep(log: Log, config: TopicConfig, expiry_ms: int) -> int:
     for segment in log.state.segments:
         too_old = _is_too_old(segment, config, expiry_ms)
         unwanted = too_old or excess >= segment.size or segment.next_offset <= log.start_offset
-        if segment.next_offset > log.high_watermark or not unwanted:
+        if segment.next_offset > log.stable_offset or not unwanted:
             break
         excess -= segment.size
         offset = segment.next_offset

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from skidway.broker.storage.abort_index import Aborted, AbortIndex, IndexFile
 from skidway.broker.storage.disk import Disk, Readable
 from skidway.broker.storage.files import read_if_present
 from skidway.wire.batch import BatchHeader, assemble, crc32c
@@ -54,6 +55,8 @@ class Segment:
     stored_marks: int = 0
     purge_due_ms: int | None = None  # When compaction may next drop a tombstone here.
     held_tombstone: int | None = None  # The first that is overdue, but was kept for a replica that is behind.
+    open_from: int | None = None  # Where the oldest transaction began that was open at its start.
+    aborts: AbortIndex | None = None
     staged: bool = False  # It still has its temporary name.
     unstored_marks: list[Mark] = field(default_factory=list)
     index_unsynced: bool = False
@@ -78,11 +81,25 @@ class Segment:
         return self.path.removesuffix(".log") + ".idx"
 
     @property
+    def aborts_file(self) -> IndexFile:
+        return IndexFile(self.path.removesuffix(".log") + ".aborts", self.base_offset, self.version)
+
+    @property
+    def index_paths(self) -> list[str]:
+        return [self.index_path] if self.aborts is None else [self.index_path, self.aborts_file.path]
+
+    @property
     def start(self) -> Mark:
         return Mark(self.base_offset, 0, NO_TIMESTAMP)
 
     def copy(self) -> Segment:
-        return replace(self, unstored_marks=self.unstored_marks[:])
+        return replace(self, unstored_marks=self.unstored_marks[:], aborts=self.aborts and self.aborts.copy())
+
+    def note_abort(self, entry: Aborted) -> int:
+        """Returns how many wait in memory."""
+        self.aborts = self.aborts or AbortIndex()
+        self.aborts.add(entry)
+        return len(self.aborts.unstored)
 
     def note(self, size: int, next_offset: int, max_timestamp: int) -> None:
         """Accounts for a batch at the end of the file."""
@@ -118,11 +135,14 @@ class Segment:
         self.unstored_marks = []
         self.index_unsynced = True
 
-    def take_unsynced_index(self, disk: Disk) -> str | None:
-        """Writes all buffered entries. Returns the index's path if it has changed since the last call."""
+    def take_unsynced_indexes(self, disk: Disk) -> list[str]:
+        """Writes all buffered entries. Returns the paths of the indexes that have changed since the last call."""
         self.store_marks(disk, at_least=1)
         unsynced, self.index_unsynced = self.index_unsynced, False
-        return self.index_path if unsynced else None
+        paths = [self.index_path] if unsynced else []
+        if self.aborts is not None and self.aborts.store(disk, self.aborts_file):
+            paths.append(self.aborts_file.path)
+        return paths
 
     def last_mark(self, disk: Readable, fits: Callable[[Mark], bool]) -> tuple[int, Mark]:
         """The last index entry that fits, or else the start, and how many entries lead up to it. Raises BadIndex."""

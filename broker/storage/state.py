@@ -5,25 +5,27 @@ the log. So replacing it is the single step that commits a truncation, a retenti
 only the batches that came after it.
 
 `LogState` is the one owner of this state: other modules read its fields, and change them only through its methods. What
-is derived from the batches (epochs, producers) must be handled in five places, all here: `note_batch`, `_forget_from`,
-`reset`, `snapshot` and `decode`.
+is derived from the batches (epochs, producers, transactions) must be handled in five places, all here: `note_batch`,
+`_forget_from`, `reset`, `snapshot` and `decode`.
 """
 
 from __future__ import annotations
 
 import json
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from skidway.broker.storage.abort_index import Aborted, AbortIndex
 from skidway.broker.storage.epochs import Epochs
 from skidway.broker.storage.layout import LogName
 from skidway.broker.storage.producers import Producers
 from skidway.broker.storage.scan import Batch, Hole, replay
 from skidway.broker.storage.segment import Mark, Segment
-from skidway.wire.batch import BatchHeader
+from skidway.broker.storage.transactions import Transactions
+from skidway.wire.batch import CONTROL, TRANSACTIONAL, BatchHeader, Bytes
 
 _NUMBERS = ("start_offset", "high_watermark", "purged_below", "compacted_below", "cuts", "serial")
 _SEGMENT_FIELDS = (
@@ -41,6 +43,8 @@ _SEGMENT_FIELDS = (
 )
 _segment_row = attrgetter(*_SEGMENT_FIELDS)
 _base_offset = attrgetter("base_offset")
+_ABORTS_BEFORE_SAVING = 1024
+_TRANSACTIONS_FORMAT = 2  # The first release would serve aborted records, so it must refuse such a log.
 
 
 class Damage(NamedTuple):
@@ -59,6 +63,15 @@ class CutPoint(NamedTuple):
     kept: Sequence[Batch | Hole]
 
 
+class Rescanned(NamedTuple):
+    """What the batches say of transactions, from the segment that begins at `from_offset` to the end of the log."""
+
+    from_offset: int
+    transactions: Transactions
+    aborted: Sequence[Aborted]
+    open_from: Mapping[int, int | None]  # By the base offset of each segment that has batches.
+
+
 class PendingSave(NamedTuple):
     """A snapshot on its way to the state file, and what is settled once it is there."""
 
@@ -66,6 +79,10 @@ class PendingSave(NamedTuple):
     segments: list[Segment]
     obsolete_count: int
     unsaved_bytes: int
+
+    @property
+    def format(self) -> int:
+        return _TRANSACTIONS_FORMAT if "transactions" in self.snapshot else 1
 
 
 @dataclass(eq=False, slots=True)
@@ -80,10 +97,12 @@ class LogState:
     serial: int = 0  # The source of unique file names.
     epochs: Epochs = field(default_factory=Epochs)
     producers: Producers = field(default_factory=Producers)
+    transactions: Transactions = field(default_factory=Transactions)
     damage: list[Damage] = field(default_factory=list)
     obsolete: list[Segment] = field(default_factory=list)  # Their files must stay until the state is next saved.
     reshaped: bool = False  # Changed since it was saved, in a way that replaying batches would not repeat.
     unsaved_bytes: int = 0
+    rewrites: int = 0  # Rises with each compacted segment and each new damage. Not saved.
 
     @classmethod
     def empty(cls, name: LogName, offset: int = 0, cuts: int = 0) -> LogState:
@@ -92,6 +111,12 @@ class LogState:
     @property
     def end_offset(self) -> int:
         return self.segments[-1].next_offset
+
+    @property
+    def stable_offset(self) -> int:
+        """The last stable offset: every transaction below it is decided, and its marker cannot be lost."""
+        first_unstable = self.transactions.first_unstable
+        return self.high_watermark if self.high_watermark <= first_unstable else max(first_unstable, self.start_offset)
 
     def next_serial(self) -> int:
         self.serial += 1
@@ -116,12 +141,20 @@ class LogState:
 
     def set_high_watermark(self, offset: int) -> None:
         self.high_watermark = max(self.start_offset, min(offset, self.segments[-1].next_offset))
+        if self.transactions.ending:
+            self._index_aborts()
 
     def add_segment(self, base_offset: int) -> None:
-        self.segments.append(Segment(self.name.directory, base_offset, base_offset))
+        open_from = self.transactions.first_open
+        self.segments.append(Segment(self.name.directory, base_offset, base_offset, open_from=open_from))
         self.reshaped = True
 
-    def note_batch(self, header: BatchHeader, epoch: int, now_ms: int) -> None:
+    def skip_to_segment(self, base_offset: int) -> None:
+        """The batches in between were deleted, with any markers among them."""
+        self.transactions.lose_track(base_offset)
+        self.add_segment(base_offset)
+
+    def note_batch(self, header: BatchHeader, batch: Bytes, epoch: int, now_ms: int) -> None:
         """Accounts for a batch written at the end of the log."""
         segment = self.segments[-1]
         base_offset = segment.next_offset
@@ -131,13 +164,17 @@ class LogState:
         segment.note(header.size, base_offset + header.last_offset_delta + 1, header.max_timestamp)
         self.epochs.note_batch(epoch, base_offset)
         if header.producer_id >= 0:
-            self.producers.note_batch(header, base_offset, now_ms)
+            if header.attributes & TRANSACTIONAL:
+                self.transactions.note_batch(header, batch, base_offset, now_ms)
+            if not header.attributes & CONTROL:  # Under Kafka's first protocol, sequences run on across markers.
+                self.producers.note_batch(header, base_offset, now_ms, self.transactions.open)
         self.unsaved_bytes += header.size
 
     def note_lost_batches(self, hole: Hole, epochs: Iterable[tuple[int, int]], now_ms: int) -> None:
         """Accounts for damage at the end of the log. `epochs` are those on record, which may have begun within it."""
         end_offset = hole.end_offset or 0
-        self.note_damage(hole.offset, end_offset)
+        doubtful_from = self.transactions.lose_track(end_offset)
+        self.note_damage(hole.offset if doubtful_from is None else doubtful_from, end_offset)
         replay(self.segments[-1], hole)
         self.segments[-1].last_write_ms = max(self.segments[-1].last_write_ms, now_ms)
         for epoch, first_offset in epochs:
@@ -145,7 +182,32 @@ class LogState:
                 self.epochs.note_batch(epoch, first_offset)
 
     def expire_producers(self, now_ms: int) -> None:
-        self.producers.expire(now_ms)
+        self.producers.expire(now_ms, self.transactions.open)
+        if self.transactions.markers:
+            self.transactions.expire(now_ms)
+
+    # Transactions.
+
+    def _index_aborts(self) -> None:
+        for entry in self.transactions.settle(self.high_watermark):
+            if entry.marker_offset >= self.segments[0].base_offset:
+                segment = self.segments[self.segment_number(entry.marker_offset)]
+                self.reshaped |= segment.note_abort(entry) >= _ABORTS_BEFORE_SAVING
+
+    def replace_aborts(self, segment: Segment, aborted: Iterable[Aborted]) -> None:
+        """With those of a rescan. The next save stores them."""
+        segment.aborts = segment.aborts and AbortIndex()  # One that had a file stays, so that the file is removed.
+        end_offset = min(segment.next_offset, self.transactions.first_unsettled_marker)
+        for entry in aborted:
+            if segment.base_offset <= entry.marker_offset < end_offset:
+                segment.note_abort(entry)
+        self.reshaped = True
+
+    def adopt(self, rescanned: Rescanned) -> None:
+        self.transactions.adopt(rescanned.transactions, rescanned.from_offset)
+        for segment in self.segments[self.segment_number(rescanned.from_offset) :]:
+            segment.open_from = rescanned.open_from.get(segment.base_offset, self.transactions.first_open)
+            self.replace_aborts(segment, rescanned.aborted)
 
     # Dates that a wrong clock gave.
 
@@ -175,6 +237,7 @@ class LogState:
                 merged.append(damage)
         self.damage = merged
         self.reshaped = True
+        self.rewrites += 1
         return True
 
     def disown_epochs_after(self, epoch: int) -> bool:
@@ -211,6 +274,7 @@ class LogState:
         self.reshaped |= offset > self.start_offset
         self.start_offset = offset
         self.high_watermark = max(self.high_watermark, offset)
+        self._index_aborts()
         self.epochs.drop_before(offset)
         self._keep_damage([Damage(max(start, offset), end) for start, end in self.damage if end > offset])
 
@@ -270,6 +334,7 @@ class LogState:
         self.cuts += 1
         self.epochs.cut_from(offset)
         self.producers.cut_from(offset)
+        self.transactions.cut_from(offset)
         self.high_watermark = max(self.start_offset, min(self.high_watermark, offset))
         self.compacted_below = min(self.compacted_below, offset)
         self._keep_damage([Damage(start, min(end, offset)) for start, end in self.damage if start < offset])
@@ -280,7 +345,7 @@ class LogState:
         self.obsolete += self.segments
         self.segments = [Segment(self.name.directory, offset, offset, version=self.next_serial(), staged=True)]
         self.start_offset = self.high_watermark = self.compacted_below = offset
-        self.damage = []
+        self.damage, self.transactions = [], Transactions()
 
     # Compaction.
 
@@ -289,6 +354,7 @@ class LogState:
         self.segments[first : first + len(sources)] = [compacted]
         self.obsolete += sources
         self.reshaped = True
+        self.rewrites += 1
 
     def note_purge(self, below_offset: int) -> None:
         self.purged_below = max(self.purged_below, below_offset)
@@ -322,7 +388,7 @@ class LogState:
 
     def snapshot(self) -> dict[str, Any]:
         """A copy that shares nothing mutable, so another thread can encode it."""
-        return {
+        snapshot = {
             **{name: getattr(self, name) for name in _NUMBERS},
             "segment_fields": _SEGMENT_FIELDS,
             "segments": [_segment_row(segment) for segment in self.segments],
@@ -330,12 +396,16 @@ class LogState:
             "producers": self.producers.to_stored(),
             "damage": list(self.damage),
         }
+        if self.transactions:
+            snapshot["transactions"] = self.transactions.to_stored()
+            snapshot["segment_transactions"] = [(s.open_from, s.aborts and s.aborts.to_stored()) for s in self.segments]
+        return snapshot
 
     @classmethod
     def decode(cls, name: LogName, payload: bytes) -> LogState:
         stored = json.loads(payload)
         rows = (dict(zip(stored["segment_fields"], row, strict=True)) for row in stored["segments"])
-        return cls(
+        state = cls(
             name,
             [Segment(name.directory, **row) for row in rows],
             epochs=Epochs(stored["epochs"]),
@@ -343,6 +413,11 @@ class LogState:
             damage=[Damage(*pair) for pair in stored["damage"]],
             **{number: stored[number] for number in _NUMBERS},
         )
+        if "transactions" in stored:
+            state.transactions = Transactions.from_stored(stored["transactions"])
+            for segment, (open_from, aborts) in zip(state.segments, stored["segment_transactions"], strict=True):
+                segment.open_from, segment.aborts = open_from, aborts and AbortIndex.from_stored(aborts)
+        return state
 
 
 def encode(snapshot: object) -> bytes:

@@ -14,11 +14,14 @@ from skidway.coordinator.groups.model import (
     Heartbeat,
     MemberView,
     Offset,
+    OpenInGroup,
     Partition,
     PartitionView,
     Summary,
     TopicShape,
+    Verification,
 )
+from skidway.coordinator.groups.pending import stability_key
 from skidway.coordinator.groups.records import PROBE
 from skidway.coordinator.groups.shard import Shard
 
@@ -31,13 +34,16 @@ __all__ = [
     "Heartbeat",
     "MemberView",
     "Offset",
+    "OpenInGroup",
     "Partition",
     "PartitionView",
     "Shard",
     "Summary",
     "TopicShape",
+    "Verification",
     "check_group_name",
     "check_heartbeat",
     "processing_timeout_ms",
     "session_timeout_ms",
+    "stability_key",
 ]

@@ -109,10 +109,10 @@ class ClassicGroup:
         if self.phase is Phase.JOINING:
             raise self._rebalancing()
 
-    def check_commit(self, caller: MemberIdentity, now: float) -> None:
+    def check_commit(self, caller: MemberIdentity, now: float, *, transactional: bool = False) -> None:
         """Members commit what they are giving up while the group is JOINING; once it is SYNCING they own nothing."""
         member = self._check(caller)
-        if self.phase is Phase.SYNCING:
+        if self.phase is Phase.SYNCING and not transactional:  # Kafka's producers would take this for fatal.
             raise self._rebalancing()
         _renew(member, now)
 

@@ -89,8 +89,8 @@ class ClassicGroups:
     def heartbeat(self, caller: MemberIdentity, now: float) -> None:
         self._group(caller.group).heartbeat(caller, now)
 
-    def check_commit(self, caller: MemberIdentity, now: float) -> None:
-        self._group(caller.group).check_commit(caller, now)
+    def check_commit(self, caller: MemberIdentity, now: float, *, transactional: bool = False) -> None:
+        self._group(caller.group).check_commit(caller, now, transactional=transactional)
 
     def leave(self, callers: Sequence[MemberIdentity], now: float) -> list[Rejected | None]:
         results: list[Rejected | None] = []

@@ -2,7 +2,8 @@
 
 A partition has at most one holder. It is granted only while it has none, and it loses its holder only when that member
 leaves, is removed, or sends a heartbeat without it at an epoch no older than the revocation. The record that frees a
-partition is always journalled before the one that grants it, so the same holds after a crash at any record.
+partition is always journalled before the one that grants it, so the same holds after a crash at any record. Nor is a
+partition granted while a transaction may yet change its commit, or its next holder would repeat committed work.
 
 A member's epoch rises with each change to its assignment. A heartbeat at an older epoch follows a lost reply: it keeps
 the member alive, but confirms no revocation that the member cannot have seen.
@@ -15,7 +16,7 @@ the next. A holding for which none has shown is therefore one that it never hear
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from skidway.coordinator.groups import limits
 from skidway.coordinator.groups.assignor import RANGE, UNIFORM, assign, assign_ranges
@@ -26,7 +27,14 @@ from skidway.wire.errors import Code, Fault
 
 
 class Membership:
-    def __init__(self, group: str, journal: Journal, topics: Mapping[str, TopicShape]) -> None:
+    def __init__(
+        self,
+        group: str,
+        journal: Journal,
+        topics: Mapping[str, TopicShape],
+        is_unstable: Callable[[str, Partition], bool],
+    ) -> None:
+        self._is_unstable = is_unstable
         self._group = group
         self._journal = journal
         self._topics = topics
@@ -103,7 +111,7 @@ class Membership:
             if resubscribed:
                 self._rebalance(now)
             else:
-                self._grant()
+                self.grant()
 
     def leave(self, member_id: str, now: float, *, for_good: bool) -> None:
         member = self.members.get(member_id)
@@ -118,7 +126,7 @@ class Membership:
             member.positions = {}
             self._free(member, [key for key, holding in member.holdings.items() if holding.revoked_epoch])
             self._store(member)
-            self._grant()
+            self.grant()
 
     def clear(self) -> None:
         for member in list(self.members.values()):
@@ -171,7 +179,7 @@ class Membership:
             expires_at=now + session_ms / 1000,
         )
         if before is not None:
-            inherited = sorted(before.holdings)
+            inherited = [key for key in sorted(before.holdings) if not self._is_unstable(self._group, key)]
             self._remove(before)
             for partition in inherited:
                 member.holdings[partition] = Holding(epoch)
@@ -202,12 +210,12 @@ class Membership:
                 member.holdings[partition].release_by = now + member.processing_timeout_ms / 1000
             self._free(member, dropped)
             self._store(member)
-        self._grant()
+        self.grant()
 
-    def _grant(self) -> None:
+    def grant(self) -> None:
         grants: dict[str, list[Partition]] = {}
         for partition, member_id in self._waiting.items():
-            if partition not in self.holders:
+            if partition not in self.holders and not self._is_unstable(self._group, partition):
                 grants.setdefault(member_id, []).append(partition)
         for member_id, partitions in grants.items():
             member = self.members[member_id]

@@ -71,6 +71,31 @@ class Commit:
     committed_ms: int
 
 
+class Verification(NamedTuple):
+    """A transaction that its coordinator has confirmed the group to be part of."""
+
+    producer_id: int
+    epoch: int
+    number: int
+
+
+@dataclass(slots=True)
+class Pending:
+    """One producer's latest transaction in one group. `StoredPending` explains the fields."""
+
+    epoch: int
+    number: int
+    ended: bool = False
+    opened_ms: int = 0
+    commits: dict[Partition, tuple[Commit, int]] = field(default_factory=dict)  # Each with its order.
+
+
+class OpenInGroup(NamedTuple):
+    group: str
+    transaction: Verification
+    opened_ms: int
+
+
 @dataclass(slots=True)
 class Holding:
     """A member's claim on a partition. It ends only when the member confirms the revocation, or is removed."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from skidway.coordinator.groups.classic_model import ClassicMember, Generation
-from skidway.coordinator.groups.model import Commit, Holding, KafkaProfile, Member, Partition
+from skidway.coordinator.groups.model import Commit, Holding, KafkaProfile, Member, Partition, Pending
 from skidway.coordinator.state_machine import StateRecord
 from skidway.internal.v1 import group_state_pb2 as pb
 from skidway.wire.errors import Code, Fault
@@ -43,21 +43,43 @@ class IdleChange(NamedTuple):
     idle_ms: int | None
 
 
+class PendingChange(NamedTuple):
+    group: str
+    producer_id: int
+    pending: Pending | None
+
+
 PROBE = StateRecord(_VERSION + pb.GroupKey(probe=True).SerializeToString(), _VERSION)
 
 
 def commit_record(group: str, partition: Partition, commit: Commit | None) -> StateRecord:
-    named = pb.StoredPartition(topic_id=partition.topic_id, partition=partition.number)
-    key = _VERSION + pb.GroupKey(group=group, commit=named).SerializeToString()
-    if commit is None:
+    key = _VERSION + pb.GroupKey(group=group, commit=_stored_partition(partition)).SerializeToString()
+    return StateRecord(key, None if commit is None else _VERSION + _stored_commit(commit).SerializeToString())
+
+
+def pending_record(group: str, producer_id: int, pending: Pending | None) -> StateRecord:
+    key = _VERSION + pb.GroupKey(group=group, producer=producer_id).SerializeToString()
+    if pending is None:
         return StateRecord(key, None)
-    value = pb.StoredCommit(
+    value = pb.StoredPending(
+        epoch=pending.epoch, number=pending.number, ended=pending.ended, opened_ms=pending.opened_ms
+    )
+    for partition, (commit, order) in pending.commits.items():
+        value.commits.add(partition=_stored_partition(partition), commit=_stored_commit(commit), order=order)
+    return StateRecord(key, _VERSION + value.SerializeToString())
+
+
+def _stored_partition(partition: Partition) -> pb.StoredPartition:
+    return pb.StoredPartition(topic_id=partition.topic_id, partition=partition.number)
+
+
+def _stored_commit(commit: Commit) -> pb.StoredCommit:
+    return pb.StoredCommit(
         offset=commit.offset,
         leader_epoch=commit.leader_epoch,
         metadata=commit.metadata,
         committed_ms=commit.committed_ms,
     )
-    return StateRecord(key, _VERSION + value.SerializeToString())
 
 
 def member_record(group: str, member_id: str, member: Member | None) -> StateRecord:
@@ -116,14 +138,16 @@ def idle_record(group: str, idle_ms: int | None) -> StateRecord:
     return StateRecord(key, _VERSION + pb.StoredIdleness(idle_ms=idle_ms).SerializeToString())
 
 
-def decode(record: StateRecord) -> CommitChange | MemberChange | ClassicChange | IdleChange | None:
+def decode(record: StateRecord) -> CommitChange | MemberChange | ClassicChange | IdleChange | PendingChange | None:
     """None for a record that holds no state. Raises rather than guess at one that this release cannot read."""
     try:
         key = pb.GroupKey.FromString(_body(record.key))
         body = None if record.value is None else _body(record.value)
         if key.HasField("commit"):
             partition = Partition(key.commit.topic_id, key.commit.partition)
-            return CommitChange(key.group, partition, None if body is None else _commit(body))
+            return CommitChange(
+                key.group, partition, None if body is None else _commit(pb.StoredCommit.FromString(body))
+            )
         if key.HasField("member"):
             return MemberChange(key.group, key.member, None if body is None else _member(key.member, body))
         if key.HasField("classic_member"):
@@ -131,6 +155,8 @@ def decode(record: StateRecord) -> CommitChange | MemberChange | ClassicChange |
             return ClassicChange(key.group, key.classic_member, stored)
         if key.HasField("idleness"):
             return IdleChange(key.group, None if body is None else pb.StoredIdleness.FromString(body).idle_ms)
+        if key.HasField("producer"):
+            return PendingChange(key.group, key.producer, None if body is None else _pending(body))
     except (DecodeError, ValueError) as error:
         raise Fault(Code.LOG_DAMAGED, f"a record of the commits topic cannot be decoded: {error}") from error
     return None
@@ -148,9 +174,17 @@ def _body(stored: bytes) -> bytes:
     return stored[1:]
 
 
-def _commit(body: bytes) -> Commit:
-    stored = pb.StoredCommit.FromString(body)
+def _commit(stored: pb.StoredCommit) -> Commit:
     return Commit(stored.offset, stored.leader_epoch, stored.metadata, stored.committed_ms)
+
+
+def _pending(body: bytes) -> Pending:
+    stored = pb.StoredPending.FromString(body)
+    commits = {
+        Partition(each.partition.topic_id, each.partition.partition): (_commit(each.commit), each.order)
+        for each in stored.commits
+    }
+    return Pending(stored.epoch, stored.number, stored.ended, stored.opened_ms, commits)
 
 
 def _classic_member(member_id: str, body: bytes) -> tuple[Generation, ClassicMember]:

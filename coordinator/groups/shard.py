@@ -6,8 +6,9 @@ go on answering heartbeats for PROBE_INTERVAL, so `start` adds that much to ever
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 from skidway.coordinator.groups import kafka_members, limits, records
@@ -38,7 +39,9 @@ from skidway.coordinator.groups.model import (
     PartitionView,
     Summary,
     TopicShape,
+    Verification,
 )
+from skidway.coordinator.groups.pending import PendingCommits
 from skidway.coordinator.groups.retention import Retention
 from skidway.coordinator.state_machine import PROBE_INTERVAL, StateRecord
 from skidway.wire.errors import Code, Fault
@@ -51,6 +54,7 @@ class Shard:
         self._journal = Journal()
         self._retention = Retention(self._journal, commit_retention)
         self._commits = Commits(self._journal)
+        self.pending = PendingCommits(self._journal, self._commits)
         self.classic = ClassicGroups(self._journal)  # A group has live members there or in a membership, never both.
         self._memberships: dict[str, Membership] = {}  # Only those with members.
         self._replayed: dict[tuple[str, str], Member] = {}
@@ -67,6 +71,8 @@ class Shard:
             self.classic.replay(*change)
         elif isinstance(change, records.IdleChange):
             self._retention.replay(*change)
+        elif isinstance(change, records.PendingChange):
+            self.pending.replay(*change)
         elif change is not None and change.member is not None:
             self._replayed[change.group, change.member_id] = change.member
         elif change is not None:
@@ -82,9 +88,10 @@ class Shard:
             by_group.setdefault(group, []).append(member)
         self._replayed.clear()
         for group, members in by_group.items():
-            self._memberships[group] = Membership(group, self._journal, topics)
+            self._memberships[group] = self._membership(group)
             self._memberships[group].restore(members, now + PROBE_INTERVAL)
         self.classic.start(now + PROBE_INTERVAL)
+        self.pending.start(now)
         self._expire_commits(now)
 
     def take(self) -> Ready:
@@ -106,13 +113,15 @@ class Shard:
             membership.expire(now)
             self._forget_if_empty(group)
         self.classic.expire(now)
+        self.pending.expire(now)
         if self._retention.is_due(now):
             self._expire_commits(now)
 
     def next_deadline(self) -> float | None:
-        """When to call `expire`. Only an event that changes a member can bring it forward."""
+        """When to call `expire`. Only an event that changes a member or ends a transaction can bring it forward."""
         memberships = (membership.deadlines() for membership in self._memberships.values())
-        return min(chain(self.classic.deadlines(), self._retention.deadlines(), *memberships), default=None)
+        others = (self.classic.deadlines(), self._retention.deadlines(), self.pending.deadlines())
+        return min(chain(*others, *memberships), default=None)
 
     def heartbeat(self, beat: Heartbeat, now: float) -> int:
         """Returns the member's epoch. If that is the one it sent, it has nothing new to learn from `assignment`."""
@@ -206,7 +215,54 @@ class Shard:
         for partition, commit in accepted.items():
             self._retention.reset(group)
             self._commits.put(group, partition, commit)
+        self._supersede(group, accepted)
         return results
+
+    def stage(
+        self, transaction: Verification, group: str, member_id: str, epoch: int, offsets: Sequence[Offset], wall_ms: int
+    ) -> None:
+        """As `commit` with `whole`, but inside a transaction, which needs no member even in a live group."""
+        limits.check_group_name(group)
+        limits.check_name("member id", member_id, required=False)
+        member = self._membership(group).find(member_id, epoch) if member_id else None
+        commits = {}
+        for offset in offsets:
+            partition = self._check_offset(offset)
+            if member is not None:
+                _check_holds(group, member, epoch, partition, offset.topic)
+            commits[partition] = Commit(offset.offset, offset.leader_epoch, offset.metadata, wall_ms)
+        self._stage(transaction, group, commits, wall_ms)
+
+    def stage_classic(
+        self, transaction: Verification, caller: MemberIdentity, offsets: Sequence[Offset], now: float, wall_ms: int
+    ) -> list[Fault | None]:
+        """The same for Kafka's producers, which name a member only from KIP-447 on. Each offset fails alone."""
+        limits.check_group_name(caller.group)
+        is_named = caller.generation >= 0 or caller.member_id or caller.instance_id
+        check_owner = self._identify_kafka(caller, now, transactional=True) if is_named else None
+        results: list[Fault | None] = []
+        commits = {}
+        for offset in offsets:
+            try:
+                partition = self._check_offset(offset)
+                if check_owner is not None:
+                    check_owner(partition)
+            except Fault as fault:
+                results.append(fault)
+            else:
+                commits[partition] = Commit(offset.offset, offset.leader_epoch, offset.metadata, wall_ms)
+                results.append(None)
+        self._stage(transaction, caller.group, commits, wall_ms)
+        return results
+
+    def end_transaction(self, group: str, transaction: Verification, commit: bool, now: float) -> None:
+        self._retention.reset(group)
+        self.pending.end(group, transaction, commit, self._names, now)
+        self._membership(group).grant()
+
+    def unstable(self, group: str) -> set[tuple[str, int]]:
+        """The partitions, by topic name, whose commit an unfinished transaction may yet change."""
+        return {(self._names[p.topic_id], p.number) for p in self.pending.unstable(group) if p.topic_id in self._names}
 
     def join_classic(self, join: Join, now: float) -> Ticket[Joined]:
         _check_protocol(
@@ -225,29 +281,24 @@ class Shard:
         """
         group = caller.group
         limits.check_group_name(group)
-        if caller.generation >= 0 and not self._exists(group):
-            raise Rejected(
-                RejectionReason.NO_GROUP, f"group {group!r} has no generation {caller.generation}: join again"
-            )
-        membership, owner = self._membership(group), None
-        if membership.live:
-            owner = kafka_members.identify(membership, caller.member_id, caller.generation)
-        elif caller.generation >= 0 or self._live(group):
-            self.classic.check_commit(caller, now)
+        check_owner = self._identify_kafka(caller, now)
         self._check_room(group)
         results: list[Fault | None] = []
+        accepted = []
         for offset in offsets:
             try:
                 partition = self._check_offset(replace(offset, offset=0))
-                if owner is not None:
-                    kafka_members.check_commit(membership, *owner, partition)
+                if check_owner is not None:
+                    check_owner(partition)
             except Fault as fault:
                 results.append(fault)
                 continue
             commit = Commit(offset.offset, offset.leader_epoch, offset.metadata, wall_ms)
             self._retention.reset(group)
             self._commits.put(group, partition, commit if offset.offset >= 0 else None)
+            accepted.append(partition)
             results.append(None)
+        self._supersede(group, accepted)
         return results
 
     def delete_commits(
@@ -270,6 +321,7 @@ class Shard:
                 continue
             if partition in self._commits.of(group):
                 self._commits.put(group, partition, None)
+            self._supersede(group, [partition])
             results.append(None)
         return results
 
@@ -299,6 +351,7 @@ class Shard:
         self._membership(group).clear()
         self._forget_if_empty(group)
         self._commits.delete_group(group)
+        self._supersede(group, self.pending.unstable(group))
         self._retention.reset(group)
 
     def group_names(self) -> list[str]:
@@ -331,8 +384,35 @@ class Shard:
         self._check_room(group)
         self._retention.reset(group)
 
+    def _identify_kafka(
+        self, caller: MemberIdentity, now: float, *, transactional: bool = False
+    ) -> Callable[[Partition], None] | None:
+        """Raises unless the caller may commit. Returns the check for each partition, if the broker assigns them."""
+        group, membership = caller.group, self._membership(caller.group)
+        if caller.generation >= 0 and not self._exists(group):
+            raise Rejected(
+                RejectionReason.NO_GROUP, f"group {group!r} has no generation {caller.generation}: join again"
+            )
+        if membership.live:
+            owner = kafka_members.identify(membership, caller.member_id, caller.generation)
+            return partial(kafka_members.check_commit, membership, *owner)
+        if caller.generation >= 0 or self._live(group):
+            self.classic.check_commit(caller, now, transactional=transactional)
+        return None
+
+    def _stage(self, transaction: Verification, group: str, commits: Mapping[Partition, Commit], wall_ms: int) -> None:
+        if commits:
+            self._check_room(group)
+            self.pending.add(group, transaction, commits, wall_ms)
+
+    def _supersede(self, group: str, partitions: Collection[Partition]) -> None:
+        if group in self.pending.groups:
+            self.pending.supersede(group, partitions)
+            self._membership(group).grant()
+
     def _expire_commits(self, now: float) -> None:
-        memberless = [g for g in self._commits.groups if g not in self._memberships and g not in self.classic.names]
+        in_use = {*self._memberships, *self.classic.names, *self.pending.groups}
+        memberless = [group for group in self._commits.groups if group not in in_use]
         for group in self._retention.count(memberless, now):
             self.delete(group)
             self._journal.ready.expired.append(group)
@@ -358,7 +438,7 @@ class Shard:
         self._names = {shape.id: name for name, shape in topics.items()}
 
     def _membership(self, group: str) -> Membership:
-        return self._memberships.get(group) or Membership(group, self._journal, self._topics)
+        return self._memberships.get(group) or Membership(group, self._journal, self._topics, self.pending.is_unstable)
 
     def _forget_if_empty(self, group: str) -> None:
         if group in self._memberships and not self._memberships[group].members:

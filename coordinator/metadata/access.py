@@ -45,6 +45,7 @@ class Resource(IntEnum):
     TOPIC = 1
     GROUP = 2
     CLUSTER = 3
+    TRANSACTIONAL_ID = 4
 
 
 class Permission(NamedTuple):
@@ -103,7 +104,7 @@ class User:
 def describe(action: Action, resource: Resource, name: str | None) -> str:
     if resource is Resource.CLUSTER:
         return f"{action.name.lower()} on the cluster"
-    kind = resource.name.lower()
+    kind = resource.name.lower().replace("_", " ")
     return f"{action.name.lower()} on " + (f"any {kind}" if name is None else f"{kind} {name[:300]!r}")
 
 
@@ -125,10 +126,17 @@ def checked_permission(resource: int, pattern: str, action: int) -> Permission:
         return Fault(Code.INVALID_ARGUMENT, why)
 
     if action not in tuple(Action) or resource not in tuple(Resource):
-        raise refuse("a permission needs an action (such as read) and a resource (topic, group or cluster)")
+        raise refuse("a permission needs an action (such as read) and a resource (such as a topic)")
     kind = Resource(resource)
-    if action == Action.WRITE and kind is not Resource.TOPIC:
-        raise refuse(f"write applies only to topics: for a {kind.name.lower()}, use read or admin")
+    if kind is Resource.TRANSACTIONAL_ID:
+        if action in (Action.READ, Action.CREATE):
+            raise refuse(f"{Action(action).name.lower()} does not apply to a transactional id: use write or describe")
+        if not 0 < len(pattern) <= _MAX_GROUP_PATTERN or "*" in pattern[:-1]:
+            raise refuse(f"{pattern[:300]!r} matches no transactional id: give one, or a prefix with one * at its end")
+    elif action == Action.WRITE and kind is not Resource.TOPIC:
+        raise refuse(
+            f"write applies only to topics and transactional ids: for a {kind.name.lower()}, use read or admin"
+        )
     if action == Action.CREATE and kind is not Resource.TOPIC:
         raise refuse(f"create applies only to topics: for a {kind.name.lower()}, use admin")
     if kind is Resource.CLUSTER and pattern:

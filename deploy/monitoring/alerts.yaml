@@ -68,6 +68,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} is slow to answer. A broker uses about one core: add brokers."
+      # No transaction's timeout is longer than 15 minutes.
+      - alert: SkidwayTransactionStuck
+        expr: skidway_oldest_transaction_seconds > 960
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "A transaction holds up the readers of {{ $labels.instance }}. See `skidway transaction list`."
       - alert: SkidwayGroupFallingBehind
         expr: max by (group, topic) (skidway_group_lag_seconds) > 600 and on (group) skidway_group_members > 0
         for: 10m

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.node import Node
 from skidway.coordinator.metadata.image import Image, PartitionKey
-from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
 from skidway.wire.batch import iter_batches
 from skidway.wire.errors import Code, Fault
 from tests.simulation.commits import CommitLedger
@@ -123,7 +122,7 @@ class Checker:
                 return None
             if not batches:
                 break
-            if ledger.topic.name != COMMITS_TOPIC:
+            if ledger.is_plain:
                 stored += ledger.saw_read(batches, offset, f"is below the watermark of node {machine.node_id}")
             offset = max(header.next_offset for _, header in iter_batches(batches))
         return stored

@@ -6,7 +6,7 @@ import asyncio
 import itertools
 import random
 import traceback
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -14,7 +14,6 @@ import structlog
 
 from skidway.broker.node.writes import Acks
 from skidway.coordinator.metadata.image import Topic
-from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
 from skidway.coordinator.raft.timing import Timing
 from skidway.internal.v1 import peer_pb2
 from tests.simulation.checker import Checker
@@ -96,9 +95,24 @@ class Cluster:
             machine.start()
         await self.until(lambda: len(self.checker.image.live_epochs) == len(self.machines), step=0.05)
 
-    async def create_topic(self, name: str, partitions: int, replicas: int, settings: dict[str, str]) -> Topic:
-        """It goes round `Admin`, so that the commits topic too can be made small enough to be compacted."""
-        create = peer_pb2.CreateTopic(name=name, partitions=partitions, replicas=replicas, settings=settings)
+    async def create_topic(
+        self,
+        name: str,
+        partitions: int,
+        replicas: int,
+        settings: dict[str, str],
+        on: Sequence[int] = (),
+        if_missing: bool = False,
+    ) -> Topic:
+        """It goes round `Admin`, so that the commits topic too can be made small enough to be compacted.
+
+        `on` chooses the replicas of a lone partition, the leader first.
+        """
+        create = peer_pb2.CreateTopic(
+            name=name, partitions=partitions, replicas=replicas, settings=settings, if_missing=if_missing
+        )
+        if on:
+            create.assignments.add(replicas=on)
         request = peer_pb2.Request(id=f"create-{next(self.serials)}", create_topic=create)
         outcome = await self.client.ask_anyone(lambda node: node.membership.request(request, node.env.now() + 2))
         if outcome.code is not None:
@@ -131,7 +145,7 @@ class Cluster:
             obstacle = self._unrest() or unfinished()
             if obstacle is None:
                 for ledger in self.checker.live_ledgers():
-                    if ledger not in probes and ledger.topic.name != COMMITS_TOPIC:
+                    if ledger not in probes and ledger.is_plain:
                         probes[ledger] = self.spawn(self._probe(ledger))
                 obstacle = next((f"{ledger} takes no write" for ledger, t in probes.items() if not t.done()), None)
             if obstacle is None:
@@ -170,7 +184,7 @@ class Cluster:
                 return f"{ledger} is damaged"
             # Group members go on committing, so that log never stands still for long.
             ends = {end for log in logs for end in (log.end_offset, log.high_watermark)}
-            if len(ends) > 1 and ledger.topic.name != COMMITS_TOPIC:
+            if len(ends) > 1 and ledger.is_plain:
                 return f"the replicas of {ledger} have the ends and watermarks {sorted(ends)}"
         for node_id, machine in self.machines.items():
             held = [f"/{t.id}-{p.index}-" for t, p in image.partitions() if node_id in p.replicas]

@@ -11,7 +11,6 @@ from contextlib import suppress
 from functools import partial
 
 from skidway.broker.node.node import Node
-from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
 from skidway.wire.batch import iter_batches
 from skidway.wire.errors import Code, Fault
 from tests.simulation import clients
@@ -407,7 +406,7 @@ class Faults:
 
     def _audit_a_replica(self) -> None:
         machine = self._victim()
-        keys = [key for key, log in machine.logs.items() if log.topic != COMMITS_TOPIC]
+        keys = [key for key in machine.logs if key in self._checker.ledgers and self._checker.ledgers[key].is_plain]
         # Reading would find damage for the node, which has to find it by itself.
         if keys and not machine.is_paused and self._rng.random() < 0.5:
             ledger = self._checker.ledgers[self._rng.choice(keys)]

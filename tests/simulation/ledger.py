@@ -11,11 +11,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from skidway.coordinator.metadata.image import Partition, Topic
+from skidway.coordinator.metadata.topic_config import is_internal
 from skidway.wire.batch import iter_batches
 from skidway.wire.records import decode_records
 from tests.simulation.exposure import Exposure
 from tests.simulation.loop import Violation
 from tests.simulation.machine import EPOCH_MS, MAX_CLOCK_SKEW_MS
+
+TRANSACTIONAL_PREFIX = "txn-"
 
 
 @dataclass(slots=True, eq=False)
@@ -62,6 +65,11 @@ class Ledger:
 
     def __str__(self) -> str:
         return f"{self.topic.name}/{self.index}"
+
+    @property
+    def is_plain(self) -> bool:
+        """Its records are judged here. Those of internal topics and of transactions have checkers of their own."""
+        return not (is_internal(self.topic.name) or self.topic.name.startswith(TRANSACTIONAL_PREFIX))
 
     @property
     def expires(self) -> bool:

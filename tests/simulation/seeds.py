@@ -10,16 +10,20 @@ from unittest import mock
 
 from skidway.broker.node import follower_sessions
 from skidway.broker.replication import recent_batches
+from skidway.broker.storage import state
 from skidway.coordinator.raft.timing import Timing
+from skidway.coordinator.transactions import limits
 from tests.simulation.cluster import Cluster
 from tests.simulation.faults import Faults
+from tests.simulation.transactions.workload import TransactionWorkload
 from tests.simulation.upgrades import RollingUpgrade
-from tests.simulation.workload import Workload
+from tests.simulation.workload import CLIENT_HOSTS, Workload
 
 _SHAPES = ((3, 3), (3, 3), (3, 3), (3, 3), (3, 3), (3, 3), (5, 3), (5, 5))
 """Nodes and voters."""
 UPGRADE_EVERY = 5
 """One seed in this many begins with brokers of an earlier release."""
+TRANSACTIONS_EVERY = 3
 
 
 class Run:
@@ -34,6 +38,10 @@ class Run:
         # Simulated records are tiny, and would never be worth sending behind a reply that is in flight.
         self._ahead_bytes = rng.choice((1, 1, 300, follower_sessions._AHEAD_BYTES))
         self._recent_bytes = rng.choice((0, 1000, recent_batches.MAX_RECENT_BYTES))
+        self._last_epoch = rng.choice((3, limits.LAST_EPOCH))
+        self._aborts_in_memory = rng.choice((1, state._ABORTS_BEFORE_SAVING))
+        if seed % TRANSACTIONS_EVERY == TRANSACTIONS_EVERY - 1:
+            self._workload.transactions = TransactionWorkload(self.cluster, CLIENT_HOSTS)
         mixed = seed % UPGRADE_EVERY == UPGRADE_EVERY - 1
         self._upgrade = RollingUpgrade(self.cluster, random.Random(f"upgrade {seed}")) if mixed else None
 
@@ -45,6 +53,8 @@ class Run:
             with (
                 mock.patch.object(follower_sessions, "_AHEAD_BYTES", self._ahead_bytes),
                 mock.patch.object(recent_batches, "MAX_RECENT_BYTES", self._recent_bytes),
+                mock.patch.object(limits, "LAST_EPOCH", self._last_epoch),
+                mock.patch.object(state, "_ABORTS_BEFORE_SAVING", self._aborts_in_memory),
             ):
                 self.cluster.run(self._main())
         finally:

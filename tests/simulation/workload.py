@@ -12,6 +12,7 @@ from tests.simulation.gateway.workload import GroupWorkload
 from tests.simulation.gateway.writer import PlainProducer
 from tests.simulation.ledger import Ledger
 from tests.simulation.loop import Violation
+from tests.simulation.transactions.workload import TransactionWorkload
 
 CLIENT_HOSTS = (-1, -2)
 GROUP = "billing"
@@ -36,6 +37,7 @@ class Workload:
         self._gateway_groups: GroupWorkload | None = None
         self._tasks: dict[Ledger, list[asyncio.Task]] = {}
         self._ticker: asyncio.Task | None = None
+        self.transactions: TransactionWorkload | None = None
 
     async def start(self) -> None:
         cluster, rng = self._cluster, self._rng
@@ -53,6 +55,8 @@ class Workload:
                 self._gateway_groups = GroupWorkload(cluster, tuple(self.topics), CLIENT_HOSTS)
             for member in self._members:
                 cluster.spawn(member.run())
+        if self.transactions:
+            await self.transactions.start()
         self._ticker = cluster.spawn(self._tick())
 
     def surge(self) -> None:
@@ -66,11 +70,15 @@ class Workload:
                 member.commit_now()
         if self._gateway_groups:
             self._gateway_groups.surge()
+        if self.transactions:
+            self.transactions.surge()
 
     def wind_down(self) -> None:
         self._ticker.cancel()
         if self._gateway_groups:
             self._gateway_groups.wind_down()
+        if self.transactions:
+            self.transactions.wind_down()
 
     def unfinished(self) -> str | None:
         self._follow_topics()
@@ -93,9 +101,11 @@ class Workload:
                 raise Violation("no recovery", "the group's commits cannot be read") from None
         if self._gateway_groups:
             await self._gateway_groups.check_caught_up()
+        if self.transactions:
+            await self.transactions.check()
 
     def totals(self) -> Counter[str]:
-        return self._gateway_groups.totals() if self._gateway_groups else Counter()
+        return sum((part.totals() for part in (self._gateway_groups, self.transactions) if part), Counter())
 
     def _draw_topic(self, kind: str) -> tuple[int, dict[str, str]]:
         rng, nodes = self._rng, len(self._cluster.machines)
@@ -118,7 +128,7 @@ class Workload:
 
     def _follow_topics(self) -> None:
         cluster, rng = self._cluster, self._rng
-        live = [ledger for ledger in cluster.checker.live_ledgers() if ledger.topic.name != COMMITS_TOPIC]
+        live = [ledger for ledger in cluster.checker.live_ledgers() if ledger.is_plain]
         for ledger in [ledger for ledger in self._tasks if ledger not in live]:
             for task in self._tasks.pop(ledger):
                 task.cancel()

@@ -59,6 +59,7 @@ class FetchForwarder:
             partition_max_bytes=max(position.max_bytes for position in positions),
             max_wait_ms=ms_until(self._node, fetch_deadline.at),
             leader_only=True,
+            isolation=messages.isolation_message(positions[0].committed),  # One fetch has one isolation.
         )
         node = self._node
         try:

@@ -15,6 +15,7 @@ from skidway.broker.node import rpc
 from skidway.broker.node.node import Node
 from skidway.broker.node.pacing import Pacer, paced, paced_map
 from skidway.broker.node.partitions import FetchDeadline, Fetched, Offsets, Position
+from skidway.broker.node.transactions.claim import TransactionClaim
 from skidway.broker.node.writes import Acks, Write
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.errors import Code, Fault
@@ -45,17 +46,25 @@ class PartitionRouter:
         node.on_image(self._close_forwarders_to_fenced)
 
     async def produce(
-        self, batches: Sequence[Batch], acks: Acks, deadline: float, *, leader_only: bool = False
+        self,
+        batches: Sequence[Batch],
+        acks: Acks,
+        deadline: float,
+        *,
+        leader_only: bool = False,
+        claim: TransactionClaim | None = None,
     ) -> list[Write]:
         """Hand the batches to their leaders, in order. Pass the result to `settle` for the outcomes."""
         if leader_only:  # The usual case, in which there is nothing to sort.
             produce = self._node.partitions.produce
-            return [await produce(b.topic, b.partition, b.data, acks, b.topic_id, b.may_carry_on) for b in batches]
+            return [
+                await produce(b.topic, b.partition, b.data, acks, b.topic_id, b.may_carry_on, claim) for b in batches
+            ]
         writes: dict[int, Write] = {}
         for leader, indexes in self._by_leader(batches, leader_only=False).items():
             if leader == self._node.node_id:
                 for index in indexes:
-                    writes[index] = await self._node.partitions.produce(*batches[index][:3], acks)
+                    writes[index] = await self._node.partitions.produce(*batches[index][:3], acks, claim=claim)
                 continue
             forwarder = self._forwarder(leader)
             if not await forwarder.wait_for_room(deadline):
@@ -65,6 +74,8 @@ class PartitionRouter:
             request = pb.ProduceStreamRequest(
                 acks=messages.acks_message(acks), timeout_ms=max(1, ms_until(self._node, deadline)), leader_only=True
             )
+            if claim is not None:
+                request.transactional_id, request.sequence_gaps = claim.transactional_id, claim.sequence_gaps
             size, pacer = _QUEUED_REQUEST_BYTES, Pacer()
             for index in indexes:
                 if pacer.spend():
@@ -110,16 +121,19 @@ class PartitionRouter:
             total += len(result.batches)
         return results
 
-    async def list_offsets(self, queries: Sequence[OffsetQuery], *, leader_only: bool = False) -> list[Offsets]:
+    async def list_offsets(
+        self, queries: Sequence[OffsetQuery], *, leader_only: bool = False, committed: bool = True
+    ) -> list[Offsets]:
         results = [Offsets() for _ in queries]
 
         async def ask(leader: int, indexes: list[int]) -> None:
             wanted = [queries[index] for index in indexes]
             if leader == self._node.node_id:
                 await self._node.partitions.confirm_leadership()
-                found = [await self._node.partitions.offsets_at(*query) async for query in paced(wanted)]
+                offsets_at = self._node.partitions.offsets_at
+                found = [await offsets_at(*query, committed=committed) async for query in paced(wanted)]
             else:
-                found = await self._forward_list_offsets(leader, wanted)
+                found = await self._forward_list_offsets(leader, wanted, committed)
             for index, offsets in zip(indexes, found, strict=True):
                 results[index] = offsets
 
@@ -148,9 +162,11 @@ class PartitionRouter:
         for node_id in [node_id for node_id in self._forwarders if is_fenced(self._node, node_id)]:
             self._forwarders.pop(node_id).close()
 
-    async def _forward_list_offsets(self, leader: int, queries: list[OffsetQuery]) -> list[Offsets]:
+    async def _forward_list_offsets(self, leader: int, queries: list[OffsetQuery], committed: bool) -> list[Offsets]:
         asked = await paced_map(lambda query: pb.OffsetQuery(**query._asdict()), queries)
-        request = pb.ListOffsetsRequest(queries=asked, leader_only=True)
+        request = pb.ListOffsetsRequest(
+            queries=asked, leader_only=True, isolation=messages.isolation_message(committed)
+        )
         address = self._node.membership.peers.address_of(leader)
         deadline = self._node.env.now() + REPLY_SECONDS
         try:

@@ -104,8 +104,8 @@ async def _add_lag_seconds(
             wanted.popleft()
             waiting.popleft().lag_seconds = max(0, env.wall_ms() - timestamp_ms) / 1000
         offset = max((header.next_offset for _, header in iter_batches(fetched.batches)), default=end)
-    for reader in waiting:
-        reader.lag_seconds = 0
+    for reader in waiting:  # Only markers, aborted records and what compaction has removed lie before them.
+        reader.lag = reader.lag_seconds = 0
 
 
 def _timestamps_at(batches: bytes, offsets: Iterable[int]) -> list[int]:

@@ -74,12 +74,16 @@ class GroupRequests:
     async def list_commits(self, request: pb.ListCommitsRequest, deadline: float) -> pb.ListCommitsResponse:
         async def here() -> pb.ListCommitsResponse:
             wanted = {topic async for topic in paced(request.topics)}
+            if request.require_stable:
+                commits = await self._groups.stable_commits(request.group, wanted or None, deadline)
+            else:
+                commits = await self._groups.commits(request.group, deadline)
             return pb.ListCommitsResponse(
                 offsets=[
                     pb.CommittedOffset(
                         topic=o.topic, partition=o.partition, offset=o.offset, topic_id=o.topic_id, metadata=o.metadata
                     )
-                    async for o in paced(await self._groups.commits(request.group, deadline))
+                    async for o in paced(commits)
                     if not wanted or o.topic in wanted
                 ]
             )

@@ -10,13 +10,16 @@ from dataclasses import dataclass
 from skidway.broker.node.repeats import FIRST_UNARY_PRODUCER_ID
 from skidway.coordinator.metadata.image import Topic
 from skidway.v1 import broker_pb2 as pb
-from skidway.wire.batch import HEADER_BYTES, seal_batch
+from skidway.wire.batch import HEADER_BYTES, TRANSACTIONAL, BatchHeader, assemble
 from skidway.wire.errors import Code, Fault
 from skidway.wire.partitioner import partition_for_key
 from skidway.wire.records import encode_record
 
 _BATCHES_REMEMBERED = 5
+_SEQUENCES_PER_REQUEST = 8
 _EPOCH_BITS = 15
+
+MAX_TRANSACTION_SEQUENCE = 2**31 // _SEQUENCES_PER_REQUEST - 1
 
 
 @dataclass(slots=True)
@@ -26,6 +29,10 @@ class BuiltBatch:
     partition: int
     indexes: list[int]
     data: bytes
+
+
+def is_repeatable(request: pb.ProduceRequest) -> bool:
+    return bool(request.producer_id) or request.HasField("transaction")
 
 
 def build_batches(topic: Topic, request: pb.ProduceRequest, turn: int, now_ms: int) -> dict[int, deque[BuiltBatch]]:
@@ -80,23 +87,19 @@ def _batches(
                 )
             encoded.append(data)
             size, latest = size + len(data), max(latest, timestamp)
-        sequence = done if request.producer_id else -1
-        sealed = seal_batch(
-            b"".join(encoded),
-            len(encoded),
-            base,
-            latest,
-            producer_id=producer_id,
-            producer_epoch=epoch,
-            base_sequence=sequence,
-        )
+        attributes, sequence, count = 0, done if request.producer_id else -1, len(encoded)
+        if request.HasField("transaction"):  # Its epoch is fixed, so each request gets sequences of its own instead.
+            number = len(batches) % _SEQUENCES_PER_REQUEST
+            attributes, sequence = TRANSACTIONAL, request.sequence * _SEQUENCES_PER_REQUEST + number
+        header = BatchHeader(0, 0, -1, attributes, count - 1, base, latest, producer_id, epoch, sequence, count)
+        sealed = assemble(header, b"".join(encoded))
         batches.append(BuiltBatch(partition, indexes[done : done + len(encoded)], sealed))
         done += len(encoded)
-    if request.producer_id and len(batches) > _BATCHES_REMEMBERED:
+    if is_repeatable(request) and len(batches) > _BATCHES_REMEMBERED:
         raise Fault(
             Code.LIMIT_EXCEEDED,
-            f"with a producer_id a request may hold {_BATCHES_REMEMBERED} batches of {limit} bytes for one partition, "
-            f"and this needs {len(batches)}: send fewer records at a time",
+            f"with a producer_id or a transaction a request may hold {_BATCHES_REMEMBERED} batches of {limit} bytes "
+            f"for one partition, and this needs {len(batches)}: send fewer records at a time",
         )
     return batches
 
@@ -107,6 +110,8 @@ def _producer(request: pb.ProduceRequest) -> tuple[int, int]:
     So the caller need not count records by partition. The sequence's high bits, for which the epoch has no room, go
     into the id, whose bit 62 keeps it apart from those that the controller hands out.
     """
+    if request.HasField("transaction"):
+        return request.transaction.producer_id, request.transaction.epoch
     if not request.producer_id:
         return -1, -1
     digest = hashlib.sha256(f"{request.sequence >> _EPOCH_BITS}:{request.producer_id}".encode()).digest()

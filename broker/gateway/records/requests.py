@@ -1,7 +1,7 @@
 """The unary `Produce` and `Fetch`. Each waits out an election, and repeats only what certainly was not done.
 
-A `Produce` with a producer id may be the repeat of one that was stored, and a broker that refuses it cannot tell. So
-no failure of such a request says that its records are not in the log.
+A `Produce` with a producer id or a transaction may be the repeat of one that was stored, and a broker that refuses it
+cannot tell. So no failure of such a request says that its records are not in the log.
 """
 
 from __future__ import annotations
@@ -14,19 +14,21 @@ from contextlib import contextmanager
 from skidway.broker.gateway import messages
 from skidway.broker.gateway.forwarding.partitions import Batch, PartitionRouter
 from skidway.broker.gateway.limits import MAX_WAIT, check_not_negative
-from skidway.broker.gateway.records.batching import BuiltBatch, build_batches
+from skidway.broker.gateway.records.batching import MAX_TRANSACTION_SEQUENCE, BuiltBatch, build_batches, is_repeatable
 from skidway.broker.gateway.records.decoding import MAX_REPLY_BYTES, decode_batches
 from skidway.broker.node.node import Node
 from skidway.broker.node.pacing import Pacer
 from skidway.broker.node.partitions import FetchDeadline, Position
+from skidway.broker.node.transactions.claim import TransactionClaim
 from skidway.broker.node.writes import Acks, settle
 from skidway.coordinator.metadata.image import Topic
+from skidway.coordinator.transactions import check_transaction
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.errors import Code, Fault
 
 MAX_RECORDS = 100_000
 
-_RETRY_CODES = (Code.NOT_LEADER, Code.NO_LEADER, Code.UNAVAILABLE)
+_RETRY_CODES = (Code.NOT_LEADER, Code.NO_LEADER, Code.UNAVAILABLE, Code.TRANSACTION_BUSY)
 """These mean that nothing was done, and pass as soon as a leader is elected."""
 _RETRY_SECONDS = 0.05
 _LEADER_SECONDS = 5.0
@@ -58,8 +60,11 @@ class RecordRequests:
     async def _write(self, topic: Topic, request: pb.ProduceRequest, acks: Acks, deadline: float) -> pb.ProduceResponse:
         count, env = len(request.records), self._node.env
         # A repeat must choose the same partitions, on whichever broker it arrives.
-        turn = request.sequence if request.producer_id else self._turn
+        turn = request.sequence if is_repeatable(request) else self._turn
         self._turn += count
+        claim = None
+        if request.HasField("transaction"):
+            claim = TransactionClaim(request.transaction.transactional_id, sequence_gaps=True)
 
         def build() -> dict[int, deque[BuiltBatch]]:
             return build_batches(topic, request, turn, env.wall_ms())
@@ -90,7 +95,7 @@ class RecordRequests:
         # One batch of each partition at a time, so that a failure never leaves a hole before later records.
         while batches := [queue[0] for queue in queues.values() if queue]:
             writes = await self._router.produce(
-                [Batch(topic.name, p.partition, p.data) for p in batches], acks, deadline
+                [Batch(topic.name, p.partition, p.data) for p in batches], acks, deadline, claim=claim
             )
             await settle(writes, deadline)
             retrying = False
@@ -118,7 +123,8 @@ class RecordRequests:
         max_bytes = min(request.max_bytes or _DEFAULT_FETCH_BYTES, MAX_REPLY_BYTES)
         topic_id = request.topic_id or topic.id
         last_epoch = request.last_epoch if request.HasField("last_epoch") else None
-        position = Position(topic.name, request.partition, request.offset, max_bytes, topic_id, last_epoch)
+        committed = messages.is_committed(request.isolation)
+        position = Position(topic.name, request.partition, request.offset, max_bytes, topic_id, last_epoch, committed)
         while True:
             (fetched,) = await self._router.fetch([position], 1, max_bytes, FetchDeadline(wait_until))
             if fetched.fault is None:
@@ -160,7 +166,7 @@ def in_doubt_if_repeatable(request: pb.ProduceRequest) -> Iterator[None]:
 
 def _for_any_try(request: pb.ProduceRequest, fault: Fault) -> Fault:
     """The failure of one try, as it holds for the request, however often that has been sent."""
-    if not request.producer_id or fault.outcome_unknown:
+    if not is_repeatable(request) or fault.outcome_unknown or fault.code is Code.TRANSACTION_ABORTED:
         return fault
     code, cause = fault.code, fault.message
     if code is Code.OUT_OF_ORDER_SEQUENCE:
@@ -183,7 +189,15 @@ def _check_produce(request: pb.ProduceRequest, acks: Acks) -> None:
         raise Fault(Code.INVALID_ARGUMENT, "the request has no records: send at least one in `records`")
     if len(request.records) > MAX_RECORDS:
         raise Fault(Code.LIMIT_EXCEEDED, f"the request has {len(request.records)} records: send at most {MAX_RECORDS}")
-    if request.sequence < 0 or (request.sequence and not request.producer_id):
-        raise Fault(Code.INVALID_ARGUMENT, "sequence must be 0 or more, and goes with a producer_id")
+    if request.sequence < 0 or (request.sequence and not is_repeatable(request)):
+        raise Fault(Code.INVALID_ARGUMENT, "sequence must be 0 or more, and goes with a producer_id or a transaction")
+    if request.HasField("transaction"):
+        check_transaction(request.transaction)
+        if request.producer_id or acks is not Acks.ALL or not 1 <= request.sequence <= MAX_TRANSACTION_SEQUENCE:
+            raise Fault(
+                Code.INVALID_ARGUMENT,
+                f"a write in a transaction needs a sequence from 1 to {MAX_TRANSACTION_SEQUENCE:,} that rises with "
+                "each request, ACKS_ALL, and no producer_id",
+            )
     if request.producer_id and acks is not Acks.ALL:
         raise Fault(Code.INVALID_ARGUMENT, "producer_id makes retries safe only with ACKS_ALL: drop one or the other")

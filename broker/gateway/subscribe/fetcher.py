@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from skidway.broker.gateway.forwarding.partitions import PartitionRouter
+from skidway.broker.gateway.messages import is_committed
 from skidway.broker.gateway.records.decoding import RECORD_FRAME_BYTES, decode_batches
 from skidway.broker.gateway.subscribe.outbox import Outbox
 from skidway.broker.node.memory import Reservation
@@ -49,9 +50,9 @@ class HeldPartition:
     last_epoch: int | None = None
     """The leader epoch of the record before `next_offset`, once it is known."""
 
-    def position(self, max_bytes: int) -> Position:
+    def position(self, max_bytes: int, committed: bool) -> Position:
         at = self.assigned
-        return Position(at.topic, at.partition, self.next_offset, max_bytes, at.topic_id, self.last_epoch)
+        return Position(at.topic, at.partition, self.next_offset, max_bytes, at.topic_id, self.last_epoch, committed)
 
     def at(self, offset: int) -> pb.CommittedOffset:
         assigned = self.assigned
@@ -74,6 +75,7 @@ class SubscriptionFetcher:
         self._env = node.env
         self._router = router
         self._asked = asked
+        self.committed = is_committed(asked.isolation)
         self._outbox = outbox
         self._changed = changed
         self._commit_request = commit_request
@@ -99,7 +101,7 @@ class SubscriptionFetcher:
             # The first partition of a fetch may take all its bytes, so each gets its turn there.
             self._partitions.append(self._partitions.pop(0))
             limit = max(self._max_bytes, _DEFAULT_DELIVERY_BYTES)
-            positions = [held.position(limit) for held in ready]
+            positions = [held.position(limit, self.committed) for held in ready]
             await self._handle(ready, await self._router.fetch(positions, 1, limit, self._fetch_deadline))
 
     async def _handle(self, ready: list[HeldPartition], results: list[Fetched]) -> None:

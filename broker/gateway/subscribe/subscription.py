@@ -174,7 +174,8 @@ class Subscription:
 
         A partition whose end cannot be found or committed now is left for the next heartbeat.
         """
-        found = await self._router.list_offsets([OffsetQuery(p.topic, p.partition) for p in gained])
+        queries = [OffsetQuery(p.topic, p.partition) for p in gained]
+        found = await self._router.list_offsets(queries, committed=self._fetcher.committed)
         partitions = [_starting_at(p, o.high_watermark) for p, o in zip(gained, found, strict=True) if o.fault is None]
         if self._asked.no_acks or not partitions:
             return partitions

@@ -16,6 +16,7 @@ from skidway.wire.kafka.messages.api_versions import (
 )
 
 _FEATURE_LEVEL = "skidway.feature.level"
+_TRANSACTION_VERSION = "transaction.version"  # At 2, clients that know KIP-890's protocol use it.
 
 
 async def handle(session: Session, request: Request[ApiVersionsRequest]) -> ApiVersionsResponse:
@@ -31,11 +32,16 @@ async def handle(session: Session, request: Request[ApiVersionsRequest]) -> ApiV
             return ApiVersionsResponse(Error.REBOOTSTRAP_REQUIRED)
     keys = [key for key in SERVED if key not in SASL or session.operations.logins.required]
     level = session.operations.lookups.feature_level(session.caller)
+    supported = [SupportedFeatureKey(_FEATURE_LEVEL, FIRST_LEVEL, LATEST_LEVEL)]
+    finalized = [FinalizedFeatureKey(_FEATURE_LEVEL, level, level)]
+    if level > FIRST_LEVEL:
+        supported.append(SupportedFeatureKey(_TRANSACTION_VERSION, 2, 2))
+        finalized.append(FinalizedFeatureKey(_TRANSACTION_VERSION, 2, 2))
     return ApiVersionsResponse(
         api_keys=[_range(key) for key in keys],
-        supported_features=[SupportedFeatureKey(_FEATURE_LEVEL, FIRST_LEVEL, LATEST_LEVEL)],
+        supported_features=supported,
         finalized_features_epoch=level,
-        finalized_features=[FinalizedFeatureKey(_FEATURE_LEVEL, level, level)],
+        finalized_features=finalized,
     )
 
 

@@ -10,6 +10,7 @@ from skidway.broker.operations import FetchDeadline, Fetched, Pacer, Position
 from skidway.wire.errors import Code, Fault
 from skidway.wire.kafka.frames import Request
 from skidway.wire.kafka.messages.fetch import (
+    AbortedTransaction,
     EpochEndOffset,
     FetchableTopicResponse,
     FetchPartition,
@@ -20,6 +21,7 @@ from skidway.wire.kafka.messages.fetch import (
     PartitionData,
 )
 
+_READ_COMMITTED = 1
 _FIRST_WITH_BATCHES = 4
 _FIRST_WITH_STORAGE_ERROR = 6
 _FIRST_WITH_HINTS = 16
@@ -33,7 +35,7 @@ async def handle(session: Session, request: Request[FetchRequest]) -> FetchRespo
     except Refusal as refusal:
         return FetchResponse(error_code=refusal.error)
 
-    pacer = Pacer()
+    pacer, committed = Pacer(), body.isolation_level == _READ_COMMITTED
     positions: list[Position] = []
     epochs: list[int] = []
     refusals: dict[int, Fault] = {}
@@ -48,7 +50,8 @@ async def handle(session: Session, request: Request[FetchRequest]) -> FetchRespo
             refusals[index] = refusal
         else:
             topic_id = wanted.topic_id.hex() if version >= FIRST_WITH_IDS else ""
-            positions.append(Position(name, asked.partition, offset, max(asked.partition_max_bytes, 0), topic_id))
+            max_bytes = max(asked.partition_max_bytes, 0)
+            positions.append(Position(name, asked.partition, offset, max_bytes, topic_id, None, committed, True))
             epochs.append(asked.current_leader_epoch)
         if pacer.spend():
             await pacer.give_way()
@@ -113,15 +116,17 @@ class _Reply:
         self._topics: list[FetchableTopicResponse] = []
 
     def add(self, wanted: Wanted, fetched: Fetched, divergence: EpochEndOffset | None) -> None:
-        end, start = bounds = fetched.high_watermark, fetched.log_start_offset
+        bounds = fetched.high_watermark, fetched.last_stable_offset, fetched.log_start_offset
         batches = b"" if divergence else fetched.batches
         if batches:
             self._fetch_session.move_to_end(wanted)
         elif bounds == wanted.reported and divergence is None:
             return
         wanted.reported = bounds
-        # Without transactions the last stable offset is the high watermark.
-        self._append(wanted, PartitionData(wanted.asked.partition, 0, end, end, start, divergence, records=batches))
+        result = PartitionData(wanted.asked.partition, 0, *bounds, divergence, records=batches)
+        if batches and fetched.aborted:
+            result.aborted_transactions = [AbortedTransaction(a.producer_id, a.first_offset) for a in fetched.aborted]
+        self._append(wanted, result)
 
     def add_failure(self, wanted: Wanted, name: str, fault: Fault) -> None:
         wanted.reported = None

@@ -5,8 +5,7 @@ from __future__ import annotations
 from skidway.broker.kafka_api.addresses import kafka_address
 from skidway.broker.kafka_api.errors import Error, Refusal, error_of, message_of
 from skidway.broker.kafka_api.session import Session
-from skidway.broker.kafka_api.transactions import refuse_transactions
-from skidway.broker.operations import paced
+from skidway.broker.operations import Denied, paced
 from skidway.wire.errors import Code, Fault
 from skidway.wire.kafka.frames import Request
 from skidway.wire.kafka.messages.find_coordinator import Coordinator, FindCoordinatorRequest, FindCoordinatorResponse
@@ -19,39 +18,32 @@ _FIRST_WITH_KEYS = 4
 async def handle(session: Session, request: Request[FindCoordinatorRequest]) -> FindCoordinatorResponse:
     body, deadline = request.body, session.deadline()
     keys = body.coordinator_keys if request.version >= _FIRST_WITH_KEYS else [body.key]
-    refusal = _refusal(session, request)
-    found = [_failed(key, refusal) if refusal else await _find(session, key, deadline) async for key in paced(keys)]
+    found = [await _find(session, request, key, deadline) async for key in paced(keys)]
     if request.version >= _FIRST_WITH_KEYS:
         return FindCoordinatorResponse(coordinators=found)
     (one,) = found
     return FindCoordinatorResponse(0, one.error_code, one.error_message, one.node_id, one.host, one.port)
 
 
-def _refusal(session: Session, request: Request[FindCoordinatorRequest]) -> Refusal | None:
-    kind = request.body.key_type
-    if kind == _TRANSACTION and request.version == _RETRIES_IN_SILENCE:
-        # librdkafka and its wrappers ask in this version, and on any other code ask again until they time out.
-        return refuse_transactions(session, Error.TRANSACTIONAL_ID_AUTHORIZATION_FAILED)
-    if kind == _TRANSACTION:
-        return refuse_transactions(session)
-    if kind != _GROUP:
-        return Refusal(Error.INVALID_REQUEST, f"Skidway coordinates consumer groups, not keys of type {kind}")
-    return None
-
-
-async def _find(session: Session, group: str, deadline: float) -> Coordinator:
+async def _find(session: Session, request: Request[FindCoordinatorRequest], key: str, deadline: float) -> Coordinator:
+    operations, kind = session.operations, request.body.key_type
     try:
-        found = await session.operations.classic_groups.find_coordinator(session.caller, group, deadline)
+        if kind not in (_GROUP, _TRANSACTION):
+            raise Refusal(
+                Error.INVALID_REQUEST, f"Skidway coordinates groups and transactions, not keys of type {kind}"
+            )
+        coordinators = operations.classic_groups if kind == _GROUP else operations.kafka_transactions
+        found = await coordinators.find_coordinator(session.caller, key, deadline)
         address = kafka_address(found)
         if address is None:
-            raise Fault(Code.UNAVAILABLE, f"broker {found.node_id} coordinates the group: start it with --kafka-listen")
+            raise Fault(Code.UNAVAILABLE, f"broker {found.node_id} is the coordinator: start it with --kafka-listen")
     except Fault as fault:
-        return _failed(group, fault)
-    if found.node_id == session.operations.this_broker.config.node_id:
+        error = Error.COORDINATOR_NOT_AVAILABLE if fault.code.retriable else error_of(fault)
+        if kind == _TRANSACTION and not (fault.code.retriable or isinstance(fault, Denied)):
+            session.log_refusal("refused a Kafka producer", fault.message, transactional_id=key[:300])
+            # librdkafka and its wrappers ask in this version, and on any other code ask again until they time out.
+            error = Error.TRANSACTIONAL_ID_AUTHORIZATION_FAILED if request.version == _RETRIES_IN_SILENCE else error
+        return Coordinator(key, -1, "", -1, error, message_of(fault))
+    if found.node_id == operations.this_broker.config.node_id:
         session.advertised.expect(session.host, session.now())
-    return Coordinator(group, found.node_id, address.host, address.port, Error.NONE, None)
-
-
-def _failed(key: str, fault: Fault) -> Coordinator:
-    error = Error.COORDINATOR_NOT_AVAILABLE if fault.code.retriable else error_of(fault)
-    return Coordinator(key, -1, "", -1, error, message_of(fault))
+    return Coordinator(key, found.node_id, address.host, address.port, Error.NONE, None)

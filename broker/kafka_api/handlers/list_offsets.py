@@ -18,6 +18,7 @@ from skidway.wire.kafka.messages.list_offsets import (
     ListOffsetsTopicResponse,
 )
 
+_READ_COMMITTED = 1
 _FIRST_WITH_OFFSET_NOT_AVAILABLE = 5
 _EARLIEST_LOCAL, _LATEST_TIERED, _EARLIEST_PENDING_UPLOAD = -4, -5, -6
 _FIRST_VERSIONS = {MAX_TIMESTAMP: 7, _EARLIEST_LOCAL: 8, _LATEST_TIERED: 9, _EARLIEST_PENDING_UPLOAD: 11}
@@ -27,6 +28,7 @@ async def handle(session: Session, request: Request[ListOffsetsRequest]) -> List
     session.advertised.was_reached = True
     times = Counter((topic.name, p.partition_index) for topic in request.body.topics for p in topic.partitions)
     response, pacer, asked_at = ListOffsetsResponse(), Pacer(), session.now()
+    committed = request.body.isolation_level == _READ_COMMITTED
     async for topic in paced(request.body.topics, pacer):
         response.topics.append(ListOffsetsTopicResponse(topic.name))
         async for asked in paced({p.partition_index: p for p in topic.partitions}.values(), pacer):
@@ -37,7 +39,8 @@ async def handle(session: Session, request: Request[ListOffsetsRequest]) -> List
                     raise Refusal(Error.INVALID_REQUEST, "the request names the partition twice")
                 if asked.timestamp < EARLIEST and request.version < _FIRST_VERSIONS.get(asked.timestamp, math.inf):
                     raise Refusal(Error.UNSUPPORTED_VERSION, f"timestamp {asked.timestamp} has no meaning here")
-                result.offset, result.timestamp, result.leader_epoch = await _find(session, topic.name, asked, asked_at)
+                found = await _find(session, topic.name, asked, asked_at, committed)
+                result.offset, result.timestamp, result.leader_epoch = found
                 result.old_style_offsets = [result.offset] if result.offset >= 0 and asked.max_num_offsets > 0 else []
             except Fault as fault:
                 result.error_code = error_of(fault)
@@ -48,10 +51,18 @@ async def handle(session: Session, request: Request[ListOffsetsRequest]) -> List
     return response
 
 
-async def _find(session: Session, topic: str, asked: ListOffsetsPartition, asked_at: float) -> tuple[int, int, int]:
+async def _find(
+    session: Session, topic: str, asked: ListOffsetsPartition, asked_at: float, committed: bool
+) -> tuple[int, int, int]:
     """There is no tiered storage, so the whole log is local, and nothing is uploaded or waits to be."""
     timestamp = EARLIEST if asked.timestamp <= _EARLIEST_LOCAL else asked.timestamp
     found = await session.operations.records.find_offset(
-        session.caller, topic, asked.partition_index, timestamp, asked.current_leader_epoch, asked_at
+        session.caller,
+        topic,
+        asked.partition_index,
+        timestamp,
+        asked.current_leader_epoch,
+        asked_at,
+        committed=committed,
     )
     return (-1, -1, -1) if asked.timestamp in (_LATEST_TIERED, _EARLIEST_PENDING_UPLOAD) else found

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from skidway.broker.kafka_api.coordinators import consumers, coordinator, group_error
 from skidway.broker.kafka_api.errors import Error
 from skidway.broker.kafka_api.session import Session
@@ -28,13 +30,14 @@ _FIRST_WITH_IDS = 10
 
 async def handle(session: Session, request: Request[OffsetFetchRequest]) -> OffsetFetchResponse:
     body, version, deadline = request.body, request.version, session.deadline()
+    answer = partial(_group, session, version, body.require_stable, deadline)
     if version >= _FIRST_WITH_GROUPS:
         # A group that is named many times is answered once, or a short request could ask for a reply of any size.
         groups = {group.group_id: group for group in body.groups}.values()
-        return OffsetFetchResponse(groups=[await _group(session, g, version, deadline) async for g in paced(groups)])
+        return OffsetFetchResponse(groups=[await answer(group) async for group in paced(groups)])
     asked = [OffsetFetchRequestTopics(topic.name, NO_ID, topic.partition_indexes) for topic in body.topics or ()]
     one = OffsetFetchRequestGroup(body.group_id, topics=None if body.topics is None else asked)
-    found = await _group(session, one, version, deadline)
+    found = await answer(one)
     response = OffsetFetchResponse(error_code=found.error_code)
     async for topic in paced(found.topics):
         response.topics.append(OffsetFetchResponseTopic(topic.name, await paced_map(_in_old_form, topic.partitions)))
@@ -48,7 +51,7 @@ def _in_old_form(p: OffsetFetchResponsePartitions) -> OffsetFetchResponsePartiti
 
 
 async def _group(
-    session: Session, group: OffsetFetchRequestGroup, version: int, deadline: float
+    session: Session, version: int, require_stable: bool, deadline: float, group: OffsetFetchRequestGroup
 ) -> OffsetFetchResponseGroup:
     response, asked = OffsetFetchResponseGroup(group.group_id), group.topics or []
     names = [session.topic_name(topic.topic_id) if version >= _FIRST_WITH_IDS else topic.name for topic in asked]
@@ -56,28 +59,35 @@ async def _group(
         if group.member_id or group.member_epoch >= 0:
             member = MemberIdentity(group.group_id, group.member_id or "", group.member_epoch)
             await consumers(session).check_member(session.caller, member, deadline)
-        commits, denials = await coordinator(session).list_commits(
+        commits, unstable, denials = await coordinator(session).list_commits(
             session.caller, group.group_id, [name for name in names if name is not None], deadline
         )
     except Fault as fault:
-        commits, denials, response.error_code = [], {}, group_error(fault)
+        commits, unstable, denials, response.error_code = [], set(), {}, group_error(fault)
         if version >= _FIRST_WITH_GROUP_ERROR:
             return response
 
     topics: dict[tuple[str, bytes], dict[int, OffsetFetchResponsePartitions]] = {}
     pacer = Pacer()
+
+    def result(topic: str, commit: Offset, error: int = Error.NONE) -> OffsetFetchResponsePartitions:
+        if require_stable and not error and (topic, commit.partition) in unstable:
+            return _result(Offset("", commit.partition, -1), Error.UNSTABLE_OFFSET_COMMIT)
+        return _result(commit, error)
+
     if group.topics is None:
         async for commit in paced(commits, pacer):
-            topics.setdefault((commit.topic, bytes.fromhex(commit.topic_id)), {})[commit.partition] = _result(commit)
+            results = topics.setdefault((commit.topic, bytes.fromhex(commit.topic_id)), {})
+            results[commit.partition] = result(commit.topic, commit)
     found = {(commit.topic, commit.partition): commit for commit in commits}
     async for topic, name in paced(zip(asked, names, strict=True), pacer):
         error = Error.UNKNOWN_TOPIC_ID if name is None else response.error_code or group_error(denials.get(name))
         async for index in paced(topic.partition_indexes, pacer):
             commit = found.get((name or "", index)) or Offset("", index, -1)
-            topics.setdefault((topic.name, topic.topic_id), {})[index] = _result(commit, error)
+            topics.setdefault((topic.name, topic.topic_id), {})[index] = result(name or "", commit, error)
     response.topics = [OffsetFetchResponseTopics(*key, list(results.values())) for key, results in topics.items()]
     return response
 
 
-def _result(commit: Offset, error: int = Error.NONE) -> OffsetFetchResponsePartitions:
+def _result(commit: Offset, error: int) -> OffsetFetchResponsePartitions:
     return OffsetFetchResponsePartitions(commit.partition, commit.offset, commit.leader_epoch, commit.metadata, error)

@@ -9,7 +9,7 @@ from skidway.broker.kafka_api.addresses import LeaderHints
 from skidway.broker.kafka_api.errors import Error, Refusal, error_of, message_of
 from skidway.broker.kafka_api.framing import Hangup
 from skidway.broker.kafka_api.session import DelayedReply, Session
-from skidway.broker.operations import Acks, Batch, Denied, Pacer, Write
+from skidway.broker.operations import Acks, Batch, Denied, Pacer, Protocol, Resource, TransactionClaim, Write
 from skidway.wire.batch import CHECKED_FROM, CODEC_MASK, HEADER_BYTES, LENGTH_PREFIX_BYTES
 from skidway.wire.compression import Codec
 from skidway.wire.errors import Code, Fault
@@ -30,6 +30,8 @@ _FIRST_WITH_BATCHES = 3
 _FIRST_WITH_ZSTD = 7
 _FIRST_WITH_RECORD_ERRORS = 8
 _FIRST_WITH_HINTS = 10
+_FIRST_WITH_ABORTABLE = 11
+_FIRST_THAT_ENLISTS = 12
 _FIRST_WITH_IDS = 13
 _MAX_RECORD_ERRORS = 10_000
 
@@ -60,8 +62,10 @@ async def handle(session: Session, request: Request[ProduceRequest]) -> DelayedR
                 await pacer.give_way()
     body.topic_data = []  # Its views would keep the whole request in memory while the reply waits.
     acks = _ACKS.get(body.acks, Acks.ALL)  # `_refusal` turns every batch away if the value is not known.
+    protocol = Protocol.V2 if version >= _FIRST_THAT_ENLISTS else Protocol.V1
+    claim = TransactionClaim(body.transactional_id, protocol) if body.transactional_id else None
     writes = await records.produce_batches(
-        session.caller, batches, acks, deadline, leader_only=True, objection=partial(_refusal, request)
+        session.caller, batches, acks, deadline, leader_only=True, objection=partial(_refusal, request), claim=claim
     )
 
     if body.acks == 0:  # Losing the connection is all that makes such a client look at the metadata.
@@ -106,9 +110,15 @@ def _finish(
                 result.log_append_time_ms = write.append_time_ms
             continue
         result.error_code, result.error_message = error_of(fault), message_of(fault)
+        if version >= _FIRST_WITH_ABORTABLE and fault.code in (
+            Code.INVALID_TRANSACTION_STATE,
+            Code.TRANSACTION_ABORTED,
+        ):
+            result.error_code = Error.TRANSACTION_ABORTABLE
         if version >= _FIRST_WITH_IDS and fault.code is Code.UNKNOWN_TOPIC:
             result.error_code = Error.UNKNOWN_TOPIC_ID
-        if version >= _FIRST_WITH_IDS and isinstance(fault, Denied):  # Its own message would give the name away.
+        if version >= _FIRST_WITH_IDS and isinstance(fault, Denied) and fault.resource is Resource.TOPIC:
+            # Its own message would give the name away.
             result.error_message = "you may not write to the topic with this id: ask an administrator"
         if version >= _FIRST_WITH_HINTS and (leader := hints.leader(name, result.index, result.error_code)):
             result.current_leader = LeaderIdAndEpoch(*leader)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from skidway.broker.node.environment import Environment
 from skidway.broker.node.runtime import ActiveShard, CoordinatorRuntime
-from skidway.coordinator.groups import Offset, Shard
+from skidway.coordinator.groups import Offset, Shard, Verification
 from skidway.coordinator.groups.classic_model import ClassicView, Join, Joined, MemberIdentity, Rejected, Ticket
 from skidway.wire.errors import Fault
 
@@ -54,6 +54,14 @@ class ClassicCalls:
         return await self._runtime.shard_of(caller.group).ask_in_slices(
             lambda shard, some: shard.commit_classic(caller, some, self._env.now(), self._env.wall_ms()),
             offsets,
+            deadline,
+        )
+
+    async def stage(
+        self, transaction: Verification, caller: MemberIdentity, offsets: Sequence[Offset], deadline: float
+    ) -> list[Fault | None]:
+        return await self._runtime.shard_of(caller.group).ask(
+            lambda shard: shard.stage_classic(transaction, caller, offsets, self._env.now(), self._env.wall_ms()),
             deadline,
         )
 

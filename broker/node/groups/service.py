@@ -5,7 +5,7 @@ A group belongs to the partition of the commits topic that its name hashes to, w
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Container, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -19,18 +19,22 @@ from skidway.coordinator.groups import (
     GroupView,
     Heartbeat,
     Offset,
+    OpenInGroup,
     Shard,
     Summary,
     TopicShape,
+    Verification,
     check_group_name,
+    stability_key,
 )
 from skidway.coordinator.metadata.image import Topic
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
-from skidway.wire.errors import Fault
+from skidway.wire.errors import Code, Fault
 
 if TYPE_CHECKING:
     from skidway.broker.node.node import Node
 
+_REPLY_SECONDS = 0.1
 _PARTITIONS_PER_PAGE = 20_000
 _PARTITIONS_PER_ITEM = 16  # Viewing so many costs about as much as viewing a group.
 
@@ -94,6 +98,55 @@ class Groups:
 
     async def commits(self, group: str, deadline: float) -> list[Offset]:
         return await self._shard_of(group).ask(lambda shard: shard.commits(group), deadline, newest=True)
+
+    async def commits_and_unstable(self, group: str, deadline: float) -> tuple[list[Offset], set[tuple[str, int]]]:
+        """With the partitions whose commit an unfinished transaction may yet change."""
+        return await self._shard_of(group).ask(
+            lambda shard: (shard.commits(group), shard.unstable(group)), deadline, newest=True
+        )
+
+    async def stable_commits(self, group: str, topics: Container[str] | None, deadline: float) -> list[Offset]:
+        """Waits until no transaction may change a commit in these topics. None stands for all."""
+        active, now = self._shard_of(group), self._node.env.now
+
+        def look(shard: Shard) -> list[Offset] | None:
+            is_unstable = any(topics is None or topic in topics for topic, _ in shard.unstable(group))
+            return None if is_unstable else shard.commits(group)
+
+        while (commits := await active.decide(look, deadline, newest=True)) is None:
+            if now() + _REPLY_SECONDS >= deadline:
+                raise Fault(
+                    Code.UNSTABLE_OFFSETS,
+                    f"an unfinished transaction may yet change the commits of group {group!r}: try again, and see "
+                    "`skidway transaction list` if this lasts",
+                )
+            await active.await_change(stability_key(group), deadline - _REPLY_SECONDS / 2 - now())
+        await active.await_replication(deadline)
+        return commits
+
+    async def stage(
+        self,
+        transaction: Verification,
+        group: str,
+        member_id: str,
+        epoch: int,
+        offsets: Sequence[Offset],
+        deadline: float,
+    ) -> None:
+        wall_ms = self._node.env.wall_ms()
+        await self._shard_of(group).ask(
+            lambda shard: shard.stage(transaction, group, member_id, epoch, offsets, wall_ms), deadline
+        )
+
+    async def end_transaction(self, group: str, transaction: Verification, commit: bool, deadline: float) -> None:
+        now = self._node.env.now()
+        await self._shard_of(group).ask(lambda shard: shard.end_transaction(group, transaction, commit, now), deadline)
+
+    def open_transactions(self) -> list[OpenInGroup]:
+        """Of the groups that are loaded here. Some may not be replicated yet."""
+        found: list[OpenInGroup] = []
+        self._runtime.broadcast(lambda shard: found.extend(shard.pending.open_transactions()))
+        return found
 
     async def describe(self, group: str, deadline: float) -> GroupView:
         return await self._shard_of(group).ask(lambda shard: shard.describe(group), deadline)

@@ -50,6 +50,8 @@ class ActiveShard(Generic[Machine]):
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._await_writes())
                 tasks.create_task(self._keep_time())
+                if self._definition.background is not None:
+                    tasks.create_task(self._definition.background(self))
         finally:
             self.end(Fault(Code.NOT_LEADER, "its coordinator has changed"))
 
@@ -68,6 +70,10 @@ class ActiveShard(Generic[Machine]):
         if self.failure is None:
             event(self._shard)
             self._store()
+
+    def peek(self, look: Callable[[Machine], _T]) -> _T:
+        """What the shard holds now, which may never be replicated. It is not for a reply, and stores nothing."""
+        return look(self._shard)
 
     async def ask(self, event: Callable[[Machine], _T], deadline: float, *, newest: bool = False) -> _T:
         """The shard's answer or refusal, once all that it rests on is replicated.

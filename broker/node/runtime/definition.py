@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from skidway.coordinator.state_machine import StateMachine, StateRecord
+
+if TYPE_CHECKING:
+    from skidway.broker.node.runtime.active_shard import ActiveShard
 
 Machine = TypeVar("Machine", bound=StateMachine)
 
@@ -21,3 +24,5 @@ class MachineDefinition(Generic[Machine]):
     create: Callable[[], Machine]
     start: Callable[[Machine, int], None]
     """Called once the log is replayed, with the log's end offset."""
+    background: Callable[[ActiveShard[Machine]], Coroutine[Any, Any, None]] | None = None
+    """Work that runs beside each shard in service. It must return once the shard has failed."""

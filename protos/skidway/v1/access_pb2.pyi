@@ -30,11 +30,13 @@ class _ActionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Action.ValueTy
     ACTION_READ: _Action.ValueType  # 1
     """Topic: fetch. Group: be a member, and commit. Cluster: see its state and every topic and group, but no records."""
     ACTION_WRITE: _Action.ValueType  # 2
-    """Topic: produce."""
+    """Topic: produce. Transactional id: take it over, and write, commit and abort under it."""
     ACTION_ADMIN: _Action.ValueType  # 3
-    """Topic: create, alter and delete. Group: seek and delete. Cluster: everything."""
+    """Topic: create, alter and delete. Group: seek and delete. Transactional id: force an abort. Cluster: everything."""
     ACTION_DESCRIBE: _Action.ValueType  # 4
-    """Topic and group: see it, with its settings and offsets. Cluster: see its state. From feature level 2."""
+    """Topic, group and transactional id: see it, with its settings and offsets. Cluster: see its state.
+    From feature level 2.
+    """
     ACTION_CREATE: _Action.ValueType  # 5
     """Topic: create it, and nothing else. From feature level 2."""
 
@@ -48,11 +50,13 @@ ACTION_UNSPECIFIED: Action.ValueType  # 0
 ACTION_READ: Action.ValueType  # 1
 """Topic: fetch. Group: be a member, and commit. Cluster: see its state and every topic and group, but no records."""
 ACTION_WRITE: Action.ValueType  # 2
-"""Topic: produce."""
+"""Topic: produce. Transactional id: take it over, and write, commit and abort under it."""
 ACTION_ADMIN: Action.ValueType  # 3
-"""Topic: create, alter and delete. Group: seek and delete. Cluster: everything."""
+"""Topic: create, alter and delete. Group: seek and delete. Transactional id: force an abort. Cluster: everything."""
 ACTION_DESCRIBE: Action.ValueType  # 4
-"""Topic and group: see it, with its settings and offsets. Cluster: see its state. From feature level 2."""
+"""Topic, group and transactional id: see it, with its settings and offsets. Cluster: see its state.
+From feature level 2.
+"""
 ACTION_CREATE: Action.ValueType  # 5
 """Topic: create it, and nothing else. From feature level 2."""
 Global___Action: _TypeAlias = Action  # noqa: Y015
@@ -71,6 +75,8 @@ class _ResourceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Resource.Val
     """The groups that match the pattern."""
     RESOURCE_CLUSTER: _Resource.ValueType  # 3
     """The cluster."""
+    RESOURCE_TRANSACTIONAL_ID: _Resource.ValueType  # 4
+    """The transactional ids that match the pattern. From feature level 2."""
 
 class Resource(_Resource, metaclass=_ResourceEnumTypeWrapper):
     """What a permission applies to."""
@@ -83,11 +89,13 @@ RESOURCE_GROUP: Resource.ValueType  # 2
 """The groups that match the pattern."""
 RESOURCE_CLUSTER: Resource.ValueType  # 3
 """The cluster."""
+RESOURCE_TRANSACTIONAL_ID: Resource.ValueType  # 4
+"""The transactional ids that match the pattern. From feature level 2."""
 Global___Resource: _TypeAlias = Resource  # noqa: Y015
 
 @_typing.final
 class Permission(_message.Message):
-    """One action on some topics, on some groups, or on the cluster."""
+    """One action on some topics, groups or transactional ids, or on the cluster."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

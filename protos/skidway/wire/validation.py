@@ -147,10 +147,11 @@ def _check_header(header: BatchHeader, size: int) -> None:
         raise _invalid("more data follows it; send exactly one batch per partition")
     if header.base_offset != 0:
         raise _invalid(f"its base offset is {header.base_offset}; send 0, as the broker assigns offsets")
-    if header.attributes & (TRANSACTIONAL | CONTROL):
-        raise _invalid("transactions are not supported; use a producer without a transactional id")
-    if header.attributes & ~CODEC_MASK:
-        raise _invalid(f"its attributes are {header.attributes & 0xFFFF:#06x}; a producer may set only the codec")
+    if header.attributes & CONTROL:
+        raise _invalid("it is a control batch, and only a broker writes those")
+    if header.attributes & ~(CODEC_MASK | TRANSACTIONAL):
+        attributes = header.attributes & 0xFFFF
+        raise _invalid(f"its attributes are {attributes:#06x}; a producer may set only the codec and 0x10")
     if header.count < 1 or header.count != header.last_offset_delta + 1:
         raise _invalid(f"it claims {header.count} records and a last offset delta of {header.last_offset_delta}")
     if header.count > MAX_RECORDS_PER_BATCH:

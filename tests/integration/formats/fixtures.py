@@ -93,9 +93,9 @@ def decipher(directory):
     }
 
 
-def group_records(directory):
+def group_records(directory, topic=COMMITS_TOPIC):
     with closing(RealDisk(directory, read_only=True)) as disk:
-        names = [name for name in find_logs(disk)[0] if name.topic == COMMITS_TOPIC]
+        names = [name for name in find_logs(disk)[0] if name.topic == topic]
         batches = [batch for name in names for _, batch in read_batches(disk, name)]
     return [StateRecord(record.key, record.value) for batch in batches for record in decode_records(batch)]
 

@@ -15,12 +15,15 @@ from skidway.broker.testing import Cluster
 from skidway.broker.testing._ports import reserve_port
 from skidway.client import Admin, AuthenticationError, Producer, Security
 from skidway.coordinator.groups.consumer_protocol import assigned_partitions
+from skidway.coordinator.metadata.internal_topics import TRANSACTIONS_TOPIC
 from skidway.coordinator.metadata.scram import derive
 from skidway.coordinator.raft.sqlite_store import _checksum
 from skidway.internal.v1 import group_state_pb2 as groups
 from skidway.internal.v1.metadata_pb2 import Change
+from skidway.internal.v1.transaction_state_pb2 import StoredTransaction
 from skidway.v1 import admin_pb2
 from tests.integration.broker.serving import refusal
+from tests.integration.formats import transactions
 from tests.integration.formats.fixtures import (
     BROKERS,
     NAMES,
@@ -41,7 +44,7 @@ from tests.integration.kafka.wire import Wire
 LATER = 1000
 LASTING = [
     *("identity", "clean-stop", "checkpoint", "raft/raft.db", "raft/raft.mark", "raft.one-voter"),
-    *(f"logs/*/*/{name}" for name in ("state", "*.log", "*.idx", "*.start")),
+    *(f"logs/*/*/{name}" for name in ("state", "*.log", "*.idx", "*.aborts", "*.start")),
 ]
 UNFINISHED = [
     *("seed", "logs/*/*.deleted"),
@@ -52,6 +55,7 @@ GROUP_VALUES = {
     "member": groups.StoredMember,
     "classic_member": groups.StoredClassicMember,
     "idleness": groups.StoredIdleness,
+    "producer": groups.StoredPending,
     "probe": None,
 }
 
@@ -112,6 +116,8 @@ def test_stored_members_carry_on_where_they_were(tmp_path, name):
             assert api.describe("rebalancing").group.state == admin_pb2.GROUP_STATE_REBALANCING
             revoking.beat()
             assert api.describe("rebalancing").group.state == admin_pb2.GROUP_STATE_STABLE
+        if name != "format-1":
+            transactions.check(cluster.nodes[1], *members["transactional"])
 
 
 @every_fixture
@@ -149,7 +155,9 @@ def test_the_fixtures_hold_every_stored_field(tmp_path):
             stored.append(groups.GroupKey.FromString(key[1:]))
             if value and (kind := GROUP_VALUES[stored[-1].WhichOneof("kind")]):
                 stored.append(kind.FromString(value[1:]))
-    kinds = [Change, groups.GroupKey, *filter(None, GROUP_VALUES.values())]
+        values = [value for key, value in group_records(directory, TRANSACTIONS_TOPIC) if key[1:]]
+        stored += (StoredTransaction.FromString(value[1:]) for value in values)
+    kinds = [Change, StoredTransaction, groups.GroupKey, *filter(None, GROUP_VALUES.values())]
     declared = {field for kind in kinds for field in declared_fields(kind.DESCRIPTOR)}
     assert declared - {field for message in stored for field in filled_fields(message)} == set()
 

@@ -11,7 +11,6 @@ DIFFERENCES = {
     "JoinGroup with a session of 1000 ms": 79,
     "the generation after the group was empty": 1,
     "DescribeGroups once empty, without commits": [0, "Dead", "", "", []],
-    "FindCoordinator of a transaction": False,
 }
 
 

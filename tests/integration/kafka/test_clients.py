@@ -1,16 +1,10 @@
 """The three Python clients against three brokers."""
 
-import asyncio
-
-import aiokafka
-import confluent_kafka
-import kafka
 import pytest
 
 from skidway.wire.compression import Codec
 from tests.integration.kafka import native
 from tests.integration.kafka.clients import CLIENTS, Confluent, Row
-from tests.integration.kafka.wire import PATIENCE
 from tests.waiting import wait_for
 
 each_client = pytest.mark.parametrize("client", CLIENTS.values(), ids=CLIENTS)
@@ -83,29 +77,3 @@ def test_every_client_reads_across_what_compaction_removed(cluster, admin, name)
     wait_for(lambda: native.read(cluster, name) == kept, "compaction")
     for label, client in CLIENTS.items():
         assert client.consume(cluster.kafka_address, name, name + label, len(kept)) == kept
-
-
-def test_confluent_kafka_is_told_at_once_that_there_are_no_transactions(cluster):
-    producer = confluent_kafka.Producer({"bootstrap.servers": cluster.kafka_address, "transactional.id": "t"})
-    with pytest.raises(confluent_kafka.KafkaException, match="Skidway does not support transactions") as caught:
-        producer.init_transactions(PATIENCE)
-    assert caught.value.args[0].fatal()
-
-
-def test_kafka_python_is_told_at_once_that_there_are_no_transactions(cluster):
-    producer = kafka.KafkaProducer(bootstrap_servers=cluster.kafka_address, transactional_id="t")
-    with pytest.raises(kafka.errors.KafkaError, match="UnsupportedVersion"):
-        producer.init_transactions()
-    producer.close(timeout=1)
-
-
-def test_aiokafka_is_told_at_once_that_there_are_no_transactions(cluster):
-    async def start():
-        producer = aiokafka.AIOKafkaProducer(bootstrap_servers=cluster.nodes[1].kafka_address, transactional_id="t")
-        try:
-            await asyncio.wait_for(producer.start(), PATIENCE)
-        finally:
-            await producer.stop()
-
-    with pytest.raises(aiokafka.errors.KafkaError, match="UnsupportedVersion"):
-        asyncio.run(start())

@@ -6,6 +6,7 @@ from skidway.wire.records import decode_records
 from tests.integration.kafka.clients import NOW_MS
 from tests.integration.kafka.consumer_member import ConsumerMember, describe
 from tests.integration.kafka.member import Member, await_coordinator, fetch_commits
+from tests.integration.kafka.transactor import Transactor
 from tests.integration.kafka.wire import BY_NAME, Wire, batch
 
 
@@ -35,10 +36,28 @@ def test_every_advertised_version_is_served(broker, name):
             use_records(wire, topic, version)
             use_group(wire, topic, version)
             use_consumer_group(wire, topic, version)
+            use_transactions(wire, f"{topic}-transactions", version)
             use_placement(wire, topic, version)
             use_access(wire, version)
             use_admin(wire, topic, version)
     assert wire.used == {(key, v) for key, (oldest, newest) in ranges.items() for v in range(oldest, newest + 1)}
+
+
+def use_transactions(wire, name, version):
+    assert wire.create(name).error_code == 0
+    await_coordinator(wire, name)
+    producer = Transactor(wire, name, lambda api: max(version(api), 3) if api == "Produce" else version(api))
+    assert [producer.init(), *producer.add(name), producer.write(name, b"v"), producer.add_group(name)] == [0] * 4
+    assert [producer.commit_offset(name, name, 1), producer.end(True)] == [0, 0]
+    assert (wire.fetch(name, 0, isolation_level=1).last_stable_offset, fetch_commits(wire, name)[1][0][2]) == (2, 1)
+    reply = wire.call("DescribeTransactions", version("DescribeTransactions"), transactional_ids=[name])
+    assert reply.transaction_states[0].transaction_state == "CompleteCommit"
+    reply = wire.call("ListTransactions", version("ListTransactions"), producer_id_filters=[producer.id])
+    assert [found.transactional_id for found in reply.transaction_states] == [name]
+    reply = wire.call(
+        "DescribeProducers", version("DescribeProducers"), topics=[{"name": name, "partition_indexes": [0]}]
+    )
+    assert [found.producer_id for found in reply.topics[0].partitions[0].active_producers] == [producer.id]
 
 
 def use_records(wire, topic, version):

@@ -15,6 +15,7 @@ from skidway.v1 import access_pb2 as access
 from skidway.v1 import admin_pb2 as admin
 from skidway.v1 import broker_pb2 as broker
 from skidway.v1 import group_pb2 as group
+from skidway.v1 import transaction_pb2 as transaction
 from tests.integration.security.support import METHODS, basic, path_of, permission, produce
 
 EVERY = [
@@ -26,9 +27,11 @@ EVERY = [
     for method in service.methods
 ]
 MEMBERS_ONLY = ["/skidway.v1.ReplicationService/Replicate", "/skidway.internal.v1.PeerService/Link"]
+MEMBERS_ONLY += [path_of(method) for method in EVERY if method.containing_service.name == "TransactionPeerService"]
 
 READ, WRITE, MEMBER, OWNER = "read topic walk", "write topic walk", "read group walk", "admin group walk*"
 CLUSTER = ["admin cluster"]
+TRANSACT, WALK = "write transactional_id walk", {"transactional_id": "walk"}
 NEEDS = [
     (produce("walk", b"v"), [WRITE]),
     (broker.FetchRequest(topic="walk"), [READ]),
@@ -41,6 +44,17 @@ NEEDS = [
     (group.CommitRequest(group="walk", offsets=[{"topic": "walk"}]), [MEMBER, READ]),
     (group.ListCommitsRequest(group="walk", topics=["walk"]), [MEMBER, READ]),
     (group.SubscribeRequest(subscription={"group": "walk", "topics": ["walk"]}), [MEMBER, READ]),
+    (transaction.InitTransactionsRequest(**WALK), [TRANSACT]),
+    (
+        transaction.CommitTransactionRequest(
+            transaction=WALK, commits=[{"group": "walk", "offsets": [{"topic": "walk"}]}]
+        ),
+        [TRANSACT, MEMBER, READ],
+    ),
+    (transaction.AbortTransactionRequest(transaction=WALK), [TRANSACT]),
+    (transaction.DescribeTransactionRequest(**WALK), [TRANSACT]),
+    (transaction.ListOpenTransactionsRequest(topic="walk"), [READ]),
+    (transaction.ForceAbortRequest(transaction=WALK), ["admin transactional_id walk"]),
     (admin.CreateTopicRequest(name="walk"), ["admin topic walk*"]),
     (admin.AlterTopicRequest(name="walk-absent"), ["admin topic walk*"]),
     (admin.DeleteTopicRequest(name="walk-absent"), ["admin topic walk*"]),
@@ -63,7 +77,11 @@ NEEDS = [
     (access.GrantRequest(user="absent", permissions=[permission(READ)]), CLUSTER),
     (access.RevokeRequest(user="absent", permissions=[permission(READ)]), CLUSTER),
 ]
-LISTINGS = [admin.ListTopicsRequest(include_internal=True), admin.ListGroupsRequest()]
+LISTINGS = [
+    admin.ListTopicsRequest(include_internal=True),
+    admin.ListGroupsRequest(),
+    transaction.ListTransactionsRequest(),
+]
 ELSEWHERE = [
     f"{action} {kind} other*" for kind in ("topic", "group") for action in ("read", "admin")
 ]  # Everyone has these, and they must help nobody.
@@ -73,9 +91,19 @@ ALL_BUT = {
     "admin topic walk*": [READ, WRITE, "read cluster"],
     MEMBER: [OWNER, READ, "read cluster"],
     OWNER: [MEMBER, READ, "read cluster"],
+    TRANSACT: ["admin transactional_id walk", "write transactional_id other*", WRITE, MEMBER, READ, "read cluster"],
+    "admin transactional_id walk": [TRANSACT, "admin topic walk*", "read cluster"],
     "admin cluster": ["admin topic *", "admin group *", "read cluster"],
 }
-ONLY_DESCRIBE = ("Metadata", "ListOffsets", "ListCommits", "DescribeTopic", "DescribeGroup")
+ONLY_DESCRIBE = (
+    "Metadata",
+    "ListOffsets",
+    "ListCommits",
+    "DescribeTopic",
+    "DescribeGroup",
+    "DescribeTransaction",
+    "ListOpen",
+)
 
 
 @pytest.fixture(scope="module")
@@ -125,7 +153,7 @@ def test_an_rpc_takes_each_of_its_permissions_and_no_other(stubs, holder, messag
 
 def test_listings_show_only_what_the_caller_may_see(stubs, holder):
     def seen(header):
-        topics, groups = (stubs.call(header, request) for request in LISTINGS)
+        topics, groups = (stubs.call(header, request) for request in LISTINGS[:2])
         return [t.name for t in topics.topics], {g.name: list(g.topics) for g in groups.groups}
 
     assert seen(holder()) == ([], {})
@@ -136,6 +164,29 @@ def test_listings_show_only_what_the_caller_may_see(stubs, holder):
     for request in (admin.DescribeGroupRequest(name="walk"), group.ListCommitsRequest(group="walk")):
         assert 'topic: "walk"' in str(stubs.call(holder(MEMBER, READ), request))
         assert "topic" not in str(stubs.call(holder(MEMBER), request))
+
+
+def test_a_transaction_needs_its_id_to_write_and_shows_only_what_the_caller_may_see(stubs, holder):
+    named = stubs.call(stubs.admin, transaction.InitTransactionsRequest(**WALK)).transaction
+    write = broker.ProduceRequest(topic="walk", records=[{"value": b"v"}], transaction=named, sequence=1)
+    for request in (write, broker.ProduceStreamRequest(batches=[{"topic": "walk"}], **WALK)):
+        assert is_denied(stubs, holder(WRITE), request) and is_denied(stubs, holder(TRANSACT), request)
+    assert not is_denied(stubs, holder(WRITE, TRANSACT), write)
+
+    def seen(*permissions):
+        ids = stubs.call(holder(*permissions), transaction.ListTransactionsRequest()).transactions
+        found = stubs.call(holder(*permissions), transaction.ListOpenTransactionsRequest()).transactions
+        return [t.transaction.transactional_id for t in ids], [(t.participant.topic, t.transactional_id) for t in found]
+
+    assert [seen(), seen(READ), seen(TRANSACT)] == [([], []), ([], [("walk", "")]), (["walk"], [])]
+    assert seen(READ, TRANSACT) == (["walk"], [("walk", "walk")])
+    assert not stubs.call(holder(TRANSACT), transaction.DescribeTransactionRequest(**WALK)).participants
+    for participant, needed in [({"topic": "walk"}, "admin topic walk*"), ({"group": "walk"}, OWNER)]:
+        hanging = transaction.ForceAbortRequest(hanging={"participant": participant})
+        assert is_denied(stubs, holder(READ, MEMBER, TRANSACT), hanging) and not is_denied(
+            stubs, holder(needed), hanging
+        )
+    stubs.call(holder(TRANSACT), transaction.AbortTransactionRequest(transaction=named))
 
 
 def test_health_checks_need_no_credentials(stubs):

@@ -22,7 +22,7 @@ from tests.integration.security.support import PATIENCE, SECRET, produce
 from tests.waiting import wait_for
 
 WAYS = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "certificate"]
-TOPIC, GROUP, CLUSTER = 29, 30, 31
+TOPIC, GROUP, CLUSTER, TRANSACTIONAL_ID = 29, 30, 31, 53
 
 
 def context(files, certificate=None):
@@ -111,6 +111,7 @@ T, G = "kafka-walk", {"group_id": "kafka-walk"}
 READ, WRITE, OWN, MEMBER, OWNER = (
     f"{what} {T}*" for what in ("read topic", "write topic", "admin topic", "read group", "admin group")
 )
+TRANSACT, ID = f"write transactional_id {T}*", {"transactional_id": T}
 ONE = [{"name": T, "partitions": [{"partition_index": 0}]}]
 SETTINGS = {"resources": [{"resource_type": 2, "resource_name": T, "configs": []}], "validate_only": True}
 ANY_ACL = {"resource_type_filter": 1, "principal_filter": "User:absent", "operation": 1, "permission_type": 1}
@@ -136,6 +137,12 @@ NEEDS = {
     "DeleteTopics": ({"topic_names": [f"{T}-absent"]}, [OWN]),
     "DeleteRecords": ({"topics": ONE}, [OWN]),
     "InitProducerId": ({"transactional_id": None}, [WRITE]),
+    "AddPartitionsToTxn": ({"transactions": [ID | {"topics": [{"name": T, "partitions": [0]}]}]}, [TRANSACT, WRITE]),
+    "AddOffsetsToTxn": (ID | G, [TRANSACT, MEMBER]),
+    "TxnOffsetCommit": (ID | G | {"topics": ONE}, [TRANSACT, MEMBER, READ]),
+    "EndTxn": (ID, [TRANSACT]),
+    "DescribeTransactions": ({"transactional_ids": [T]}, [TRANSACT]),
+    "DescribeProducers": ({"topics": [{"name": T, "partition_indexes": [0]}]}, [READ]),
     "OffsetForLeaderEpoch": ({"topics": [{"topic": T, "partitions": [{"partition": 0}]}]}, [READ]),
     "DescribeConfigs": ({"resources": [{"resource_type": 2, "resource_name": T}]}, [READ]),
     "AlterConfigs": (SETTINGS, [OWN]),
@@ -157,11 +164,12 @@ NEEDS = {
     "AlterUserScramCredentials": ({"deletions": [{"name": "absent", "mechanism": 1}]}, ["admin cluster"]),
 }
 ONLY_DESCRIBE = "ListOffsets Metadata OffsetFetch FindCoordinator DescribeGroups OffsetForLeaderEpoch DescribeConfigs"
-ONLY_DESCRIBE += " ConsumerGroupDescribe DescribeTopicPartitions"
-LISTINGS = ["DescribeCluster", "ListConfigResources", "ListGroups"]
+ONLY_DESCRIBE += " ConsumerGroupDescribe DescribeTopicPartitions DescribeTransactions"
+LISTINGS = ["DescribeCluster", "ListConfigResources", "ListGroups", "ListTransactions"]
 BEFORE_LOGIN = ["ApiVersions", "SaslHandshake", "SaslAuthenticate"]
 NEWEST = {api.name: api.newest for api in SERVED.values()}
 NEWEST |= {"Produce": 12, "Fetch": 12, "OffsetCommit": 9, "OffsetFetch": 7, "FindCoordinator": 3, "DeleteTopics": 5}
+NEWEST |= {"TxnOffsetCommit": 5}
 """Of the versions that name one group, and topics by name."""
 
 
@@ -202,12 +210,13 @@ def test_a_request_takes_each_of_its_permissions_and_no_other(ask, api):
     fields, needs = NEEDS[api]
 
     def denials(permissions):
-        return error_codes(as_dict(ask(permissions, api, **fields))) & {TOPIC, GROUP, CLUSTER}
+        return error_codes(as_dict(ask(permissions, api, **fields))) & {TOPIC, GROUP, CLUSTER, TRANSACTIONAL_ID}
 
     for missing in needs:
         expected = (
             CLUSTER if api == "InitProducerId" or "cluster" in missing else TOPIC if " topic " in missing else GROUP
         )
+        expected = TRANSACTIONAL_ID if missing == TRANSACT else expected
         assert denials([need for need in needs if need != missing]) == {expected}
     if api not in ONLY_DESCRIBE.split() and needs != ["describe cluster"]:
         assert denials([other for other in (READ, WRITE, OWN, MEMBER, OWNER, "read cluster") if other != needs[0]])

@@ -23,7 +23,7 @@ from skidway.broker.direct_api.streams import METHODS as DIRECT_METHODS
 from skidway.broker.security.keyring import _member_tokens
 from skidway.broker.testing import Cluster
 from skidway.internal.v1.peer_pb2 import LinkRequest
-from skidway.v1 import group_pb2, replication_pb2
+from skidway.v1 import group_pb2, replication_pb2, transaction_pb2
 from skidway.wire.errors import Fault
 from tests.integration.console.test_http import get
 from tests.integration.kafka.wire import batch
@@ -39,6 +39,8 @@ LISTINGS = {
     "grpc Metadata": {"node.image"},
     "grpc ListTopics": {"node.image"},
     "grpc ListGroups": {"gateway.groups.list_groups"},
+    "grpc ListTransactions": {"gateway.transactions.list_ids"},
+    "kafka ListTransactions": {"node.transactions.coordinator.views"},
     "kafka Metadata": {"node.image"},
     "kafka DescribeTopicPartitions": {"node.image"},
     "kafka DescribeCluster": {"node.image"},
@@ -50,6 +52,7 @@ LISTINGS = {
 """Every user may make these, and the check comes afterwards: the reply must show nothing of `HIDDEN`."""
 HIDDEN = "hidden"
 NODES = {"Link": LinkRequest(sender=9, incarnation="i"), "Replicate": replication_pb2.ReplicateRequest()}
+NODES |= {m.name: rpcs.empty(m) for m in rpcs.EVERY if m.containing_service.name == "TransactionPeerService"}
 MESSAGES = NODES | {
     message.DESCRIPTOR.name.removesuffix("Request"): message
     for message in (*rpcs.LISTINGS, *(r[0] for r in rpcs.NEEDS))
@@ -122,6 +125,7 @@ def reach(tmp_path_factory):
         for name in ("walk", kafka.T, HIDDEN):
             stubs.topic(name, b"v")
             stubs.call(stubs.admin, group_pb2.CommitRequest(group=name, offsets=[{"topic": name}]))
+            stubs.call(stubs.admin, transaction_pb2.InitTransactionsRequest(transactional_id=name))
 
         def reach(request, user):
             before = len(cluster.nodes[1].log())

@@ -12,6 +12,7 @@ pytestmark = needs("promtool")
 RULES = DEPLOY / "monitoring" / "alerts.yaml"
 LAG = 'skidway_group_lag_records{instance="a",group="g",topic="t"}'
 MEMBERS = 'skidway_group_members{instance="a",group="g"}'
+OLDEST = 'skidway_oldest_transaction_seconds{instance="a"}'
 HEALTHY = {
     **{f'up{{job="skidway",instance="{name}"}}': "1+0x60" for name in "abc"},
     **{f'skidway_ready{{instance="{name}"}}': "1+0x60" for name in "abc"},
@@ -42,6 +43,8 @@ HOURS = {
         {("SkidwayBrokerDown", "warning"), ("SkidwayClusterDown", "critical")},
     ),
     "a disk fails": (from_minute_30("skidway_unhealthy", "1+0x30"), {("SkidwayBrokerUnhealthy", "warning")}),
+    "a transaction uses all of its timeout": ({OLDEST: "0+0x25 60+60x14 0+0x20"}, set()),
+    "a transaction hangs": ({OLDEST: "0+0x20 60+60x40"}, {("SkidwayTransactionStuck", "critical")}),
     "a group's members have crashed": (CRASHED, {("SkidwayGroupHasNoMembers", "warning")}),
     "and its coordinator has moved": (
         {

@@ -2,7 +2,7 @@
 
 The first three each have a program here. With BROKERS FROM TO COUNT it reads COUNT records of topic FROM in a group of
 that name, writes each to the same partition of TO, compressed with the codec of the partition's number, and commits.
-A fifth argument is the group protocol. With BROKERS alone it tries what Skidway lacks, and prints the errors.
+A fifth argument is the group protocol.
 """
 
 import shutil
@@ -108,20 +108,6 @@ def test_java_and_franz_go_share_a_group_of_the_consumer_protocol_while_its_coor
             assert members() == before
         coordinator.start()
         assert [row.value for row in native.read(cluster, "copy", count)] == [b"0", b"1"] * count
-
-
-@pytest.mark.parametrize(
-    ("program", "errors"),
-    [
-        (kafkajs, ["Transactional Id authorization failed", "Failed to find group coordinator"]),
-        (franz_go, ["UNSUPPORTED_VERSION"]),
-        (java_client, ["Skidway does not support transactions"]),
-    ],
-    ids=["kafkajs", "franz-go", "java"],
-)
-def test_a_client_is_refused_what_is_not_built(cluster, program, errors):
-    printed = run(*program(), cluster.kafka_address)
-    assert all(error in printed for error in errors), printed
 
 
 def test_kcat_compresses_reads_in_a_group_and_commits(cluster, admin, name):

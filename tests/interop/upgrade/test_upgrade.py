@@ -5,7 +5,7 @@ import json
 import shutil
 import signal
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
@@ -13,6 +13,8 @@ from skidway.broker.version import VERSION
 from skidway.client import Admin, Security
 from tests.integration.broker.serving import clean_environment
 from tests.integration.formats.fixtures import contents
+from tests.integration.groups.stubs import refused
+from tests.integration.transactions import stubs
 from tests.interop.upgrade.release import NEW, OLD, MixedCluster, install
 from tests.waiting import wait_for
 
@@ -153,6 +155,22 @@ def kill_a_leader_of_each_version(site):
     raise AssertionError(f"no broker from {spared} became the controller")
 
 
+def read_transactions_with_the_old_client(site):
+    with closing(stubs.Stubs(site.brokers[1].address)) as api:
+        api.create("transacted")
+        producer = stubs.Producer(api, "p")
+        for value in (b"aborted", b"committed", b"aborted"):
+            producer.write("transacted", value)
+            producer.commit() if value == b"committed" else producer.abort()
+        producer.write("transacted", b"open")
+        for options in ([], ["--group", "transacted"]):
+            printed = site.run(
+                OLD, "consume", "transacted", "--to-end", *options, "--bootstrap", site.brokers[2].address
+            )
+            assert printed.splitlines() == ["committed"]
+        producer.abort()
+
+
 def refusal_of(broker):
     broker.version = OLD
     with pytest.raises(RuntimeError, match="exited with status 1") as caught:
@@ -179,9 +197,13 @@ def test_a_rolling_upgrade_with_a_turn_back_and_killed_leaders_loses_nothing(tmp
         assert (status["feature_level"], status["feature_level_waits_for"]) == (1, [3])
         assert "runs Skidway 0.1" in site.run(NEW, "cluster", "status", "--bootstrap", site.brokers[3].address)
 
+        with closing(stubs.Stubs(site.brokers[1].address)) as api, refused("INVALID_ARGUMENT", "broker 3"):
+            stubs.Producer(api, "too-early")
+
         site.restart(3, NEW)
         wait_for(lambda: site.stored_levels() == [2, 2, 2], "the feature level to rise")
         make_topic_through_each_broker(site)
+        read_transactions_with_the_old_client(site)
 
         last = site.brokers[3]
         last.stop()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from functools import cached_property, partial
 
-from skidway.broker.gateway import Gateway, messages
+from skidway.broker.gateway import Gateway, messages, transactions
 from skidway.broker.gateway.forwarding.partitions import Batch, OffsetQuery
 from skidway.broker.node import rpc
 from skidway.broker.node.node import Node
@@ -24,6 +24,15 @@ _GROUP_REQUESTS = {
     rpc.DESCRIBE_GROUP: "describe",
     rpc.SEEK_GROUP: "seek",
     rpc.DELETE_GROUP: "delete",
+}
+_TRANSACTION_REQUESTS = {
+    transactions.INIT: "init",
+    transactions.COMMIT: "commit",
+    transactions.ABORT: "abort",
+    transactions.LIST: "list_ids",
+    transactions.DESCRIBE: "describe",
+    transactions.LIST_OPEN: "list_open",
+    transactions.FORCE_ABORT: "force_abort",
 }
 
 
@@ -71,6 +80,10 @@ class ForwardingPort(Port):
 
 async def _answer(method: rpc.Method, request, seconds: float, node: Node):
     gateway, deadline = gateway_of(node), node.env.now() + seconds - min(0.1, seconds / 10)
+    if node.transactions.peers.serves(method):
+        return await node.transactions.peers.answer(method, request, deadline)
+    if method in _TRANSACTION_REQUESTS:
+        return await getattr(gateway.transactions, _TRANSACTION_REQUESTS[method])(request, deadline)
     if method is not rpc.LIST_OFFSETS:
         return await getattr(gateway.groups, _GROUP_REQUESTS[method])(request, deadline)
     await node.admin.joined(deadline)
@@ -78,7 +91,9 @@ async def _answer(method: rpc.Method, request, seconds: float, node: Node):
         OffsetQuery(q.topic, q.partition, q.timestamp_ms if q.HasField("timestamp_ms") else None)
         for q in request.queries
     ]
-    found = await gateway.partitions.list_offsets(queries, leader_only=request.leader_only)
+    found = await gateway.partitions.list_offsets(
+        queries, leader_only=request.leader_only, committed=messages.is_committed(request.isolation)
+    )
     return pb.ListOffsetsResponse(results=map(messages.offsets_message, found))
 
 
@@ -92,7 +107,9 @@ async def _serve_writes(node: Node, requests, write) -> None:
         deadline = node.env.now() + request.timeout_ms / 1000
         batches = [Batch(sent.topic, sent.partition, sent.batch) for sent in request.batches]
         acks = messages.acks_from(request.acks)
-        writes = await gateway_of(node).partitions.produce(batches, acks, deadline, leader_only=request.leader_only)
+        writes = await gateway_of(node).partitions.produce(
+            batches, acks, deadline, leader_only=request.leader_only, claim=messages.claim_from(request)
+        )
         node.tasks.spawn(answer(request.request_id, writes, deadline))
 
 
@@ -100,7 +117,10 @@ async def _serve_fetches(node: Node, requests, write) -> None:
     """A gateway sends one fetch on a stream, and a second request only to end the wait of the first."""
     request = await anext(requests)
     fetch_deadline = FetchDeadline(node.env.now() + request.max_wait_ms / 1000)
-    positions = [messages.position_from(position, request.partition_max_bytes) for position in request.positions]
+    committed = messages.is_committed(request.isolation)
+    positions = [
+        messages.position_from(position, request.partition_max_bytes, committed) for position in request.positions
+    ]
     interrupted = start_optional(anext(requests))
     interrupted.add_done_callback(lambda _: fetch_deadline.expire())
     try:

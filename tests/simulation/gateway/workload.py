@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from functools import partial
 
-from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
 from skidway.v1 import admin_pb2, group_pb2
 from skidway.wire.errors import Code
 from tests.simulation.clients import Client
@@ -76,7 +75,7 @@ class GroupWorkload(Client):
         return admin_pb2.SeekGroupRequest(name=progress.group, topic=ledger.topic.name, **rng.choice(targets))
 
     def _ledgers(self) -> list[Ledger]:
-        return [ledger for ledger in self.cluster.checker.live_ledgers() if ledger.topic.name != COMMITS_TOPIC]
+        return [ledger for ledger in self.cluster.checker.live_ledgers() if ledger.is_plain]
 
     def _behind(self) -> list[str]:
         """A commit beyond the end of a log that lost records stops the subscribers until somebody moves the group."""

@@ -84,10 +84,11 @@ class Port:
             memory=MemoryBudget(1, 16 * 1024 * 1024),
             compute=offload,
             partitions=self,
-            image=SimpleNamespace(users={}),
+            transactions=SimpleNamespace(coordinator=None),
+            image=SimpleNamespace(users={}, feature_level=2),
             on_image=lambda watcher: None,
         )
-        gateway = SimpleNamespace(partitions=self)
+        gateway = SimpleNamespace(partitions=self, transactions=None)
         self.server = server.KafkaServer(Operations(node, gateway, Guard(node, Keyring(SecurityConfig()))))
         await self.server.start(Address("127.0.0.1", 0))
         return self
@@ -97,7 +98,7 @@ class Port:
             write.finish()
         await self.server.stop()
 
-    async def produce(self, batches, acks, deadline, leader_only):
+    async def produce(self, batches, acks, deadline, leader_only, claim):
         if batches[0].topic == "bug":
             raise ZeroDivisionError
         self.writes.append(Write("t", len(self.writes), len(self.writes) + 1))

@@ -19,7 +19,7 @@ from skidway.v1 import access_pb2
 from skidway.wire.errors import Code, Fault
 
 READ, WRITE, ADMIN, DESCRIBE, CREATE = Action
-TOPIC, GROUP, CLUSTER = Resource
+TOPIC, GROUP, CLUSTER = Resource.TOPIC, Resource.GROUP, Resource.CLUSTER
 
 
 @pytest.mark.parametrize(

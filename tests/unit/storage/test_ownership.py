@@ -10,7 +10,7 @@ from skidway.broker.storage import state
 from skidway.broker.storage.state import LogState
 
 FIELDS = {field.name for field in dataclasses.fields(LogState)} - {"name"}
-QUERIES = {"agrees", "span_at", "end_of", "check", "retriable_offsets"}
+QUERIES = {"agrees", "span_at", "end_of", "check", "retriable_offsets", "append_time", "latest"}
 OWNER = Path(state.__file__)
 
 

@@ -41,7 +41,7 @@ REFUSALS = {
     "count too high": (changed(count=3, last_offset_delta=2), Code.INVALID_RECORD),
     "count too low": (changed(count=1, last_offset_delta=0), Code.INVALID_RECORD),
     "too many records": (changed(count=2**31 - 1, last_offset_delta=2**31 - 2), Code.RECORD_TOO_LARGE),
-    **{f"attribute bit {bit}": (changed(attributes=1 << bit), Code.INVALID_RECORD) for bit in range(3, 8)},
+    **{f"attribute bit {bit}": (changed(attributes=1 << bit), Code.INVALID_RECORD) for bit in (3, 5, 6, 7)},
     "no sequence": (changed(producer_id=7, producer_epoch=0), Code.INVALID_RECORD),
     "offset delta": (single(encode_record(1, 0, None, b"v")), Code.INVALID_RECORD),
     "header name": (single(encode_record(0, 0, None, None, [("n", None)]).replace(b"n", b"\xff")), Code.INVALID_RECORD),

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%skidway/internal/v1/group_state.proto\x12\x13skidway.internal.v1\"\xaa\x01\n\x08GroupKey\x12\r\n\x05group\x18\x01 \x01(\t\x12\x36\n\x06\x63ommit\x18\x02 \x01(\x0b\x32$.skidway.internal.v1.StoredPartitionH\x00\x12\x10\n\x06member\x18\x03 \x01(\tH\x00\x12\x0f\n\x05probe\x18\x04 \x01(\x08H\x00\x12\x18\n\x0e\x63lassic_member\x18\x05 \x01(\tH\x00\x12\x12\n\x08idleness\x18\x06 \x01(\x08H\x00\x42\x06\n\x04kind\"6\n\x0fStoredPartition\x12\x10\n\x08topic_id\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\"\\\n\x0cStoredCommit\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x14\n\x0cleader_epoch\x18\x02 \x01(\x11\x12\x10\n\x08metadata\x18\x03 \x01(\t\x12\x14\n\x0c\x63ommitted_ms\x18\x04 \x01(\x03\"!\n\x0eStoredIdleness\x12\x0f\n\x07idle_ms\x18\x01 \x01(\x03\"\xa5\x02\n\x0cStoredMember\x12\x14\n\x0cjoined_epoch\x18\x01 \x01(\x03\x12\r\n\x05\x65poch\x18\x02 \x01(\x03\x12\x0e\n\x06topics\x18\x03 \x03(\t\x12\x13\n\x0binstance_id\x18\x04 \x01(\t\x12\x13\n\x0b\x63lient_name\x18\x05 \x01(\t\x12\x1a\n\x12session_timeout_ms\x18\x06 \x01(\x05\x12\x1d\n\x15processing_timeout_ms\x18\x07 \x01(\x05\x12\x0c\n\x04\x61way\x18\x08 \x01(\x08\x12\x35\n\x08holdings\x18\t \x03(\x0b\x32#.skidway.internal.v1.StoredHoldings\x12\x36\n\x05kafka\x18\n \x01(\x0b\x32\'.skidway.internal.v1.StoredKafkaProfile\"|\n\x12StoredKafkaProfile\x12\r\n\x05names\x18\x01 \x03(\t\x12\x0f\n\x07pattern\x18\x02 \x01(\t\x12\x10\n\x08\x61ssignor\x18\x03 \x01(\t\x12\x0c\n\x04rack\x18\x04 \x01(\t\x12\x11\n\tclient_id\x18\x05 \x01(\t\x12\x13\n\x0b\x63lient_host\x18\x06 \x01(\t\"y\n\x0eStoredHoldings\x12\x10\n\x08topic_id\x18\x01 \x01(\t\x12\x12\n\npartitions\x18\x02 \x03(\x05\x12\x16\n\x0egranted_epochs\x18\x03 \x03(\x03\x12\x16\n\x0erevoked_epochs\x18\x04 \x03(\x03\x12\x11\n\tconfirmed\x18\x05 \x03(\x05\"\xb3\x02\n\x13StoredClassicMember\x12\x12\n\ngeneration\x18\x01 \x01(\x05\x12\x0c\n\x04size\x18\x02 \x01(\x05\x12\x15\n\rprotocol_type\x18\x03 \x01(\t\x12\x10\n\x08protocol\x18\x04 \x01(\t\x12\x0e\n\x06leader\x18\x05 \x01(\t\x12\x13\n\x0binstance_id\x18\x06 \x01(\t\x12\x11\n\tclient_id\x18\x07 \x01(\t\x12\x13\n\x0b\x63lient_host\x18\x08 \x01(\t\x12\x1a\n\x12session_timeout_ms\x18\t \x01(\x05\x12\x1c\n\x14rebalance_timeout_ms\x18\n \x01(\x05\x12\x36\n\tprotocols\x18\x0b \x03(\x0b\x32#.skidway.internal.v1.StoredProtocol\x12\x12\n\nassignment\x18\x0c \x01(\x0c\"0\n\x0eStoredProtocol\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08metadata\x18\x02 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%skidway/internal/v1/group_state.proto\x12\x13skidway.internal.v1\"\xbe\x01\n\x08GroupKey\x12\r\n\x05group\x18\x01 \x01(\t\x12\x36\n\x06\x63ommit\x18\x02 \x01(\x0b\x32$.skidway.internal.v1.StoredPartitionH\x00\x12\x10\n\x06member\x18\x03 \x01(\tH\x00\x12\x0f\n\x05probe\x18\x04 \x01(\x08H\x00\x12\x18\n\x0e\x63lassic_member\x18\x05 \x01(\tH\x00\x12\x12\n\x08idleness\x18\x06 \x01(\x08H\x00\x12\x12\n\x08producer\x18\x07 \x01(\x03H\x00\x42\x06\n\x04kind\"6\n\x0fStoredPartition\x12\x10\n\x08topic_id\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\"\\\n\x0cStoredCommit\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x14\n\x0cleader_epoch\x18\x02 \x01(\x11\x12\x10\n\x08metadata\x18\x03 \x01(\t\x12\x14\n\x0c\x63ommitted_ms\x18\x04 \x01(\x03\"\x8b\x01\n\rStoredPending\x12\r\n\x05\x65poch\x18\x01 \x01(\x05\x12\x0e\n\x06number\x18\x02 \x01(\x05\x12\r\n\x05\x65nded\x18\x03 \x01(\x08\x12\x11\n\topened_ms\x18\x04 \x01(\x03\x12\x39\n\x07\x63ommits\x18\x05 \x03(\x0b\x32(.skidway.internal.v1.StoredPendingCommit\"\x90\x01\n\x13StoredPendingCommit\x12\x37\n\tpartition\x18\x01 \x01(\x0b\x32$.skidway.internal.v1.StoredPartition\x12\x31\n\x06\x63ommit\x18\x02 \x01(\x0b\x32!.skidway.internal.v1.StoredCommit\x12\r\n\x05order\x18\x03 \x01(\x03\"!\n\x0eStoredIdleness\x12\x0f\n\x07idle_ms\x18\x01 \x01(\x03\"\xa5\x02\n\x0cStoredMember\x12\x14\n\x0cjoined_epoch\x18\x01 \x01(\x03\x12\r\n\x05\x65poch\x18\x02 \x01(\x03\x12\x0e\n\x06topics\x18\x03 \x03(\t\x12\x13\n\x0binstance_id\x18\x04 \x01(\t\x12\x13\n\x0b\x63lient_name\x18\x05 \x01(\t\x12\x1a\n\x12session_timeout_ms\x18\x06 \x01(\x05\x12\x1d\n\x15processing_timeout_ms\x18\x07 \x01(\x05\x12\x0c\n\x04\x61way\x18\x08 \x01(\x08\x12\x35\n\x08holdings\x18\t \x03(\x0b\x32#.skidway.internal.v1.StoredHoldings\x12\x36\n\x05kafka\x18\n \x01(\x0b\x32\'.skidway.internal.v1.StoredKafkaProfile\"|\n\x12StoredKafkaProfile\x12\r\n\x05names\x18\x01 \x03(\t\x12\x0f\n\x07pattern\x18\x02 \x01(\t\x12\x10\n\x08\x61ssignor\x18\x03 \x01(\t\x12\x0c\n\x04rack\x18\x04 \x01(\t\x12\x11\n\tclient_id\x18\x05 \x01(\t\x12\x13\n\x0b\x63lient_host\x18\x06 \x01(\t\"y\n\x0eStoredHoldings\x12\x10\n\x08topic_id\x18\x01 \x01(\t\x12\x12\n\npartitions\x18\x02 \x03(\x05\x12\x16\n\x0egranted_epochs\x18\x03 \x03(\x03\x12\x16\n\x0erevoked_epochs\x18\x04 \x03(\x03\x12\x11\n\tconfirmed\x18\x05 \x03(\x05\"\xb3\x02\n\x13StoredClassicMember\x12\x12\n\ngeneration\x18\x01 \x01(\x05\x12\x0c\n\x04size\x18\x02 \x01(\x05\x12\x15\n\rprotocol_type\x18\x03 \x01(\t\x12\x10\n\x08protocol\x18\x04 \x01(\t\x12\x0e\n\x06leader\x18\x05 \x01(\t\x12\x13\n\x0binstance_id\x18\x06 \x01(\t\x12\x11\n\tclient_id\x18\x07 \x01(\t\x12\x13\n\x0b\x63lient_host\x18\x08 \x01(\t\x12\x1a\n\x12session_timeout_ms\x18\t \x01(\x05\x12\x1c\n\x14rebalance_timeout_ms\x18\n \x01(\x05\x12\x36\n\tprotocols\x18\x0b \x03(\x0b\x32#.skidway.internal.v1.StoredProtocol\x12\x12\n\nassignment\x18\x0c \x01(\x0c\"0\n\x0eStoredProtocol\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08metadata\x18\x02 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,21 +22,25 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'skidway.internal.v1.group_s
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_GROUPKEY']._serialized_start=63
-  _globals['_GROUPKEY']._serialized_end=233
-  _globals['_STOREDPARTITION']._serialized_start=235
-  _globals['_STOREDPARTITION']._serialized_end=289
-  _globals['_STOREDCOMMIT']._serialized_start=291
-  _globals['_STOREDCOMMIT']._serialized_end=383
-  _globals['_STOREDIDLENESS']._serialized_start=385
-  _globals['_STOREDIDLENESS']._serialized_end=418
-  _globals['_STOREDMEMBER']._serialized_start=421
-  _globals['_STOREDMEMBER']._serialized_end=714
-  _globals['_STOREDKAFKAPROFILE']._serialized_start=716
-  _globals['_STOREDKAFKAPROFILE']._serialized_end=840
-  _globals['_STOREDHOLDINGS']._serialized_start=842
-  _globals['_STOREDHOLDINGS']._serialized_end=963
-  _globals['_STOREDCLASSICMEMBER']._serialized_start=966
-  _globals['_STOREDCLASSICMEMBER']._serialized_end=1273
-  _globals['_STOREDPROTOCOL']._serialized_start=1275
-  _globals['_STOREDPROTOCOL']._serialized_end=1323
+  _globals['_GROUPKEY']._serialized_end=253
+  _globals['_STOREDPARTITION']._serialized_start=255
+  _globals['_STOREDPARTITION']._serialized_end=309
+  _globals['_STOREDCOMMIT']._serialized_start=311
+  _globals['_STOREDCOMMIT']._serialized_end=403
+  _globals['_STOREDPENDING']._serialized_start=406
+  _globals['_STOREDPENDING']._serialized_end=545
+  _globals['_STOREDPENDINGCOMMIT']._serialized_start=548
+  _globals['_STOREDPENDINGCOMMIT']._serialized_end=692
+  _globals['_STOREDIDLENESS']._serialized_start=694
+  _globals['_STOREDIDLENESS']._serialized_end=727
+  _globals['_STOREDMEMBER']._serialized_start=730
+  _globals['_STOREDMEMBER']._serialized_end=1023
+  _globals['_STOREDKAFKAPROFILE']._serialized_start=1025
+  _globals['_STOREDKAFKAPROFILE']._serialized_end=1149
+  _globals['_STOREDHOLDINGS']._serialized_start=1151
+  _globals['_STOREDHOLDINGS']._serialized_end=1272
+  _globals['_STOREDCLASSICMEMBER']._serialized_start=1275
+  _globals['_STOREDCLASSICMEMBER']._serialized_end=1582
+  _globals['_STOREDPROTOCOL']._serialized_start=1584
+  _globals['_STOREDPROTOCOL']._serialized_end=1632
 # @@protoc_insertion_point(module_scope)

@@ -32,6 +32,7 @@ class GroupKey(_message.Message):
     PROBE_FIELD_NUMBER: _builtins.int
     CLASSIC_MEMBER_FIELD_NUMBER: _builtins.int
     IDLENESS_FIELD_NUMBER: _builtins.int
+    PRODUCER_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     member: _builtins.str
     """A member id. The value is a StoredMember."""
@@ -41,6 +42,8 @@ class GroupKey(_message.Message):
     """The id of a member that speaks Kafka's classic protocol. The value is a StoredClassicMember."""
     idleness: _builtins.bool
     """The value is a StoredIdleness."""
+    producer: _builtins.int
+    """The id of a transactional producer. The value is a StoredPending. Needs feature level 2."""
     @_builtins.property
     def commit(self) -> Global___StoredPartition:
         """The value is a StoredCommit."""
@@ -54,12 +57,13 @@ class GroupKey(_message.Message):
         probe: _builtins.bool = ...,
         classic_member: _builtins.str = ...,
         idleness: _builtins.bool = ...,
+        producer: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["classic_member", b"classic_member", "commit", b"commit", "idleness", b"idleness", "kind", b"kind", "member", b"member", "probe", b"probe"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["classic_member", b"classic_member", "commit", b"commit", "idleness", b"idleness", "kind", b"kind", "member", b"member", "probe", b"probe", "producer", b"producer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["classic_member", b"classic_member", "commit", b"commit", "group", b"group", "idleness", b"idleness", "kind", b"kind", "member", b"member", "probe", b"probe"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["classic_member", b"classic_member", "commit", b"commit", "group", b"group", "idleness", b"idleness", "kind", b"kind", "member", b"member", "probe", b"probe", "producer", b"producer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["commit", "member", "probe", "classic_member", "idleness"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["commit", "member", "probe", "classic_member", "idleness", "producer"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -119,6 +123,74 @@ class StoredCommit(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StoredCommit: _TypeAlias = StoredCommit  # noqa: Y015
+
+@_typing.final
+class StoredPending(_message.Message):
+    """What a group knows of one producer's latest transaction."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EPOCH_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    ENDED_FIELD_NUMBER: _builtins.int
+    OPENED_MS_FIELD_NUMBER: _builtins.int
+    COMMITS_FIELD_NUMBER: _builtins.int
+    epoch: _builtins.int
+    number: _builtins.int
+    """Counts the producer's transactions."""
+    ended: _builtins.bool
+    """The group has been told the outcome, so it takes no more offsets under this number."""
+    opened_ms: _builtins.int
+    @_builtins.property
+    def commits(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredPendingCommit]:
+        """They take effect if the transaction commits."""
+
+    def __init__(
+        self,
+        *,
+        epoch: _builtins.int = ...,
+        number: _builtins.int = ...,
+        ended: _builtins.bool = ...,
+        opened_ms: _builtins.int = ...,
+        commits: _abc.Iterable[Global___StoredPendingCommit] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commits", b"commits", "ended", b"ended", "epoch", b"epoch", "number", b"number", "opened_ms", b"opened_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoredPending: _TypeAlias = StoredPending  # noqa: Y015
+
+@_typing.final
+class StoredPendingCommit(_message.Message):
+    """One offset of an unfinished transaction."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARTITION_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
+    ORDER_FIELD_NUMBER: _builtins.int
+    order: _builtins.int
+    """Of two for one partition, the one written later has the higher."""
+    @_builtins.property
+    def partition(self) -> Global___StoredPartition: ...
+    @_builtins.property
+    def commit(self) -> Global___StoredCommit: ...
+    def __init__(
+        self,
+        *,
+        partition: Global___StoredPartition | None = ...,
+        commit: Global___StoredCommit | None = ...,
+        order: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "partition", b"partition"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "order", b"order", "partition", b"partition"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoredPendingCommit: _TypeAlias = StoredPendingCommit  # noqa: Y015
 
 @_typing.final
 class StoredIdleness(_message.Message):

@@ -3,7 +3,6 @@ package main
 
 import (
 	"context"
-	"fmt"
 	"log"
 	"os"
 	"strconv"
@@ -30,8 +29,8 @@ func connect(options ...kgo.Opt) *kgo.Client {
 }
 
 func main() {
-	if len(os.Args) == 2 {
-		fmt.Println(connect(kgo.TransactionalID("t")).BeginTransaction())
+	if len(os.Args) <= 4 {
+		transact(os.Args[2], len(os.Args) == 4)
 		return
 	}
 	from, to := os.Args[2], os.Args[3]

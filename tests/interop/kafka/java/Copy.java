@@ -11,7 +11,6 @@ import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.clients.consumer.SubscriptionPattern;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
-import org.apache.kafka.common.KafkaException;
 import org.apache.kafka.common.serialization.ByteArrayDeserializer;
 import org.apache.kafka.common.serialization.ByteArraySerializer;
 
@@ -20,10 +19,6 @@ public class Copy {
 
     public static void main(String[] args) throws Exception {
         brokers = args[0];
-        if (args.length == 1) {
-            tryWhatIsNotBuilt();
-            return;
-        }
         var producers = List.of("none", "gzip", "snappy", "lz4", "zstd").stream()
             .map(codec -> producer("compression.type", codec)).toList();
         try (var consumer = consumer(args[1], args.length > 4 ? args[4] : "classic")) {
@@ -39,14 +34,6 @@ public class Copy {
             }
         }
         producers.forEach(KafkaProducer::close);
-    }
-
-    static void tryWhatIsNotBuilt() {
-        try (var producer = producer("transactional.id", "t")) {
-            producer.initTransactions();
-        } catch (KafkaException error) {
-            System.out.println(error + " " + error.getCause());
-        }
     }
 
     static KafkaProducer<byte[], byte[]> producer(String setting, String value) {

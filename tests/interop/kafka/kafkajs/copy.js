@@ -25,14 +25,40 @@ async function copy() {
   await Promise.all([consumer.disconnect(), producer.disconnect()])
 }
 
-async function transact() {
-  console.error = console.log // The broker's error is only logged.
-  const producer = kafka.producer({ transactionalId: 't', createPartitioner })
-  await producer.connect().then(() => producer.transaction()).catch(error => console.log(error.message))
-  await producer.disconnect()
+// copy.js BROKERS NAME: see test_transactions.py.
+async function transact(name) {
+  const start = async () => {
+    const producer = kafka.producer({ transactionalId: name, createPartitioner })
+    await producer.connect()
+    return producer
+  }
+  const write = async (producer, value, offset) => {
+    const transaction = await producer.transaction()
+    await transaction.send({ topic: `${name}-out`, messages: [{ value }] })
+    await transaction.sendOffsets({ consumerGroupId: name, topics: [{ topic: name, partitions: [{ partition: 0, offset }] }] })
+    return transaction
+  }
+  const [first, second] = [await start(), await start()]
+  await (await write(first, 'committed', '1')).commit()
+  await (await write(first, 'aborted', '2')).abort()
+  const fenced = await write(first, 'fenced', '3')
+  const last = await write(second, 'last', '1')
+  await fenced.commit().catch(error => console.log(/epoch|fenced/i.test(error.message) ? 'was fenced' : error))
+  await last.commit()
+
+  const reader = kafka.consumer({ groupId: `${name}-reader`, maxWaitTimeInMs: 100 })
+  await reader.subscribe({ topic: `${name}-out`, fromBeginning: true })
+  await new Promise((resolve, reject) => {
+    const eachMessage = async ({ message }) => {
+      console.log(String(message.value))
+      if (String(message.value) === 'last') resolve()
+    }
+    reader.run({ eachMessage }).catch(reject)
+  })
+  await Promise.all([first, second, reader].map(client => client.disconnect()))
 }
 
-;(from ? copy() : transact()).catch(error => {
+;(to ? copy() : transact(from)).catch(error => {
   console.error(error)
   process.exit(1)
 })
