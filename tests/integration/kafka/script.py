@@ -18,6 +18,12 @@ PARTS = {
     path.stem.removeprefix("script_"): import_module(f"tests.integration.kafka.{path.stem}")
     for path in sorted(_HERE.glob("script_*.py"))
 }
+SECURED_PARTS = ["access"]
+"""Skidway answers these only with --auth. Kafka answers every part with `KAFKA_SETTINGS`."""
+KAFKA_SETTINGS = {
+    "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+    "super.users": "User:ANONYMOUS",
+}
 DIFFERENCES = {name: answer for part in PARTS.values() for name, answer in part.DIFFERENCES.items()}
 
 
@@ -25,14 +31,18 @@ def answers_file(part):
     return _HERE / "answers" / f"{part}.json"
 
 
-def kafkas_answers():
-    return {name: answer for part in PARTS for name, answer in json.loads(answers_file(part).read_text()).items()}
+def kafkas_answers(parts=PARTS):
+    return {name: answer for part in parts for name, answer in json.loads(answers_file(part).read_text()).items()}
 
 
-def run(address, parts=PARTS):
+def skidways_answers(parts):
+    return {name: DIFFERENCES.get(name, answer) for name, answer in kafkas_answers(parts).items()}
+
+
+def run(address, parts=PARTS, connect=Wire):
     answers = {}
     for part in parts:
-        with Wire(address) as wire:
+        with connect(address) as wire:
             for name, answer in PARTS[part].run(wire, address):
                 assert name not in answers
                 answers[name] = json.loads(json.dumps(answer, default=lambda data: data.decode()))

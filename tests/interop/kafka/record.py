@@ -8,7 +8,7 @@ from tests.integration.kafka import script
 from tests.interop.kafka.apache import ApacheKafka
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as directory, ApacheKafka(directory) as kafka:
+    with tempfile.TemporaryDirectory() as directory, ApacheKafka(directory, settings=script.KAFKA_SETTINGS) as kafka:
         for part in sys.argv[1:] or script.PARTS:
             answers = script.run(kafka.kafka_address, [part])
             lines = ",\n".join(f"  {json.dumps(name)}: {json.dumps(answer)}" for name, answer in answers.items())

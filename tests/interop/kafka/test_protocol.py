@@ -1,4 +1,4 @@
-"""The codec and the newer versions against Kafka's own Java code, and against a client that does not negotiate."""
+"""The codec and the newer versions against Kafka's own Java code."""
 
 import random
 import runpy
@@ -9,8 +9,7 @@ import pytest
 from skidway.wire.kafka import messages
 from skidway.wire.kafka.writing import to_bytes
 from tests.integration.kafka import native
-from tests.interop.kafka.apache import CACHE, jars, run_tool
-from tests.interop.kafka.test_other_clients import run
+from tests.interop.kafka.apache import jars, run_tool
 from tests.kafka_samples import every_message, sample
 
 HERE = Path(__file__).parent
@@ -41,14 +40,3 @@ def test_javas_idempotent_producer_carries_on_when_its_topic_is_made_again(clust
     admin.create_topic(name, partitions=4)
     assert run_tool(HERE / "java" / "Remake.java", cluster.kafka_address, name) == "[0, 1, 2, 3]\n[0, 1]\n"
     assert sorted(row.value for row in native.read(cluster, name, 2)) == [b"new%d" % n for n in range(10, 40)]
-
-
-@pytest.fixture(scope="module")
-def old_sarama():
-    run("go", "build", "-o", CACHE / "old-sarama", cwd=HERE / "old-sarama", timeout=400)
-    return CACHE / "old-sarama"
-
-
-@pytest.mark.parametrize("release", ["1.1.0", "2.4.0", "2.8.0", "3.6.0"])
-def test_sarama_works_with_the_versions_that_it_picks_for_itself(cluster, admin, name, old_sarama, release):
-    assert run(old_sarama, cluster.kafka_address, release, name) == "read a b c, committed 3, retention.ms=5000000\n"

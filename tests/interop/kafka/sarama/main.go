@@ -1,5 +1,6 @@
-// old-sarama BROKERS RELEASE NAME: creates a topic, writes to it, reads it in a group, and deletes both.
+// sarama BROKERS RELEASE NAME: creates a topic, writes to it, reads it in a group, and deletes both.
 // Before 1.46 Sarama never asks a broker for its versions: it sends those of the Kafka RELEASE that it is set to.
+// go.mod names a current Sarama, and old.mod one of those.
 package main
 
 import (
@@ -44,7 +45,9 @@ func must[T any](value T, err error) T {
 func main() {
 	brokers, name := strings.Split(os.Args[1], ","), os.Args[3]
 	config := sarama.NewConfig()
-	config.Version = must(sarama.ParseKafkaVersion(os.Args[2]))
+	if config.Version = sarama.MaxVersion; os.Args[2] != "newest" {
+		config.Version = must(sarama.ParseKafkaVersion(os.Args[2]))
+	}
 	config.Producer.Idempotent, config.Producer.RequiredAcks, config.Net.MaxOpenRequests = true, sarama.WaitForAll, 1
 	config.Producer.Return.Successes = true
 	config.Consumer.Offsets.Initial = sarama.OffsetOldest

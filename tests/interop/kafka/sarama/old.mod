@@ -1,4 +1,4 @@
-module old-sarama
+module sarama
 
 go 1.21
 
