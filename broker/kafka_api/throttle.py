@@ -10,7 +10,6 @@ from collections.abc import Collection, Mapping
 
 from skidway.broker.kafka_api.errors import Error, Refusal
 from skidway.broker.kafka_api.session import Session
-from skidway.wire.errors import Code, Fault
 
 RATES = ("follower.replication.throttled.rate", "leader.replication.throttled.rate")
 
@@ -27,7 +26,7 @@ async def alter_broker(
         raise Refusal(Error.INVALID_REQUEST, why)
     for setting, value in settings.items():
         if not re.fullmatch(r"[1-9][0-9]{0,18}", value.strip()) or int(value) >= 2**63:
-            raise Fault(Code.INVALID_CONFIG, f"{setting} is {value[:100]!r}: give bytes a second, 1 or more")
+            raise Refusal(Error.INVALID_REQUEST, f"{setting} is {value[:100]!r}: give bytes a second, 1 or more")
     changes = bool(settings) or any(rate in reset for rate in RATES)
     rate = min(map(int, settings.values()), default=None)
     await placement.set_standing_throttle(session.caller, rate, deadline, dry_run=dry_run or not changes)

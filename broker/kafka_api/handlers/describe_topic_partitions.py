@@ -27,7 +27,7 @@ async def handle(session: Session, request: Request[DescribeTopicPartitionsReque
     body = request.body
     names, cursor = sorted({topic.name for topic in body.topics}), body.cursor or Cursor()
     if cursor.partition_index < 0 or (names and body.cursor and cursor.topic_name not in names):
-        refused = [DescribeTopicPartitionsResponseTopic(Error.INVALID_REQUEST, name) for name in names]
+        refused = [DescribeTopicPartitionsResponseTopic(Error.INVALID_REQUEST, topic.name) for topic in body.topics]
         return DescribeTopicPartitionsResponse(topics=refused)
     try:
         found = await session.operations.topics.metadata(session.caller, names or None, session.deadline())

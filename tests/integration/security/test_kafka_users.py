@@ -5,6 +5,7 @@ import pytest
 from confluent_kafka import admin as confluent
 
 from skidway.v1 import access_pb2, admin_pb2
+from tests.integration.kafka import script
 from tests.integration.kafka.access import (
     ALL,
     CLUSTER,
@@ -36,6 +37,12 @@ def wire(cluster, stubs):
 
 def listed(stubs, name):
     return [user for user in stubs.call(stubs.admin, access_pb2.ListUsersRequest()).users if user.name == name]
+
+
+def test_the_script_gets_apache_kafkas_answers_but_for_the_intended_differences(cluster, stubs):
+    user = stubs.user("admin cluster")
+    answers = script.run(None, script.SECURED_PARTS, lambda _: connect(cluster, 1, user))
+    assert answers == script.skidways_answers(script.SECURED_PARTS)
 
 
 def test_a_real_client_makes_a_user_who_can_then_log_in_and_write(cluster, stubs, name):
