@@ -2,6 +2,7 @@
 
 from skidway.client._access import Permission, User
 from skidway.client._admin.admin import Admin, AsyncAdmin
+from skidway.client._admin.transactions import OpenTransaction, TransactionDescription, TransactionSummary
 from skidway.client._consumer.consumer import AsyncConsumer, Consumer
 from skidway.client._consumer.record_batch import RecordBatch
 from skidway.client._credentials import Security
@@ -24,9 +25,11 @@ from skidway.client._errors import (
     RecordTooLargeError,
     SkidwayError,
     TopicExistsError,
+    TransactionAbortedError,
     UnavailableError,
     UnknownGroupError,
     UnknownTopicError,
+    UnknownTransactionError,
     UnknownUserError,
     UserExistsError,
 )
@@ -81,6 +84,7 @@ __all__ = [
     "LogTruncatedError",
     "Move",
     "OffsetOutOfRangeError",
+    "OpenTransaction",
     "PartitionDescription",
     "Permission",
     "PermissionDeniedError",
@@ -97,9 +101,13 @@ __all__ = [
     "TopicExistsError",
     "TopicPartition",
     "TopicSummary",
+    "TransactionAbortedError",
+    "TransactionDescription",
+    "TransactionSummary",
     "UnavailableError",
     "UnknownGroupError",
     "UnknownTopicError",
+    "UnknownTransactionError",
     "UnknownUserError",
     "User",
     "UserExistsError",

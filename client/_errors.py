@@ -131,7 +131,19 @@ class GroupInUseError(SkidwayError):
 
 
 class FencedError(SkidwayError):
-    """The commit was refused because the consumer no longer owns the partition. Polling joins the group again."""
+    """Another client has taken this one's place.
+
+    A consumer no longer owns the partition that it tried to commit, and polling joins the group again. A producer has
+    lost its transactional id, and must be closed.
+    """
+
+
+class TransactionAbortedError(SkidwayError):
+    """Nothing of the transaction took effect, and its consumer was rolled back. The next transaction can begin."""
+
+
+class UnknownTransactionError(SkidwayError):
+    """No producer has used this transactional id, or not for a long time."""
 
 
 class AuthenticationError(SkidwayError):
@@ -170,6 +182,10 @@ _CLASSES: dict[Code, type[SkidwayError]] = {
     Code.GROUP_NOT_EMPTY: GroupInUseError,
     Code.INSTANCE_IN_USE: GroupInUseError,
     Code.GROUP_PROTOCOL_MISMATCH: GroupInUseError,
+    Code.PRODUCER_FENCED: FencedError,
+    Code.TRANSACTION_ABORTED: TransactionAbortedError,
+    Code.UNKNOWN_TRANSACTIONAL_ID: UnknownTransactionError,
+    Code.INVALID_TRANSACTION_TIMEOUT: InvalidArgumentError,
     Code.UNAUTHENTICATED: AuthenticationError,
     Code.PERMISSION_DENIED: PermissionDeniedError,
     Code.UNKNOWN_USER: UnknownUserError,

@@ -5,11 +5,9 @@ from __future__ import annotations
 import uuid
 from collections.abc import Iterable
 
-from google.protobuf.message import Message
-
 from skidway.client import _checks as check
 from skidway.client._access import Permission, User
-from skidway.client._connection.link import Reply
+from skidway.client._admin.calls import Calls
 from skidway.client._credentials import Credentials
 from skidway.client._errors import InvalidArgumentError
 from skidway.v1 import access_pb2 as pb
@@ -26,11 +24,8 @@ _ACTIONS = {
 _RESOURCES = {"topic": pb.RESOURCE_TOPIC, "group": pb.RESOURCE_GROUP, "cluster": pb.RESOURCE_CLUSTER}
 
 
-class AccessCore:
+class AccessCore(Calls):
     _credentials: Credentials | None
-
-    async def _call(self, request: Message, reply: type[Reply], *, writes: bool = False) -> Reply:
-        raise NotImplementedError
 
     async def create_user(self, name: str, *, secret: str | None = None, certificate: bool = False) -> None:
         """Adds a user without permissions, who logs in with the secret, by certificate, or either way."""

@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 from skidway.client import _checks as check
 from skidway.client._admin import descriptions as describe
 from skidway.client._admin.access import AccessCore
+from skidway.client._admin.transactions import TransactionCalls
 from skidway.client._connection import forking, io_thread
 from skidway.client._connection.cluster import Cluster
 from skidway.client._connection.facade import RunOnIoThread, awaitable, blocking, by_awaiting, by_blocking
@@ -49,7 +50,7 @@ def _throttle(value: int | None) -> int | None:
     return None if value is None else check.integer("throttle", value, 0, 2**62)
 
 
-class AdminCore(AccessCore):
+class AdminCore(AccessCore, TransactionCalls):
     def __init__(self, bootstrap: str | None, timeout: float, security: Security | None, run: RunOnIoThread) -> None:
         self._bootstrap = check.addresses(bootstrap)
         self._timeout = check.seconds("timeout", timeout, 0.001)
@@ -286,6 +287,10 @@ class Admin:
     describe_group = blocking(AdminCore.describe_group)
     seek_group = blocking(AdminCore.seek_group)
     delete_group = blocking(AdminCore.delete_group)
+    list_transactions = blocking(AdminCore.list_transactions)
+    describe_transaction = blocking(AdminCore.describe_transaction)
+    list_open_transactions = blocking(AdminCore.list_open_transactions)
+    abort_transaction = blocking(AdminCore.abort_transaction)
     create_user = blocking(AdminCore.create_user)
     alter_user = blocking(AdminCore.alter_user)
     delete_user = blocking(AdminCore.delete_user)
@@ -325,6 +330,10 @@ class AsyncAdmin:
     describe_group = awaitable(AdminCore.describe_group)
     seek_group = awaitable(AdminCore.seek_group)
     delete_group = awaitable(AdminCore.delete_group)
+    list_transactions = awaitable(AdminCore.list_transactions)
+    describe_transaction = awaitable(AdminCore.describe_transaction)
+    list_open_transactions = awaitable(AdminCore.list_open_transactions)
+    abort_transaction = awaitable(AdminCore.abort_transaction)
     create_user = awaitable(AdminCore.create_user)
     alter_user = awaitable(AdminCore.alter_user)
     delete_user = awaitable(AdminCore.delete_user)

@@ -333,16 +333,24 @@ class Cluster:
     # Calls that any broker answers
 
     async def call(
-        self, request: Message, reply: type[Reply], timeout: float, *, writes: bool = False, wait: float = 0.0
+        self,
+        request: Message,
+        reply: type[Reply],
+        timeout: float,
+        *,
+        writes: bool = False,
+        wait: float = 0.0,
+        node: int | None = None,
     ) -> Reply:
         """Makes a call that is safe to repeat, on whichever broker works, until it has an outcome or time is up.
 
-        `wait` is how long the broker is expected to hold the call.
+        `wait` is how long the broker is expected to hold the call. The first try goes to `node`, if it is connected.
         """
         started = monotonic()
         unknown = False
         doubted: set[str] = set()
-        link = self._recent_link()
+        route = None if node is None else self.route(node)
+        link = route.link if route is not None and route.direct else self._recent_link()
         while True:
             try:
                 link = link or (await self._consult(pb.MetadataRequest(), started, timeout))[0]

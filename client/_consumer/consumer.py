@@ -6,20 +6,31 @@ import inspect
 import re
 from collections.abc import Callable, Iterable
 from types import TracebackType
-from typing import Any, Generic, Self
+from typing import Any, Generic, Literal, Self
 
 from skidway.client import _checks as check
-from skidway.client._connection.facade import awaitable, blocking, by_awaiting, by_blocking, finish, immediate
+from skidway.client._connection.facade import (
+    RunOnIoThread,
+    awaitable,
+    blocking,
+    by_awaiting,
+    by_blocking,
+    finish,
+    immediate,
+)
 from skidway.client._consumer.core import Callback, ConsumerCore
 from skidway.client._consumer.selection import checked_selection
 from skidway.client._consumer.settings import Settings
+from skidway.client._consumer.transaction_input import TransactionInput
 from skidway.client._consumer.values import ValueDecoder
 from skidway.client._credentials import Security, credentials_for
 from skidway.client._errors import InvalidArgumentError
 from skidway.client._producer.producer import AsyncProducer, Producer
+from skidway.v1 import broker_pb2 as pb
 from skidway.wire.records import Record, Value
 
 _LARGEST_REPLY = 32 * 1024 * 1024
+_ISOLATIONS = {"committed": pb.ISOLATION_COMMITTED, "uncommitted": pb.ISOLATION_UNCOMMITTED}
 
 
 class _Consumer(Generic[Value]):
@@ -35,6 +46,7 @@ class _Consumer(Generic[Value]):
         decode: Callable[[bytes], Value] | None = None,
         skip_undecodable: bool = False,
         start: check.Place = "earliest",
+        isolation: Literal["committed", "uncommitted"] = "committed",
         auto_commit: bool = True,
         commit_after: Producer[Any] | AsyncProducer[Any] | None = None,
         min_bytes: int = 1,
@@ -51,11 +63,14 @@ class _Consumer(Generic[Value]):
         security: Security | None = None,
     ) -> None:
         check.converter("decode", decode)
+        if not isinstance(isolation, str) or isolation not in _ISOLATIONS:
+            raise InvalidArgumentError(f'isolation must be "committed" or "uncommitted", not {isolation!r:.60}.')
         settings = Settings(
             selection=checked_selection(topics, partitions),
             bootstrap=check.addresses(bootstrap),
             group=None if group is None else check.text("group", group),
             start=check.place("start", start),
+            isolation=_ISOLATIONS[isolation],
             auto_commit=bool(auto_commit),
             commit_after=commit_after,
             min_bytes=max(1, check.integer("min_bytes", min_bytes, 0, _LARGEST_REPLY)),
@@ -80,6 +95,10 @@ class _Consumer(Generic[Value]):
             )
         if commit_after is not None and group is None:
             raise InvalidArgumentError("commit_after holds a group's commits back, so it needs group= as well.")
+        if commit_after is not None and commit_after._core.transactions is not None:
+            raise InvalidArgumentError(
+                "commit_after would commit past sends that are aborted later. Use producer.transaction(consumer)."
+            )
         for name, callback in (("on_assign", on_assign), ("on_revoke", on_revoke)):
             if callback is not None and not callable(callback):
                 raise InvalidArgumentError(f"{name} must be a function of a list of partitions, not {callback!r}.")
@@ -101,6 +120,9 @@ class _Consumer(Generic[Value]):
         """Whether `stop` has been called."""
         return self._core.stopped
 
+    def _as_input(self, run: RunOnIoThread) -> TransactionInput:
+        return self._core.as_input(run)
+
     stop = immediate(ConsumerCore.stop)
     assignment = immediate(ConsumerCore.assignment)
     pause = immediate(ConsumerCore.pause)
@@ -121,6 +143,8 @@ class Consumer(_Consumer[Value]):
         decode: Turns each value that is not None into what the application gets, as `json.loads` does.
         skip_undecodable: Go on with a warning, instead of raising DecodeError, when `decode` raises.
         start: Where to begin in a partition without a commit: "earliest", "latest", a datetime or an offset.
+        isolation: "committed" returns a transaction's records once it has committed. "uncommitted" returns them at
+            once, even if it is aborted.
         auto_commit: Commit finished records every second, before handing a partition over, and on closing.
         commit_after: A producer. No commit passes a record for which a send of it is pending or has failed.
         min_bytes: A broker holds a fetch until it has this much, or for `max_wait` seconds.

@@ -27,6 +27,7 @@ from skidway.client._consumer.selection import checked_pair
 from skidway.client._consumer.session import Session
 from skidway.client._consumer.settings import Settings
 from skidway.client._consumer.subscription import PartitionState, Subscription
+from skidway.client._consumer.transaction_input import TransactionInput
 from skidway.client._errors import (
     ClosedError,
     FencedError,
@@ -256,7 +257,7 @@ class ConsumerCore(Generic[Value]):
         subscription = self._subscription
         subscription.attention = False
         try:
-            if leaving := [state for state in subscription.all() if state.revoking and not state.released]:
+            if leaving := [state for state in subscription.all() if subscription.must_let_go(state)]:
                 await self._let_go(leaving)
             await self._call(self._on_assign, subscription.announce())
             if subscription.errors:
@@ -278,6 +279,7 @@ class ConsumerCore(Generic[Value]):
                 raise
         finally:
             for state in leaving:
+                self._subscription.dropped_uncommitted |= state.has_uncommitted
                 state.released = True
                 state.decoded.clear()
             io_thread.call_soon(lambda: self._session.release(leaving))
@@ -369,6 +371,7 @@ class ConsumerCore(Generic[Value]):
             if state.position is not None and not state.released:
                 self._subscription.move(state, offset := commits.get(state, state.origin))
                 state.finished = state.auto_committed = offset
+        self._subscription.dropped_uncommitted = False
         if self._reading:
             self._subscription.wake_io()
 
@@ -380,6 +383,8 @@ class ConsumerCore(Generic[Value]):
         the partitions.
         """
         member = self._member()
+        if self._subscription.in_transaction:
+            raise InvalidArgumentError("This consumer is part of an open transaction, which commits its position.")
         if isinstance(offsets, Record):
             offsets = {(offsets.topic, offsets.partition): offsets.offset + 1}
         if offsets is None:
@@ -409,6 +414,14 @@ class ConsumerCore(Generic[Value]):
             except InvalidArgumentError as error:
                 raise FencedError(f"Not committed. {error}", code="FENCED_MEMBER") from None
         return chosen
+
+    def as_input(self, run: RunOnIoThread) -> TransactionInput:
+        member = self._member()
+        if self._settings.auto_commit:
+            raise InvalidArgumentError("A transaction commits its consumer's position itself. Pass auto_commit=False.")
+        if run is not self._run:
+            raise InvalidArgumentError("Use a Consumer with a Producer, and an AsyncConsumer with an AsyncProducer.")
+        return TransactionInput(self._subscription, self._progress, member, self.rollback)
 
     def _member(self) -> Membership:
         self._require_usable()

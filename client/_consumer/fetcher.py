@@ -138,6 +138,7 @@ class Fetcher:
             max_bytes=max(settings.min_bytes, min(_REPLY_BYTES, settings.buffer_bytes // 2)),
             partition_max_bytes=settings.partition_bytes,
             leader_only=route.direct,
+            isolation=settings.isolation,
         )
         for state, buffer, offset in asks:
             request.positions.add(

@@ -162,6 +162,12 @@ class Membership:
         reply = call.result()
         return None if self._changed else reply
 
+    def join_again(self) -> None:
+        """Ends this membership, as if its session had run out."""
+        self._subscription.lease = 0.0
+        if self._heartbeat is not None:
+            self._heartbeat.cancel()
+
     def _report_slow_application(self) -> None:
         if any(state.position not in (None, state.finished) for state in self._subscription.all()):
             self._subscription.fail(
@@ -266,11 +272,8 @@ class Membership:
                     "the last commit will repeat. Polling joins the group again.",
                     code=Code.FENCED_MEMBER.name,
                 )
-            request = pb.CommitRequest(group=self._group, member_id=self._id, member_epoch=self._epoch)
-            for state, offset in offsets.items():
-                request.offsets.add(topic=state.name.topic, topic_id=state.id[0], partition=state.id[1], offset=offset)
             left = max(deadline - monotonic(), RETRY_PAUSE)
-            reply = await self._cluster.call(request, pb.CommitResponse, left, writes=True)
+            reply = await self._cluster.call(self.commit_request(offsets), pb.CommitResponse, left, writes=True)
             again: Offsets = {}
             for (state, offset), result in zip(offsets.items(), reply.results, strict=True):
                 if not result.HasField("error"):
@@ -287,6 +290,13 @@ class Membership:
                 await asyncio.sleep(RETRY_PAUSE)
         if refusal is not None:
             raise refusal
+
+    def commit_request(self, offsets: Offsets) -> pb.CommitRequest:
+        """Any thread may ask."""
+        request = pb.CommitRequest(group=self._group, member_id=self._id, member_epoch=self._epoch)
+        for state, offset in offsets.items():
+            request.offsets.add(topic=state.name.topic, topic_id=state.id[0], partition=state.id[1], offset=offset)
+        return request
 
     async def last_commits(self) -> Offsets:
         """Where a rollback goes. It first stops auto-commit from going further, then waits for a commit under way."""

@@ -30,6 +30,10 @@ class Polled(list[Record[Any]]):
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self[:],)
 
+    def _taken(self) -> int:
+        """How many records the latest loop has reached."""
+        return len(self) - operator.length_hint(self._loop)
+
     def _left_early(self) -> bool:
         return self._loop is not None and operator.length_hint(self._loop) > 0
 
@@ -55,6 +59,8 @@ class Progress:
     def passed_nothing(self, state: PartitionState) -> None:
         """The position has moved over offsets that hold no record."""
         if state not in self.unfinished and state.position is not None:
+            if state.finished <= max(state.resumes_at, state.blank_until):
+                state.blank_until = state.position
             state.finished = state.position
 
     def put_back(self) -> None:

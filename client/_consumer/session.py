@@ -241,7 +241,7 @@ class Session:
             await asyncio.sleep(2 * RETRY_PAUSE)
 
     async def _list_offsets(self, queries: Sequence[_Query], timeout: float) -> list[int | Fault]:
-        request = pb.ListOffsetsRequest()
+        request = pb.ListOffsetsRequest(isolation=self._settings.isolation)
         for (topic, partition), place in queries:
             moment = check.timestamp_ms(place) if isinstance(place, datetime) else None
             request.queries.add(topic=topic, partition=partition, timestamp_ms=moment)

@@ -10,6 +10,7 @@ from skidway.client._consumer.selection import Selection
 from skidway.client._consumer.values import ValueDecoder
 from skidway.client._credentials import Credentials
 from skidway.client._producer.producer import AsyncProducer, Producer
+from skidway.v1.broker_pb2 import Isolation
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,7 @@ class Settings:
     selection: Selection
     group: str | None
     start: Place
+    isolation: Isolation.ValueType
     auto_commit: bool
     commit_after: Producer[Any] | AsyncProducer[Any] | None
     min_bytes: int

@@ -67,6 +67,7 @@ class PartitionState:
         self.committed: int | None = None
         self.auto_committed = 0  # The value of `finished` that needs no commit.
         self.must_commit_origin = False
+        self.blank_until = 0  # No record has been returned between `resumes_at` and here.
 
         self.buffer = FetchBuffer(0)
         self.served = 0
@@ -93,6 +94,16 @@ class PartitionState:
         return not (self.revoking or self.released)
 
     @property
+    def resumes_at(self) -> int:
+        """Where the partition's next owner would begin."""
+        return self.origin if self.committed is None else self.committed
+
+    @property
+    def has_uncommitted(self) -> bool:
+        """Whether the next owner would get records again that the application has had."""
+        return self.position is not None and self.position > max(self.resumes_at, self.blank_until)
+
+    @property
     def at_end(self) -> bool:
         if self.position is None or self.must_commit_origin:
             return False
@@ -109,6 +120,8 @@ class Subscription:
         self.lease = math.inf  # Until when the partitions are certainly ours.
         self.came_back_at = monotonic()
         self.polling = False
+        self.in_transaction = False
+        self.dropped_uncommitted = False  # Since the last rollback, a partition with uncommitted records was let go.
         self.news = 0
         self.wake_io: Callable[[], None] = lambda: None
         self.settings = settings
@@ -200,6 +213,9 @@ class Subscription:
             state.announced = True
         return new
 
+    def must_let_go(self, state: PartitionState) -> bool:
+        return state.revoking and not state.released and (state.lost or not self.in_transaction)
+
     def announced(self) -> list[PartitionState]:
         return [state for state in self.all() if state.announced and not state.released]
 
@@ -234,7 +250,7 @@ class Subscription:
 
     def move(self, state: PartitionState, offset: int) -> None:
         """For a partition that has begun."""
-        state.finished = min(state.finished, offset)
+        state.finished, state.blank_until = min(state.finished, offset), 0
         state.buffer, state.decoded = FetchBuffer(offset), deque()
         state.decoded_until = state.position = offset
 

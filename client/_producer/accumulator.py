@@ -21,6 +21,7 @@ from skidway.client._connection.native import Mutex, monotonic, wall_time
 from skidway.client._errors import (
     ClosedError,
     DeliveryError,
+    InvalidArgumentError,
     InvalidRecordError,
     RecordTooLargeError,
     SkidwayError,
@@ -78,6 +79,7 @@ class Accumulator(Appender, Generic[Handle]):
         self._lock = Mutex()
         super().__init__(settings.buffer_bytes, handle, self._lock)
         self.wake: Callable[[], None] = lambda: None
+        self.closed_for_good = False  # `closed` is also set between transactions.
         self.serial = 0
         self.new: list[Batch] = []
         self.callbacks = CallbackThread("skidway-callbacks")
@@ -204,7 +206,24 @@ class Accumulator(Appender, Generic[Handle]):
 
     def require_open(self) -> None:
         if self.closed:
-            raise ClosedError("This producer is closed. Make a new one.")
+            raise self.refusal()
+
+    def require_not_closed(self) -> None:
+        if self.closed_for_good:
+            raise self.refusal()
+
+    def refusal(self) -> SkidwayError:
+        if self.closed_for_good:
+            return ClosedError("This producer is closed. Make a new one.")
+        return InvalidArgumentError(
+            "Not written: a producer with a transactional_id sends only inside `with producer.transaction():`."
+        )
+
+    def admit(self, records: bool) -> None:
+        """For the beginning and the end of a transaction."""
+        self.closed = not records
+        if self.closed_for_good:
+            self.closed = True
 
     # For the sender
 
@@ -252,7 +271,7 @@ class Accumulator(Appender, Generic[Handle]):
 
     def close(self) -> None:
         """Refuses further records."""
-        self.closed = True
+        self.closed_for_good = self.closed = True
 
     # Failures, kept until a flush reports them
 

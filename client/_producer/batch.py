@@ -10,7 +10,7 @@ from skidway.client._connection.callback_thread import CallbackThread
 from skidway.client._connection.latch import Latch
 from skidway.client._errors import SkidwayError
 from skidway.client._producer.loops import BatchBody
-from skidway.wire.batch import HEADER_BYTES, producer_header
+from skidway.wire.batch import HEADER_BYTES, TRANSACTIONAL, producer_header
 from skidway.wire.compression import Codec, compress
 
 Identity = tuple[int, int, int]  # Producer id, epoch and first sequence.
@@ -45,7 +45,7 @@ class Batch(BatchBody):
         batch.resolve(None, error)
         return batch
 
-    def seal(self, codec: Codec) -> tuple[bytes, bytes]:
+    def seal(self, codec: Codec, *, transactional: bool = False) -> tuple[bytes, bytes]:
         """The header and the payload to send, which are the same every time unless the identity has changed."""
         if self._sealed is None:
             body = self.take_body()
@@ -54,8 +54,9 @@ class Batch(BatchBody):
                 codec, payload = Codec.NONE, body
             self._sealed = codec, payload
         codec, payload = self._sealed
-        identity = self.identity or NO_IDENTITY
-        return producer_header(payload, self.count, self.base_timestamp, self.max_timestamp, codec, identity), payload
+        identity, attributes = self.identity or NO_IDENTITY, codec | (TRANSACTIONAL if transactional else 0)
+        header = producer_header(payload, self.count, self.base_timestamp, self.max_timestamp, attributes, identity)
+        return header, payload
 
     def resolve(self, base_offset: int | None, error: SkidwayError | None) -> None:
         if not self.done:

@@ -33,6 +33,7 @@ from skidway.client._producer.loops import choose_partitions
 from skidway.client._producer.rows import Rows
 from skidway.client._producer.sender import Sender
 from skidway.client._producer.settings import Settings
+from skidway.client._producer.transactions import Transactions
 from skidway.wire.records import Headers
 
 T = TypeVar("T")
@@ -40,6 +41,7 @@ T = TypeVar("T")
 _SLICE_RECORDS = 8192
 _REFRESH_TIMEOUT = 1.0
 _EXIT_TIMEOUT = 10.0
+_ABORT_TIMEOUT = 5.0
 _DROPPED_DELAY = 1.0
 _CALL_OVERHEAD = 200  # What a call in the backlog costs beyond its records.
 
@@ -80,10 +82,13 @@ class ProducerCore(Generic[Handle]):
         self._gate = self._new_gate()  # What the handles of the calls in the backlog wait for.
         self._taken_gate: Batch | None = None  # The same for the calls that are being worked through.
         self._working: asyncio.Task[None] | None = None
+        self.transactions: Transactions | None = None
+        if settings.transactional_id is not None:
+            self.transactions = Transactions(settings, self.accumulator, self.sender, self.clear_backlog)
 
     # Taking records
 
-    def _start(self) -> None:
+    def start(self) -> None:
         if not self.started:
             exiting.watch()
             io_thread.state.residents.add(self)
@@ -92,7 +97,7 @@ class ProducerCore(Generic[Handle]):
     async def _topic_buffer(self, topic: str, run: RunOnIoThread) -> TopicBuffer:
         self.accumulator.require_open()
         if (buffer := self.accumulator.topics.get(topic)) is None:
-            self._start()
+            self.start()
             buffer = await run(self.sender.learn(topic, self._settings.timeout))
         return buffer
 
@@ -196,7 +201,7 @@ class ProducerCore(Generic[Handle]):
         size += _CALL_OVERHEAD
         only, accumulator, capacity = [(call, handle, size)], self.accumulator, self._settings.buffer_bytes
         accumulator.require_open()
-        self._start()
+        self.start()
         if io_thread.state.loop is None:
             io_thread.state.start()  # If that fails, the call must not be in the backlog.
         while True:
@@ -324,10 +329,18 @@ class ProducerCore(Generic[Handle]):
         """Refuses further records, and gives those it has this long to get their outcome."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
+                if self.transactions is not None:
+                    await self._abort_on_closing(self.transactions)
                 with self.sender.hurry():
                     await self.clear_backlog()
                 self.accumulator.close()
                 await self.sender.flush()
+
+    async def _abort_on_closing(self, transactions: Transactions) -> None:
+        if not self.accumulator.closed_for_good:
+            self.accumulator.close()
+            with contextlib.suppress(SkidwayError):  # Then the transaction times out instead.
+                await transactions.abort(min(self._settings.timeout, _ABORT_TIMEOUT))
 
     async def close(self, timeout: float | None) -> None:
         try:

@@ -51,7 +51,7 @@ class InFlightRequests:
         self._on_result = on_result
         self._streams: dict[Link, RecordStream[pb.ProduceStreamResponse]] = {}
 
-    def send(self, request: Request, acks: pb.Acks.ValueType, timeout: float) -> None:
+    def send(self, request: Request, acks: pb.Acks.ValueType, timeout: float, transactional_id: str | None) -> None:
         link = request.route.link
         if (stream := self._streams.get(link)) is None:
             on_end = functools.partial(self._drop_stream, link)
@@ -67,6 +67,8 @@ class InFlightRequests:
         message = pb.ProduceStreamRequest(
             request_id=request.id, acks=acks, leader_only=request.route.direct, timeout_ms=max(1, round(timeout * 1000))
         )
+        if transactional_id is not None:
+            message.transactional_id = transactional_id
         for batch in request.batches:
             message.batches.add(topic=batch.topic, partition=batch.partition)
         sealed, request.sealed = request.sealed, []

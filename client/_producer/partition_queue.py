@@ -8,7 +8,8 @@ Whatever is acknowledged was written once and in the order sent. The rules that 
 - After a failure, nothing is sent until all that are in flight have come back.
 - A batch that may have been written is only ever sent again unchanged, and only with idempotence.
 - A batch that fails for good may leave a hole in the sequence. Those behind it go on under a new epoch, which also
-  makes the broker refuse any old copy that is still on its way.
+  makes the broker refuse any old copy that is still on its way. In a transaction the epoch is the coordinator's to
+  raise, so they fail too.
 """
 
 from __future__ import annotations
@@ -55,6 +56,11 @@ class PartitionQueue:
         self._trusted_at = -math.inf
         self._stalled = False
         self._hole = False
+        self._transactional = False
+
+    def join(self, producer_id: int, epoch: int) -> None:
+        """Makes a new queue part of one transaction."""
+        self.producer_id, self._epoch, self._transactional = producer_id, epoch, True
 
     @property
     def needs_producer_id(self) -> bool:
@@ -102,7 +108,10 @@ class PartitionQueue:
             self.retry_at = now + min(_LONGEST_PAUSE, RETRY_PAUSE * self._failures)
         self._stalled, self._trusted_at = True, -math.inf
         batch.maybe_written |= fault.code.outcome_unknown
-        if fault.code in _OUT_OF_STEP:
+        if fault.code is Code.STALE_PRODUCER_EPOCH and self._transactional:
+            self.last_fault = Fault(Code.TRANSACTION_ABORTED, "the transaction has timed out or been aborted")
+            self._finish(batch, None, self.last_fault)
+        elif fault.code in _OUT_OF_STEP:
             if attempt.was_first:  # Otherwise it merely followed one that failed.
                 self._hole = True
                 if any(other.maybe_written for other in islice(self.batches, WINDOW)):
@@ -134,6 +143,11 @@ class PartitionQueue:
             self._finish(first, None, Fault(Code.OUT_OF_ORDER_SEQUENCE, message))
 
     def _start_new_epoch(self) -> None:
+        if self._transactional:
+            cause = self.last_fault or "the partition has lost its place in the transaction"
+            while self.batches:
+                self.give_up_first(Fault(Code.TRANSACTION_ABORTED, f"earlier records failed ({cause})"))
+            return
         for batch in list(islice(self.batches, WINDOW)):
             if batch.maybe_written and not batch.finished:
                 message = "its reply was lost and an earlier batch failed, so it cannot safely be sent again"

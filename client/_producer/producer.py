@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
@@ -11,7 +12,7 @@ from skidway.client import _checks as check
 from skidway.client._connection import forking, io_thread
 from skidway.client._connection.facade import RunOnIoThread, by_awaiting, by_blocking, finish
 from skidway.client._credentials import Security
-from skidway.client._errors import DeliveryError, InvalidRecordError, UnknownTopicError
+from skidway.client._errors import DeliveryError, ForkError, InvalidRecordError, UnknownTopicError
 from skidway.client._producer.accumulator import Handle, NoRoom
 from skidway.client._producer.core import ProducerCore, SendCall, SendManyCall
 from skidway.client._producer.delivery import AsyncBulkDelivery, AsyncDelivery, BulkDelivery, Delivery
@@ -29,9 +30,12 @@ from skidway.client._producer.rows import (
     headers_bytes,
 )
 from skidway.client._producer.settings import Acks, Compression, Partitioner, checked_settings
-
-# After Ctrl-C, the user wants the program to end more than to wait for a broker that is down.
-_INTERRUPTED_TIMEOUT = 2.0
+from skidway.client._producer.transaction_block import (
+    INTERRUPTED_TIMEOUT,
+    AsyncTransactionBlock,
+    Reader,
+    TransactionBlock,
+)
 
 Bulk = TypeVar("Bulk", BulkDelivery, AsyncBulkDelivery)
 
@@ -52,9 +56,12 @@ class _Producer(Generic[Handle, Sent]):
         timeout: float = 30.0,
         buffer_bytes: int = 32 * 1024 * 1024,
         security: Security | None = None,
+        transactional_id: str | None = None,
+        transaction_timeout: float = 60.0,
     ) -> None:
         self._settings = checked_settings(
-            bootstrap, acks, linger, batch_bytes, compression, partitioner, timeout, buffer_bytes, security
+            *(bootstrap, acks, linger, batch_bytes, compression, partitioner, timeout, buffer_bytes, security),
+            *(transactional_id, transaction_timeout),
         )
         check.converter("encode", encode)
         self._encode = encode
@@ -71,7 +78,15 @@ class _Producer(Generic[Handle, Sent]):
         inherited.disown()
         forking.keep_inherited(inherited)
         self._start_afresh()
-        self._core.accumulator.closed = inherited.accumulator.closed
+        if inherited.accumulator.closed_for_good:
+            self._core.accumulator.close()
+        if self._core.transactions and inherited.transactions:
+            self._core.transactions.refusal = inherited.transactions.refusal
+            if inherited.started:
+                self._core.transactions.refusal = ForkError(
+                    "This producer was in use before the process forked, and its transactional id belongs to the "
+                    "parent. Make a new producer in the child, with an id of its own."
+                )
 
     def send(
         self,
@@ -149,7 +164,7 @@ class _Producer(Generic[Handle, Sent]):
                 await run(core.drain(timeout))
                 await run(core.close(0))
             except (KeyboardInterrupt, SystemExit, asyncio.CancelledError):
-                io_thread.Job(core.close_and_print(_INTERRUPTED_TIMEOUT))  # An exit waits for this.
+                io_thread.Job(core.close_and_print(INTERRUPTED_TIMEOUT))  # An exit waits for this.
                 raise
             await self._wait_for_callbacks(run, timeout)
         core.accumulator.close()
@@ -166,7 +181,7 @@ class _Producer(Generic[Handle, Sent]):
             return await self._close(run, None)
         interrupted = isinstance(raised, KeyboardInterrupt | asyncio.CancelledError)
         try:
-            await self._close(run, _INTERRUPTED_TIMEOUT if interrupted else None)
+            await self._close(run, INTERRUPTED_TIMEOUT if interrupted else None)
         except DeliveryError as error:
             # The first exception is the one to handle, and may end the program without a traceback.
             raised.add_note(f"skidway: {error}")
@@ -193,9 +208,20 @@ class Producer(_Producer[Delivery, Sent]):
         timeout: The most seconds from `send` to the acknowledgement, retries included.
         buffer_bytes: The most record bytes held before `send` waits.
         security: TLS, and how to log in.
+        transactional_id: Makes every send part of a `transaction`. It names this one producer across its restarts: the
+            first transaction fences any earlier producer with the id.
+        transaction_timeout: A transaction that has been open for this many seconds is aborted.
     """
 
     _handle = Delivery
+
+    def transaction(self, consumer: Reader | None = None) -> AbstractContextManager[None]:
+        """A `with` block whose sends, and the consumer's position if one is given, are committed as one.
+
+        An exception aborts both and rolls the consumer back. A commit that fails raises TransactionAbortedError (go on
+        with the next), FencedError (another producer has the id), or an error with `outcome_unknown`.
+        """
+        return TransactionBlock(self._core, consumer, by_blocking, self._settings.timeout)
 
     def _send_slowly(self, call: SendCall) -> Delivery:
         return super()._send_slowly(call) if io_thread.is_current() else finish(self._core.put(call, by_blocking))
@@ -243,6 +269,14 @@ class AsyncProducer(_Producer[AsyncDelivery, Sent]):
     """
 
     _handle = AsyncDelivery
+
+    def transaction(self, consumer: Reader | None = None) -> AbstractAsyncContextManager[None]:
+        """An `async with` block whose sends, and the consumer's position if one is given, are committed as one.
+
+        An exception aborts both and rolls the consumer back. A commit that fails raises TransactionAbortedError (go on
+        with the next), FencedError (another producer has the id), or an error with `outcome_unknown`.
+        """
+        return AsyncTransactionBlock(self._core, consumer, by_awaiting, self._settings.timeout)
 
     def send_many(
         self,

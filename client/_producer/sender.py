@@ -43,13 +43,14 @@ class Sender:
         self.active: dict[Key, PartitionQueue] = {}  # The queues that hold batches.
         self._settings = settings
         self._accumulator = accumulator
-        self._cluster = Cluster(settings.bootstrap, settings.credentials, self._on_metadata)
-        self._requests = InFlightRequests(self._cluster, settings.idempotent, self._on_result)
+        self.cluster = Cluster(settings.bootstrap, settings.credentials, self._on_metadata)
+        self._requests = InFlightRequests(self.cluster, settings.idempotent, self._on_result)
         self._queues: dict[Key, PartitionQueue] = {}
         self._topic_ids: dict[str, str] = {}
         self._request_ids = itertools.count(1)
         self._producer_id: int | None = None
         self._producer_id_trouble = ""
+        self._transaction: tuple[int, int] | None = None  # Its producer id and epoch.
         self._lookups: dict[str, asyncio.Task[None]] = {}
         self._progress = Signal()
         self._last_expiry: SkidwayError | None = None
@@ -65,7 +66,7 @@ class Sender:
     async def learn(self, topic: str, timeout: float) -> TopicBuffer:
         """Fetches a topic's metadata, creating the topic if the broker does that."""
         self._accumulator.require_open()
-        (metadata,) = await self._cluster.describe([topic], timeout)
+        (metadata,) = await self.cluster.describe([topic], timeout)
         self._topic_ids.setdefault(topic, metadata.topic_id)
         return self._accumulator.topics.setdefault(topic, TopicBuffer(metadata))
 
@@ -119,7 +120,22 @@ class Sender:
         for lookup in self._lookups.values():
             lookup.cancel()
         self._requests.close()
-        await self._cluster.close()
+        await self.cluster.close()
+
+    # Transactions
+
+    def use(self, producer_id: int, epoch: int) -> None:
+        """The batches from now on are another transaction's. None of the last one's may be left."""
+        self._transaction = producer_id, epoch
+        self._queues.clear()
+        self.active.clear()
+
+    def discard(self, fault: Fault) -> None:
+        """Fails every batch. Those in flight can no longer harm, once their transaction is aborted."""
+        self._take_new()
+        for queue in self.active.values():
+            while queue.batches:
+                queue.give_up_first(fault)
 
     # Sending
 
@@ -128,6 +144,8 @@ class Sender:
             key = batch.topic, batch.partition
             if (queue := self._queues.get(key)) is None:
                 queue = self._queues[key] = PartitionQueue(self._settings.idempotent, self._on_finished)
+                if self._transaction is not None:
+                    queue.join(*self._transaction)
             queue.batches.append(batch)
             self.active[key] = queue
 
@@ -157,7 +175,7 @@ class Sender:
             if not queue.batches:
                 del self.active[key]
                 continue
-            leader, leader_epoch = self._cluster.leader(*key)
+            leader, leader_epoch = self.cluster.leader(*key)
             if leader is None:
                 self._find_leader(key)
                 continue
@@ -174,7 +192,7 @@ class Sender:
                 else:
                     due = min(due, lingers_until)
         for leader in sorted(ready):
-            if (route := self._cluster.route(leader)) is not None:
+            if (route := self.cluster.route(leader)) is not None:
                 self._send_to(leader, route, waiting[leader], now)
         return due
 
@@ -193,7 +211,7 @@ class Sender:
                     request = Request(next(self._request_ids), route, leader)
                 self._accumulator.close_batch(batch)
                 queue.sending(batch, request.id, leader_epoch)
-                request.add(batch, batch.seal(self._settings.codec))
+                request.add(batch, batch.seal(self._settings.codec, transactional=self._transaction is not None))
         if request.batches:
             self._dispatch(request, now)
 
@@ -205,13 +223,13 @@ class Sender:
     def _dispatch(self, request: Request, now: float) -> None:
         left = max(batch.created for batch in request.batches) + self._settings.timeout - now
         timeout = min(left, _ATTEMPT_TIMEOUT if self._settings.idempotent else math.inf)
-        self._requests.send(request, self._settings.acks, timeout)
+        self._requests.send(request, self._settings.acks, timeout, self._settings.transactional_id)
 
     # Outcomes
 
     def _on_result(self, batch: Batch, request_id: int, result: int | Fault) -> None:
-        queue = self._queues[batch.topic, batch.partition]
-        if queue.awaits(batch, request_id):
+        queue = self._queues.get((batch.topic, batch.partition))
+        if queue is not None and queue.awaits(batch, request_id):
             if isinstance(result, Fault):
                 queue.failed(batch, result, monotonic())
             else:
@@ -233,7 +251,7 @@ class Sender:
         return from_fault(fault, message, outcome_unknown=batch.maybe_written)
 
     def _expire(self, now: float) -> None:
-        timeout, refusal = self._settings.timeout, self._cluster.refusal()
+        timeout, refusal = self._settings.timeout, self.cluster.refusal()
         for key, queue in self.active.items():
             while refusal is not None and queue.batches:
                 queue.give_up_first(refusal)
@@ -250,11 +268,11 @@ class Sender:
         for attempt in queue.in_flight.values():
             if (request := self._requests.unanswered.get(attempt.request_id)) is not None:
                 reasons.append(f"{request.route.link.address}: no answer")
-        if self._cluster.leader(*key)[0] is None:
+        if self.cluster.leader(*key)[0] is None:
             reasons.append("the partition has no leader")
         if queue.needs_producer_id:
             reasons.append(self._producer_id_trouble)
-        reasons += self._cluster.trouble().split("; ")
+        reasons += self.cluster.trouble().split("; ")
         return (
             "; ".join(dict.fromkeys(filter(None, reasons))) or f"sending through {','.join(self._settings.bootstrap)}"
         )
@@ -263,7 +281,7 @@ class Sender:
 
     def _on_metadata(self) -> None:
         for topic, buffer in self._accumulator.topics.items():
-            metadata = self._cluster.topics[topic]
+            metadata = self.cluster.topics[topic]
             if metadata.HasField("error"):
                 continue
             buffer.update(metadata)
@@ -277,15 +295,15 @@ class Sender:
 
     def _find_leader(self, key: Key) -> None:
         topic, partition = key
-        if partition < len(self._cluster.topics[topic].partitions):
-            self._cluster.refresh_soon()
+        if partition < len(self.cluster.topics[topic].partitions):
+            self.cluster.refresh_soon()
         elif topic not in self._lookups:
             self._lookups[topic] = spawn(self._look_for(topic))
 
     async def _look_for(self, topic: str) -> None:
         """Batches wait for a topic that has been deleted. It may be created again; if not, they fail."""
         try:
-            (metadata,) = await self._cluster.describe([topic], self._settings.timeout)
+            (metadata,) = await self.cluster.describe([topic], self._settings.timeout)
             count = len(metadata.partitions)
             fault = Fault(Code.UNKNOWN_PARTITION, f"the topic was replaced by one with {count} partitions")
         except SkidwayError as error:
@@ -309,7 +327,7 @@ class Sender:
     async def _get_producer_id(self) -> None:
         try:
             request = pb.CreateProducerRequest()
-            reply = await self._cluster.call(request, pb.CreateProducerResponse, self._settings.timeout)
+            reply = await self.cluster.call(request, pb.CreateProducerResponse, self._settings.timeout)
             self._producer_id = reply.producer_id
         except PermissionDeniedError as error:
             for queue in self.active.values():

@@ -30,6 +30,8 @@ class Settings:
     timeout: float
     buffer_bytes: int
     credentials: Credentials | None
+    transactional_id: str | None
+    transaction_timeout: float
 
     @property
     def idempotent(self) -> bool:
@@ -46,9 +48,13 @@ def checked_settings(
     timeout: float,
     buffer_bytes: int,
     security: Security | None,
+    transactional_id: str | None = None,
+    transaction_timeout: float = 60.0,
 ) -> Settings:
     if str(acks) not in _ACKS:
         raise InvalidArgumentError(f'acks must be "all", 1 or 0, not {acks!r}.')
+    if transactional_id is not None and _ACKS[str(acks)] != pb.ACKS_ALL:
+        raise InvalidArgumentError(f'Transactions need acks="all", not {acks!r}.')
     codec = Codec.__members__.get(str(compression).upper())
     if codec is None:
         raise InvalidArgumentError(f'compression must be "gzip", "snappy", "lz4", "zstd" or None, not {compression!r}.')
@@ -68,4 +74,6 @@ def checked_settings(
         timeout=timeout,
         buffer_bytes=check.integer("buffer_bytes", buffer_bytes, 1, check.INT64_MAX),
         credentials=credentials_for(security),
+        transactional_id=None if transactional_id is None else check.text("transactional_id", transactional_id),
+        transaction_timeout=check.seconds("transaction_timeout", transaction_timeout, 0.1, 900),
     )

@@ -61,6 +61,7 @@ _COMMANDS = {
     "verify": ("verify.command:verify", _VERIFY),
     "bench": ("bench:bench", "Measure a cluster's throughput and latency, from this machine."),
     "group": ("group:app", "Inspect consumer groups, and move their commits."),
+    "transaction": ("transaction:app", "See which transactions are open, and abort one."),
     "cluster": ("cluster:app", "See the brokers and their health, and move replicas between them."),
     "user": ("user:app", "Add, change and remove the users who may log in."),
     "permission": ("permission:app", "Grant, revoke and list what users may do."),

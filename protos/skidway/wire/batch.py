@@ -151,10 +151,10 @@ def assemble(header: BatchHeader, payload: bytes) -> bytes:
 
 
 def producer_header(
-    payload: bytes, count: int, base_timestamp: int, max_timestamp: int, codec: Codec, identity: tuple[int, int, int]
+    payload: bytes, count: int, base_timestamp: int, max_timestamp: int, attributes: int, identity: tuple[int, int, int]
 ) -> bytes:
     """The header that a producer puts before a compressed payload. `identity` is its id, epoch and first sequence."""
-    header = BatchHeader(0, 0, 0, codec, count - 1, base_timestamp, max_timestamp, *identity, count)
+    header = BatchHeader(0, 0, 0, attributes, count - 1, base_timestamp, max_timestamp, *identity, count)
     return encode_header(header, payload)
 
 
