@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Permission:
-    """An action such as read, on a topic, a group or the cluster. `pattern` is a name, or a prefix and `*`."""
+    """An action such as read, on a kind of resource such as topic. `pattern` is a name, or a prefix and `*`."""
 
     action: str
     resource: str

@@ -21,7 +21,17 @@ _ACTIONS = {
     "describe": pb.ACTION_DESCRIBE,
     "create": pb.ACTION_CREATE,
 }
-_RESOURCES = {"topic": pb.RESOURCE_TOPIC, "group": pb.RESOURCE_GROUP, "cluster": pb.RESOURCE_CLUSTER}
+_RESOURCES = {
+    "topic": pb.RESOURCE_TOPIC,
+    "group": pb.RESOURCE_GROUP,
+    "transactional_id": pb.RESOURCE_TRANSACTIONAL_ID,
+    "cluster": pb.RESOURCE_CLUSTER,
+}
+_MEANINGLESS_ON = {
+    "read": {pb.RESOURCE_TRANSACTIONAL_ID},
+    "write": set(_RESOURCES.values()) - {pb.RESOURCE_TOPIC, pb.RESOURCE_TRANSACTIONAL_ID},
+    "create": set(_RESOURCES.values()) - {pb.RESOURCE_TOPIC},
+}
 
 
 class AccessCore(Calls):
@@ -62,27 +72,41 @@ class AccessCore(Calls):
         return [User(u.name, u.has_secret, u.certificate, tuple(map(_permission, u.permissions))) for u in reply.users]
 
     async def grant(
-        self, user: str, actions: Names, *, topic: Names = (), group: Names = (), cluster: bool = False
+        self,
+        user: str,
+        actions: Names,
+        *,
+        topic: Names = (),
+        group: Names = (),
+        transactional_id: Names = (),
+        cluster: bool = False,
     ) -> None:
-        """Allows each action on each topic and group, and on the cluster if asked.
+        """Allows each action on each topic, group and transactional id, and on the cluster if asked.
 
-        The actions are "read", "write", "admin", "describe" and "create". Write and create apply to the topics alone.
+        The actions are "read", "write", "admin", "describe" and "create". Each applies where it means something.
         A name that ends in `*` is a prefix. This returns once every live broker has the change.
         """
         request = pb.GrantRequest(
             user=check.text("A user's name", user),
-            permissions=_messages(actions, topic, group, cluster),
+            permissions=_messages(actions, cluster, topic=topic, group=group, transactional_id=transactional_id),
             request_id=uuid.uuid4().hex,
         )
         await self._call(request, pb.GrantResponse, writes=True)
 
     async def revoke(
-        self, user: str, actions: Names, *, topic: Names = (), group: Names = (), cluster: bool = False
+        self,
+        user: str,
+        actions: Names,
+        *,
+        topic: Names = (),
+        group: Names = (),
+        transactional_id: Names = (),
+        cluster: bool = False,
     ) -> None:
         """Undoes a `grant`, for running clients too. Raises, changing nothing, unless each was granted just so."""
         request = pb.RevokeRequest(
             user=check.text("A user's name", user),
-            permissions=_messages(actions, topic, group, cluster),
+            permissions=_messages(actions, cluster, topic=topic, group=group, transactional_id=transactional_id),
             request_id=uuid.uuid4().hex,
         )
         await self._call(request, pb.RevokeResponse, writes=True)
@@ -95,9 +119,8 @@ class AccessCore(Calls):
         return secret
 
 
-def _messages(actions: Names, topic: Names, group: Names, cluster: bool) -> list[pb.Permission]:
-    targets = [(pb.RESOURCE_TOPIC, pattern) for pattern in check.texts("topic", topic)]
-    targets += [(pb.RESOURCE_GROUP, pattern) for pattern in check.texts("group", group)]
+def _messages(actions: Names, cluster: bool, **patterns: Names) -> list[pb.Permission]:
+    targets = [(_RESOURCES[kind], pattern) for kind, given in patterns.items() for pattern in check.texts(kind, given)]
     targets += [(pb.RESOURCE_CLUSTER, "")] * bool(cluster)
     names = check.texts("An action", actions)
     if not names or not set(names) <= _ACTIONS.keys():
@@ -105,15 +128,14 @@ def _messages(actions: Names, topic: Names, group: Names, cluster: bool) -> list
             f"The actions are read, write, admin, describe and create, not {', '.join(names)!r}."
         )
     if not targets:
-        raise InvalidArgumentError("Name what the permission is for: a topic, a group or the cluster.")
+        raise InvalidArgumentError(
+            "Name what the permission is for: a topic, a group, a transactional id or the cluster."
+        )
     pairs = [(name, kind, pattern) for name in names for kind, pattern in targets]
-    # "read,write" on a topic and a group is plain enough. The broker refuses a write that can mean nothing.
-    if len(names) > 1 and targets[0][0] == pb.RESOURCE_TOPIC:
-        pairs = [
-            (name, kind, pattern)
-            for name, kind, pattern in pairs
-            if name not in ("write", "create") or kind == pb.RESOURCE_TOPIC
-        ]
+    # "read,write" on a topic and a group is plain enough. The broker refuses an action that can mean nothing.
+    meant = [pair for pair in pairs if pair[1] not in _MEANINGLESS_ON.get(pair[0], ())]
+    if len(names) > 1 and {name for name, _, _ in meant} == set(names):
+        pairs = meant
     return [pb.Permission(action=_ACTIONS[name], resource=kind, pattern=pattern) for name, kind, pattern in pairs]
 
 

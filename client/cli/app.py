@@ -52,6 +52,7 @@ could not finish the check.
 ```
 skidway verify
 skidway verify --duration 15m --rate 20000 --json
+skidway verify --transactions
 ```
 """
 _COMMANDS = {

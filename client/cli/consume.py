@@ -49,6 +49,7 @@ def consume(
     format: Format | None = None,
     output: Annotated[str, Parameter(metavar="FILE", show_default=False, allow_leading_hyphen=True)] = "-",
     partition: Annotated[tuple[int, ...], Parameter(show_default=False)] = (),
+    isolation: Literal["committed", "uncommitted"] = "committed",
     skip_deleted: Flag = False,
     connection: Connection = DEFAULT_CONNECTION,
 ) -> int:
@@ -64,6 +65,7 @@ def consume(
             `produce --format records` restores. By default the extension of `--output` decides, or else `value`.
         output: Write to this file, which appears when it is complete. Parquet needs it.
         partition: Read only this partition. May be repeated.
+        isolation: `uncommitted` also prints the records of transactions that are open or aborted.
         skip_deleted: Go on when retention has deleted unread records.
     """
     at_least("--max", limit, 0)
@@ -101,6 +103,7 @@ def consume(
             group=group,
             partitions=[(topic, number) for number in partition] or None,
             start=place,
+            isolation=isolation,
             auto_commit=not to_file,
             skip_deleted=skip_deleted,
             to_end=to_end,

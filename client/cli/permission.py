@@ -21,15 +21,20 @@ class Targets:
     Args:
         topic: A topic's name, or a prefix followed by `*` (quote it). May be repeated.
         group: The same for groups.
+        transactional_id: The same for transactional ids.
         cluster: The cluster.
     """
 
     topic: list[str] | None = None
     group: list[str] | None = None
+    transactional_id: list[str] | None = None
     cluster: Flag = False
 
+    def patterns(self) -> dict[str, list[str]]:
+        return {kind: names or [] for kind, names in asdict(self).items() if kind != "cluster"}
+
     def __str__(self) -> str:
-        named = [f"topic {name}" for name in self.topic or ()] + [f"group {name}" for name in self.group or ()]
+        named = [f"{kind.replace('_', ' ')} {name}" for kind, names in self.patterns().items() for name in names]
         return ", ".join(named + ["the cluster"] * self.cluster)
 
 
@@ -40,7 +45,7 @@ _NO_TARGETS = Targets()
 def grant(
     user: str, actions: str, /, *, on: Targets = _NO_TARGETS, connection: Connection = DEFAULT_CONNECTION
 ) -> None:
-    """Allow a user to read, write or administer topics, groups or the cluster.
+    """Allow a user to read, write or administer topics, groups, transactional ids or the cluster.
 
     ```
     skidway permission grant shop write --topic 'orders.*'
@@ -54,7 +59,7 @@ def grant(
     """
     names = _actions(actions, on)
     with connection.admin() as admin:
-        admin.grant(user, names, topic=on.topic or (), group=on.group or (), cluster=on.cluster)
+        admin.grant(user, names, cluster=on.cluster, **on.patterns())
     note(f"Granted {user} {' and '.join(names)} on {on}.")
 
 
@@ -74,7 +79,7 @@ def revoke(
     """
     names = _actions(actions, on)
     with connection.admin() as admin:
-        admin.revoke(user, names, topic=on.topic or (), group=on.group or (), cluster=on.cluster)
+        admin.revoke(user, names, cluster=on.cluster, **on.patterns())
     note(f"Revoked {' and '.join(names)} on {on} from {user}.")
 
 
@@ -112,5 +117,5 @@ def _actions(text: str, on: Targets) -> list[str]:
             f"{text!r} is no action: use read, write, admin, describe or create, or several joined by commas"
         )
     if not str(on):
-        raise UsageError("name what the permission is for: --topic, --group or --cluster")
+        raise UsageError("name what the permission is for: --topic, --group, --transactional-id or --cluster")
     return names

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tests.bench import delay, report, rows, scaling
+from tests.bench import delay, report, rows, scaling, transactions
 from tests.bench.results import continued, empty
 from tests.bench.session import QUICK, ROOT, Scale, Session
 
@@ -22,6 +22,7 @@ STEPS = (
     (rows.same_client, "5"),
     (rows.latency, "6"),
     (rows.lone, "lone"),
+    (transactions.rows, "transactions"),
     (rows.failover, "7"),
     (scaling.wide_writes, "partitions"),
     (scaling.old_reader, "old-reader"),

@@ -125,7 +125,7 @@ class ConfluentWriter:
 
 
 class ConfluentReader:
-    def __init__(self, address, topic, live):
+    def __init__(self, address, topic, live, auto_commit=True):
         from confluent_kafka import Consumer
 
         self._live = live
@@ -134,6 +134,7 @@ class ConfluentReader:
                 "bootstrap.servers": address,
                 "group.id": f"{topic}-{time.time_ns()}",
                 "auto.offset.reset": "earliest",
+                "enable.auto.commit": auto_commit,
                 "check.crcs": True,
                 "socket.nagle.disable": True,
                 "fetch.queue.backoff.ms": 5,  # By default it stops fetching for a second whenever its queue is full.

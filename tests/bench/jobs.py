@@ -21,6 +21,7 @@ from queue import SimpleQueue
 from fastcrc.crc32 import iscsi as crc
 
 from tests.bench.drivers import READERS, WRITERS
+from tests.bench.transactions import copy_once, one_by_one
 
 _DUE = struct.Struct("d")
 _PATIENCE = 60
@@ -276,7 +277,7 @@ def load_ceiling(load, **arguments):
 
 
 _ALL = (write, read, pace, listen, stall, lone, acknowledge, catch_up, seek, fan_out, load_ceiling)
-JOBS = {job.__name__: job for job in _ALL}
+JOBS = {job.__name__: job for job in (*_ALL, copy_once, one_by_one)}
 
 if __name__ == "__main__":
     print(json.dumps(JOBS[sys.argv[1]](**json.loads(sys.argv[2]))), flush=True)

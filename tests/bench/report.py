@@ -65,6 +65,16 @@ def _three_brokers(system, throughput, same_client, latency):
     ]
 
 
+def _transactions(system, copy, singly):
+    line = partial(_against_kafka, system=system)
+    copying = line("Exactly-once copy, one `send` each", "records/s", "copy/3", "per_s", copy)
+    return [
+        copying,
+        copying._replace(label="Exactly-once copy, `poll_batch` to `send_many`", ours=f"copy-bulk/3/{system} per_s"),
+        line("Transactions of one record", "a second", "transactions/3", "per_s", singly),
+    ]
+
+
 def _client_cpu(system):
     return [
         Line(
@@ -109,12 +119,16 @@ def _tenfold(what, unit, metric):
 
 THREE_BROKERS = [
     *_three_brokers("skidway", (2.5, 3.5, 1.7, 4, 1.4), same_client=1.1, latency=0.25),
+    *_transactions("skidway", copy=2, singly=1),
     _against_kafka("7. Stall after killing a leader", "s", "kill-leader/3", "stall_s", 0.15, True),
     _against_kafka("7. The same if it is the controller", "s", "kill-controller/3", "stall_s", 0.15, True),
     _against_kafka("8. Launch of one broker to first record", "s", "launch/1", "launch_s", 0.25, True),
     _against_kafka("9. A broker's peak memory in row 4", "MiB", "large/3", "peak_mib", 0.3, True),
 ]
-OVER_GRPC = _three_brokers("grpc", (1.7, 2.3, 1.3, 2.5, 1), same_client=0.9, latency=0.7)
+OVER_GRPC = [
+    *_three_brokers("grpc", (1.7, 2.3, 1.3, 2.5, 1), same_client=0.9, latency=0.7),
+    *_transactions("grpc", copy=None, singly=None),
+]
 ONE_BROKER = _throughput(1, "skidway", (1, 2, 1.2, None, 1))
 ITSELF_OVER_GRPC = _baselines("grpc", sockets=None, nats=None, lone=2, wide=0.5, old_reader=2)
 ITSELF = [

@@ -27,6 +27,7 @@ from tests.integration.broker.serving import clean_environment
 from tests.waiting import wait_for
 
 TOPIC = "chaos"
+FEATURES = {"transactions": "-copy"}  # With the suffix of the second topic that each one's check makes.
 _SEGMENT_BYTES = 512 * 1024  # Small, so that faults meet segments as they roll.
 
 
@@ -41,6 +42,8 @@ class Plan:
     longest_hold: float = 12
     rate: int = 2000
     brokers: int = 3
+    features: tuple = ()
+    """Each has a `verify` of its own beside the plain one, at a quarter of the rate."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Result:
     faults: Counter
     records: int
     report: dict
+    feature_reports: dict
 
 
 def run(plan, directory):
@@ -64,11 +68,15 @@ def run(plan, directory):
             "topic", "create", TOPIC, "--partitions", 6, "--config", f"segment.bytes={_SEGMENT_BYTES}"
         )
         assert created.returncode == 0, created.stderr
-        verify = stack.enter_context(_verifying(servers, plan.rate, directory))
+        verifiers = {TOPIC: stack.enter_context(_verifying(servers, directory, TOPIC, plan.rate))}
+        for name in plan.features:
+            options = f"--{name}", "--config", f"segment.bytes={_SEGMENT_BYTES}", "--timeout", "60s"
+            verifiers[name] = stack.enter_context(_verifying(servers, directory, name, plan.rate // 4, *options))
 
         def check():
             servers.check()
-            assert verify.poll() is None, f"verify ended early:\n{(directory / 'verify.log').read_text()[-3000:]}"
+            for name, verify in verifiers.items():
+                assert verify.poll() is None, f"verify ended early:\n{(directory / f'{name}.log').read_text()[-3000:]}"
 
         _wait_for_progress(servers, check)
         began = time.monotonic()
@@ -76,15 +84,25 @@ def run(plan, directory):
         _wait_for_progress(servers, check)
         seconds = time.monotonic() - began
 
-        verify.send_signal(signal.SIGINT)
-        status = verify.wait(120 + seconds)
-        report, notes = (directory / "verify.json").read_text(), (directory / "verify.log").read_text()
-        assert status == 0 and "Traceback" not in notes, f"verify exited with {status}:\n{report}\n{notes[-3000:]}"
+        for verify in verifiers.values():
+            verify.send_signal(signal.SIGINT)
+        reports = {name: _report(directory, name, verify.wait(120 + seconds)) for name, verify in verifiers.items()}
+        for name in plan.features:
+            for topic in (name, name + FEATURES[name]):
+                servers.wait_until_identical(topic)
         records = sum(p["high_watermark"] for p in servers.wait_until_identical(TOPIC))
         for server in servers.nodes.values():
             server.stop()
         servers.check()
-        return Result(seconds, faults, records, json.loads(report))
+        return Result(seconds, faults, records, reports.pop(TOPIC), reports)
+
+
+def _report(directory, name, status):
+    report, notes = (directory / f"{name}.json").read_text(), (directory / f"{name}.log").read_text()
+    assert status == 0 and "Traceback" not in notes, (
+        f"verify of {name} exited with {status}:\n{report}\n{notes[-3000:]}"
+    )
+    return json.loads(report)
 
 
 def _inflict(plan, servers, check):
@@ -118,9 +136,9 @@ def _wait_for_progress(servers, check):
 
 
 @contextmanager
-def _verifying(servers, rate, directory):
-    command = servers.command("verify", "--topic", TOPIC, "--duration", "1000h", "--rate", rate, "--json")
-    with (directory / "verify.json").open("wb") as report, (directory / "verify.log").open("wb") as notes:
+def _verifying(servers, directory, topic, rate, *options):
+    command = servers.command("verify", "--topic", topic, "--duration", "1000h", "--rate", rate, "--json", *options)
+    with (directory / f"{topic}.json").open("wb") as report, (directory / f"{topic}.log").open("wb") as notes:
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=report, stderr=notes, env=clean_environment()
         )
@@ -138,6 +156,9 @@ def main():
     parser.add_argument("--faults", type=int, default=100, help="the least number of faults (100)")
     parser.add_argument("--rate", type=int, default=2000, help="records a second (2000)")
     parser.add_argument("--brokers", type=int, choices=(3, 5), default=3)
+    parser.add_argument(
+        "--features", nargs="*", choices=FEATURES, default=list(FEATURES), help="what else to verify meanwhile (all)"
+    )
     parser.add_argument("--no-network", action="store_true", help="leave out the faults that need root")
     parser.add_argument("--keep", action="store_true", help="keep the data and logs after a pass too")
     options = parser.parse_args()
@@ -147,7 +168,15 @@ def main():
         parser.error(reason)
     kinds = PROCESS_FAULTS + CLOCK_FAULTS + DISK_FAULTS + RETENTION_FAULTS
     kinds += () if options.no_network else NETWORK_FAULTS
-    plan = Plan(options.seed, kinds, options.minutes * 60, options.faults, rate=options.rate, brokers=options.brokers)
+    plan = Plan(
+        options.seed,
+        kinds,
+        options.minutes * 60,
+        options.faults,
+        rate=options.rate,
+        brokers=options.brokers,
+        features=tuple(options.features),
+    )
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # So that brokers and namespaces are removed.
     directory = Path(tempfile.mkdtemp(prefix="skidway-chaos-"))
@@ -158,6 +187,8 @@ def main():
     for kind in kinds:
         print(f"  {kind.__name__:<32}{result.faults[kind.__name__]:>4}")
     print("verify:", json.dumps(result.report, indent=2))
+    for name, report in result.feature_reports.items():
+        print(f"verify --{name}:", json.dumps(report, indent=2))
     if not options.keep:
         shutil.rmtree(directory)
 

@@ -27,6 +27,7 @@ from skidway.client.cli.output import count, note, progress, show, show_json, sh
 from skidway.client.cli.signals import Stop, stop_on_signals
 from skidway.client.cli.units import format_duration, parse_duration, parse_size
 from skidway.client.cli.verify.checker import VIOLATIONS, Checker, Findings
+from skidway.client.cli.verify.features import TRANSACTIONS, check_feature
 from skidway.client.cli.verify.reader import Reader
 from skidway.client.cli.verify.writer import Plan, Writer
 
@@ -47,6 +48,7 @@ class _Run:
 
 def verify(
     *,
+    transactions: Flag = False,
     duration: str | None = None,
     records: int | None = None,
     rate: int = 5000,
@@ -63,6 +65,7 @@ def verify(
     """Check that a cluster keeps the records it acknowledges.
 
     Args:
+        transactions: Check transactions instead: write in them, copy that to a second topic exactly once, and compare.
         duration: How long to write, such as `15m`. Without `--records`, the default is 10 seconds.
         records: How many records to write.
         rate: The most records a second.
@@ -92,6 +95,14 @@ def verify(
         raise UsageError("a compacted topic may drop records, so it cannot be verified: leave out cleanup.policy")
     run_id = uuid.uuid4().hex[:8]
     name = topic or f"verify-{run_id}"
+    seconds = seconds or (None if records else _DEFAULT_SECONDS)
+    if transactions:
+        if acks != "all":
+            raise UsageError("--transactions needs --acks all")
+        plan = Plan(name, partitions or _DEFAULT_PARTITIONS, record_bytes, rate, records, seconds)
+        return check_feature(
+            TRANSACTIONS, plan, run_id, replicas, settings, connection, keep or topic is not None, json
+        )
 
     with stop_on_signals(patient=True) as stop:
         with connection.admin() as admin:
@@ -104,7 +115,7 @@ def verify(
         starts = _starting_offsets(description, created)
         if not created:
             _require_match(description, partitions, replicas, settings)
-        plan = Plan(name, len(starts), record_bytes, rate, records, seconds or (None if records else _DEFAULT_SECONDS))
+        plan = Plan(name, len(starts), record_bytes, rate, records, seconds)
         note(f"Writing to topic {name} with acks={acks}. Ctrl-C ends the writing and gives the report.")
         checker = Checker(run_id, plan.partitions, record_bytes, shared_topic=topic is not None)
         run = _exercise(plan, starts, checker, acks, connection, stop)

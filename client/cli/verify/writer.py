@@ -32,6 +32,9 @@ class Plan:
     records: int | None
     duration: float | None
 
+    def share_done(self, sent: int, seconds: float) -> float:
+        return max(sent / (self.records or float("inf")), seconds / (self.duration or float("inf")))
+
 
 class _Send(NamedTuple):
     first: int
@@ -60,7 +63,7 @@ class Writer:
         allowance = 1.0
         while not stopped():
             now = time.monotonic()
-            done = max(self.sent / (plan.records or float("inf")), (now - started) / (plan.duration or float("inf")))
+            done = plan.share_done(self.sent, now - started)
             if done >= 1:
                 break
             allowance, last = min(allowance + (now - last) * plan.rate, plan.rate * _CATCH_UP + 1), now
