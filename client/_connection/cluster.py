@@ -370,7 +370,7 @@ class Cluster:
                 link = None
                 continue
             self._require_open()
-            unknown |= writes and fault.code.outcome_unknown
+            unknown |= writes and fault.outcome_unknown
             if isinstance(fault, Lost):
                 self.report(link, fault)
             if not fault.code.retriable:

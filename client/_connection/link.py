@@ -96,8 +96,9 @@ def open_channel(address: str, credentials: Credentials | None) -> grpc.aio.Chan
 def _translate(address: str, error: grpc.aio.AioRpcError) -> Fault:
     details = error.details() or error.code().name
     for key, value in error.trailing_metadata() or ():
-        if key == "grpc-status-details-bin" and isinstance(value, bytes) and (reason := _reason(value)):
-            return Fault(Code.__members__.get(reason, Code.INTERNAL), details)
+        if key == "grpc-status-details-bin" and isinstance(value, bytes) and (info := _error_info(value)):
+            code = Code.__members__.get(info.reason, Code.INTERNAL)
+            return Fault(code, details, outcome_unknown="outcome_unknown" in info.metadata)
     match error.code():
         case grpc.StatusCode.DEADLINE_EXCEEDED:
             return Lost(address, "no answer", silent=True)
@@ -112,12 +113,12 @@ def _translate(address: str, error: grpc.aio.AioRpcError) -> Fault:
     return Lost(address, next((cause for sign, cause in _KNOWN_CAUSES.items() if sign in lowered), details))
 
 
-def _reason(status: bytes) -> str | None:
+def _error_info(status: bytes) -> Any:
     info = error_details_pb2.ErrorInfo()
     try:
         for detail in status_pb2.Status.FromString(status).details:
             if detail.Unpack(info) and info.domain == ERROR_DOMAIN:
-                return str(info.reason)
+                return info
     except DecodeError:
         pass
     return None

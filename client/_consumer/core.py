@@ -21,7 +21,7 @@ from skidway.client._connection.native import monotonic
 from skidway.client._consumer.batching import take_batch
 from skidway.client._consumer.decoding import decode_next
 from skidway.client._consumer.membership import Membership
-from skidway.client._consumer.progress import Polled, Progress
+from skidway.client._consumer.progress import Polled, Progress, WatchedPolled
 from skidway.client._consumer.record_batch import RecordBatch
 from skidway.client._consumer.selection import checked_pair
 from skidway.client._consumer.session import Session
@@ -135,7 +135,7 @@ class ConsumerCore(Generic[Value]):
             raise
 
     def _take(self, state: PartitionState | None, limit: int) -> Polled:
-        records = Polled()
+        records = Polled() if self._settings.auto_commit else WatchedPolled()
         size = 0
         while state is not None:
             self._progress.unfinished.add(state)
@@ -364,6 +364,16 @@ class ConsumerCore(Generic[Value]):
 
     async def rollback(self) -> None:
         """Moves every partition back to its last commit or, without one, to where this consumer began."""
+        self._require_outside_transaction()
+        await self._roll_back()
+
+    def _require_outside_transaction(self) -> None:
+        if self._subscription.in_transaction:
+            raise InvalidArgumentError(
+                "This consumer is part of an open transaction. Leaving its block commits, and raising rolls back."
+            )
+
+    async def _roll_back(self) -> None:
         self._require_usable()
         member = self._session.member
         commits = await self._run(member.last_commits()) if member is not None and self._reading else {}
@@ -383,8 +393,7 @@ class ConsumerCore(Generic[Value]):
         the partitions.
         """
         member = self._member()
-        if self._subscription.in_transaction:
-            raise InvalidArgumentError("This consumer is part of an open transaction, which commits its position.")
+        self._require_outside_transaction()
         if isinstance(offsets, Record):
             offsets = {(offsets.topic, offsets.partition): offsets.offset + 1}
         if offsets is None:
@@ -421,7 +430,7 @@ class ConsumerCore(Generic[Value]):
             raise InvalidArgumentError("A transaction commits its consumer's position itself. Pass auto_commit=False.")
         if run is not self._run:
             raise InvalidArgumentError("Use a Consumer with a Producer, and an AsyncConsumer with an AsyncProducer.")
-        return TransactionInput(self._subscription, self._progress, member, self.rollback)
+        return TransactionInput(self._subscription, self._progress, member, self._roll_back)
 
     def _member(self) -> Membership:
         self._require_usable()

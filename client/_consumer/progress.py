@@ -8,9 +8,11 @@ doubt they are left out, so that they repeat.
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from skidway.client._consumer import caller
 from skidway.client._consumer.record_batch import RecordBatch
@@ -30,12 +32,27 @@ class Polled(list[Record[Any]]):
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self[:],)
 
-    def _taken(self) -> int:
-        """How many records the latest loop has reached."""
-        return len(self) - operator.length_hint(self._loop)
-
     def _left_early(self) -> bool:
         return self._loop is not None and operator.length_hint(self._loop) > 0
+
+
+class _Loop(itertools.chain[Record[Any]]):
+    """An iterator that can be referred to weakly."""
+
+
+class WatchedPolled(Polled):
+    """For a consumer that may be part of a transaction. It knows which loops over it are still under way."""
+
+    def __init__(self) -> None:
+        self._loops: WeakKeyDictionary[_Loop, Iterator[Record[Any]]] = WeakKeyDictionary()
+
+    def __iter__(self) -> Iterator[Record[Any]]:
+        inner = super().__iter__()
+        self._loops[loop := _Loop(inner)] = inner
+        return loop
+
+    def _loops_under_way(self) -> list[Iterator[Record[Any]]]:
+        return list(self._loops.values())
 
 
 class Progress:

@@ -7,17 +7,20 @@ partition from which it has returned uncommitted records. While it is open, part
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Awaitable, Callable
+import operator
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
 
 from skidway.client._connection import io_thread
 from skidway.client._connection.native import monotonic
 from skidway.client._consumer.membership import Membership, Offsets
-from skidway.client._consumer.progress import Polled, Progress
+from skidway.client._consumer.progress import Progress, WatchedPolled
 from skidway.client._consumer.subscription import Subscription
 from skidway.client._errors import ClosedError, InvalidArgumentError, TransactionAbortedError
 from skidway.client._types import TopicPartition
 from skidway.v1.group_pb2 import CommitRequest
 from skidway.wire.errors import Code
+from skidway.wire.records import Record
 
 
 class TransactionInput:
@@ -34,14 +37,15 @@ class TransactionInput:
         self._rollback = rollback
         self._offsets: Offsets = {}
         self._begun = False
-        self._outer_loop: object = None
+        self._polled: list[Record[Any]] = []
+        self._outer_loops: list[Iterator[Record[Any]]] = []
 
     def begin(self) -> None:
         if self._subscription.in_transaction:
             raise InvalidArgumentError("This consumer is already part of an open transaction.")
         self._subscription.in_transaction = self._begun = True
-        polled = self._progress.polled
-        self._outer_loop = polled._loop if isinstance(polled, Polled) else None
+        if isinstance(polled := self._progress.polled, WatchedPolled):
+            self._polled, self._outer_loops = polled, polled._loops_under_way()
 
     def offsets(self) -> list[CommitRequest]:
         subscription, untaken = self._subscription, self._first_untaken()
@@ -86,16 +90,13 @@ class TransactionInput:
 
     # A block may lie inside the loop over a polled list. It then covers only the records that the loop has reached.
 
-    def _around(self) -> Polled | None:
-        polled = self._progress.polled
-        return polled if isinstance(polled, Polled) and polled._loop is self._outer_loop is not None else None
+    def _reached(self) -> int:
+        return len(self._polled) - max(map(operator.length_hint, self._outer_loops), default=0)
 
     def _first_untaken(self) -> dict[TopicPartition, int]:
-        polled = self._around()
-        rest = polled[polled._taken() :] if polled else []
+        rest = self._polled[self._reached() :]
         return {TopicPartition(record.topic, record.partition): record.offset for record in reversed(rest)}
 
     def _end_outer_loop(self) -> None:
         """The rest of its records will come again."""
-        if polled := self._around():
-            del polled[polled._taken() :]
+        del self._polled[self._reached() :]

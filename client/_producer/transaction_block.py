@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Any, Protocol
 
 from skidway.client._connection.facade import RunOnIoThread, finish
-from skidway.client._errors import InvalidArgumentError, SkidwayError, TransactionAbortedError, fresh
+from skidway.client._errors import InvalidArgumentError, SkidwayError, TransactionAbortedError
 from skidway.client._producer.core import ProducerCore
 from skidway.v1.group_pb2 import CommitRequest
 
@@ -57,20 +57,26 @@ class _Block:
     async def _enter(self) -> None:
         transactions = self._transactions
         self._core.accumulator.require_not_closed()
-        if transactions.refusal is not None:
-            raise fresh(transactions.refusal)
         if transactions.is_open:
             raise InvalidArgumentError("A producer has one transaction at a time, and this one's is still open.")
         transactions.is_open = True
         try:
-            if not transactions.is_ready:
-                self._core.start()
-                await self._run(transactions.prepare())
             if self._input is not None:
                 self._input.begin()
+            if not transactions.is_ready:
+                await self._prepare()
             transactions.begin()
         except BaseException:
             self._end()
+            raise
+
+    async def _prepare(self) -> None:
+        self._core.start()
+        try:
+            await self._run(self._transactions.prepare())
+        except BaseException:
+            if self._input is not None:  # The records that were polled for this block will not be processed.
+                await self._input.aborted()
             raise
 
     async def _exit(self, raised: BaseException | None) -> None:

@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
+from skidway.client._connection.backoff import HEDGE_DELAY
+from skidway.client._connection.tasks import spawn
 from skidway.client._errors import (
     ClosedError,
     FencedError,
@@ -34,6 +36,7 @@ from skidway.wire.errors import Code, Fault
 
 _Reply = TypeVar("_Reply", pb.InitTransactionsResponse, pb.CommitTransactionResponse, pb.AbortTransactionResponse)
 _FENCED = (Code.PRODUCER_FENCED.name, Code.UNKNOWN_TRANSACTIONAL_ID.name)
+_BACKGROUND_TIMEOUT = 2.0
 _DISCARDED = Fault(Code.TRANSACTION_ABORTED, "its transaction was aborted")
 
 
@@ -66,11 +69,13 @@ class Transactions:
 
     @property
     def is_ready(self) -> bool:
-        return self._current is not None and not self._unsettled
+        return self._current is not None and not self._unsettled and self.refusal is None
 
     async def prepare(self) -> None:
         """Takes over the transactional id, or settles the last transaction."""
         async with self._lock:
+            if self.refusal is not None:
+                raise fresh(self.refusal)
             if self._current is None:
                 reply = await self._call(self._init, pb.InitTransactionsResponse, self._settings.timeout)
                 self._go_on_with(reply.transaction)
@@ -110,6 +115,7 @@ class Transactions:
         """Returns if an earlier try turns out to have committed."""
         in_doubt = error.outcome_unknown and error.code != Code.TRANSACTION_ABORTED.name
         if isinstance(error, UnavailableError | ClosedError):
+            spawn(self._settle_in_background(self._commit))
             raise self._in_doubt(error)
         try:
             if await self._settle(self._settings.timeout):
@@ -118,6 +124,15 @@ class Transactions:
             if in_doubt:
                 raise self._in_doubt(second) from None
         raise self.refusal or self._not_committed(error)
+
+    async def _settle_in_background(self, commit: pb.CommitTransactionRequest | None) -> None:
+        """Until it is settled, its readers and its group's next member wait for it."""
+        while self._commit is commit and self.refusal is None and not self._accumulator.closed_for_good:
+            await asyncio.sleep(HEDGE_DELAY)
+            async with self._lock:
+                if self._commit is commit:
+                    with contextlib.suppress(SkidwayError):
+                        await self._settle(_BACKGROUND_TIMEOUT)
 
     async def abort(self, timeout: float) -> None:
         """Raises only FencedError. If the coordinator cannot be told now, it is told later or times the work out."""

@@ -110,9 +110,6 @@ class Copier:
                 self.last_error = str(error)
                 if isinstance(error, FencedError):
                     self._producer = _producer(self._connection, self._name)
-            if not error.outcome_unknown:  # The block may never have begun.
-                with contextlib.suppress(SkidwayError):
-                    consumer.rollback()
         if producer is not self._producer:
             with contextlib.suppress(SkidwayError):
                 producer.close()

@@ -87,15 +87,35 @@ def test_the_position_is_committed_with_the_records_or_rolled_back(admin, addres
 
 def test_a_block_inside_the_loop_covers_only_the_records_reached(admin, address, name, producer, consumer, out):
     consumer.seek(name, 0, 0)
-    for record in wait_for(consumer.poll, "records"):
+    for record in (records := wait_for(consumer.poll, "records")):
         try:
             with producer.transaction(consumer):
+                assert max(other.offset for other in records) == 9  # A second loop, which goes further.
                 producer.send(out, record.value)
                 if record.offset == 3:
                     raise KeyError
         except KeyError:
             pass
     assert (commits(admin, name), values(address, out), take(consumer, 1)[0].offset) == ([3], numbers(3), 3)
+
+
+def test_a_look_at_the_list_does_not_count_as_a_loop_around_the_block(admin, name, producer, consumer):
+    records = wait_for(consumer.poll, "records")
+    assert any(record.value for record in records)
+    with producer.transaction(consumer):
+        pass
+    assert commits(admin, name) == [10]
+
+
+def test_the_consumer_goes_back_if_the_block_cannot_begin(address, consumer):
+    take(consumer, 5)
+    with (
+        pytest.raises(InvalidArgumentError),
+        Producer(address, transactional_id="\n") as producer,
+        producer.transaction(consumer),
+    ):
+        pass
+    assert take(consumer, 1)[0].offset == 0
 
 
 def test_a_failed_send_aborts_even_if_the_application_has_seen_its_error(admin, address, name, producer, consumer, out):
@@ -285,6 +305,7 @@ def test_misuse_is_refused_with_the_remedy(address, name, producer, consumer, ou
         producer.send(out, "inside")
         refused("one transaction at a time", producer.transaction().__enter__)
         refused("open transaction", consumer.commit)
+        refused("open transaction", consumer.rollback)
     refused("inside `with producer.transaction", producer.send, out, "late")
     refused("inside `with producer.transaction", producer.send_many, out, ["late"])
     refused("transactional_id=", Producer(address).transaction)
