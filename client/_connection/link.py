@@ -14,8 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 import grpc
-from google.protobuf.message import DecodeError, Message
-from google.rpc import error_details_pb2, status_pb2
+from google.protobuf.message import Message
 from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
 from skidway.client._connection import native
@@ -23,9 +22,10 @@ from skidway.client._connection.native import monotonic
 from skidway.client._connection.tasks import spawn
 from skidway.client._credentials import Credentials
 from skidway.v1 import access_pb2, admin_pb2, broker_pb2, group_pb2, transaction_pb2
-from skidway.wire.errors import ERROR_DOMAIN, Code, Fault
+from skidway.wire.errors import Code, Fault
 from skidway.wire.fields import serialize
 from skidway.wire.hosts import dials_this_machine
+from skidway.wire.status import fault_in
 
 Reply = TypeVar("Reply", bound=Message)
 
@@ -95,10 +95,8 @@ def open_channel(address: str, credentials: Credentials | None) -> grpc.aio.Chan
 
 def _translate(address: str, error: grpc.aio.AioRpcError) -> Fault:
     details = error.details() or error.code().name
-    for key, value in error.trailing_metadata() or ():
-        if key == "grpc-status-details-bin" and isinstance(value, bytes) and (info := _error_info(value)):
-            code = Code.__members__.get(info.reason, Code.INTERNAL)
-            return Fault(code, details, outcome_unknown="outcome_unknown" in info.metadata)
+    if (fault := fault_in(error.trailing_metadata())) is not None:
+        return fault
     match error.code():
         case grpc.StatusCode.DEADLINE_EXCEEDED:
             return Lost(address, "no answer", silent=True)
@@ -111,17 +109,6 @@ def _translate(address: str, error: grpc.aio.AioRpcError) -> Fault:
         if sign in lowered:
             return Untrusted(address, cause)
     return Lost(address, next((cause for sign, cause in _KNOWN_CAUSES.items() if sign in lowered), details))
-
-
-def _error_info(status: bytes) -> Any:
-    info = error_details_pb2.ErrorInfo()
-    try:
-        for detail in status_pb2.Status.FromString(status).details:
-            if detail.Unpack(info) and info.domain == ERROR_DOMAIN:
-                return info
-    except DecodeError:
-        pass
-    return None
 
 
 class Link:
