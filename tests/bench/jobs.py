@@ -258,7 +258,8 @@ def fan_out(address, topic, consumers, count, broker_pids):
         return sum(map(cpu_seconds, broker_pids)) - before
 
     async def run():
-        readers = [AsyncConsumer(address, [topic], group=f"{topic}-{number}") for number in range(consumers)]
+        # Joining all at once can keep two cores busy for longer than a usual session, and records would then repeat.
+        readers = [AsyncConsumer(address, topic, group=f"{topic}-{n}", session_timeout=60) for n in range(consumers)]
         async with asyncio.timeout(2 * _PATIENCE), AsyncProducer(address) as producer:
             await producer.send_many(topic, [b"hello"] * 6)
             unread = await cost(send(producer))  # Left in, this fixed cost would flatter the larger number.
