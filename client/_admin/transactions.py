@@ -90,9 +90,9 @@ class TransactionCalls(Calls):
             request.transaction.CopyFrom((await self._describe_transaction(transaction)).summary.transaction)
         elif transaction.hanging:
             request.hanging.producer_id = transaction.producer_id
-            request.hanging.participant.CopyFrom(
-                pb.Participant(topic=transaction.topic, partition=transaction.partition, group=transaction.group)
-            )
+            where = request.hanging.participant
+            where.topic, where.partition = transaction.topic or "", transaction.partition or 0
+            where.group = transaction.group or ""
         else:
             raise InvalidArgumentError("This transaction does not hang. Abort it by its transactional id.")
         return (await self._call(request, pb.ForceAbortResponse, writes=True)).aborted

@@ -55,6 +55,13 @@ def output(broker, directory):
         run("group describe --json", "g")
     run("group list --json")
     run("group seek --json", "g", "--to", "earliest")
+    with Producer(broker.address, transactional_id="x") as producer, producer.transaction():
+        producer.send("t", "open").result()
+        run("transaction list --json")
+        run("transaction describe --json", "x")
+        run("transaction blocking --json")
+        run("transaction abort --json", "--hanging")
+    run("verify --transactions --json", "--records", 10, "--partitions", 1)
     run("verify --json", "--records", 10, "--partitions", 1)
     run("bench --json", "--duration", "200ms", "--partitions", 1)
 

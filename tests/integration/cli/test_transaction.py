@@ -3,6 +3,7 @@ import pytest
 from skidway.client import Producer, TransactionAbortedError
 
 
+@pytest.mark.slow
 def test_an_operator_finds_what_holds_readers_up_and_aborts_it(skidway, new_topic):
     topic = new_topic()
     with (
