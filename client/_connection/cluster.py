@@ -349,8 +349,7 @@ class Cluster:
         started = monotonic()
         unknown = False
         doubted: set[str] = set()
-        route = None if node is None else self.route(node)
-        link = route.link if route is not None and route.direct else self._recent_link()
+        link = (None if node is None else self._prompt_link_to(node)) or self._recent_link()
         while True:
             try:
                 link = link or (await self._consult(pb.MetadataRequest(), started, timeout))[0]
@@ -385,6 +384,12 @@ class Cluster:
             self._demote(link)
             await asyncio.sleep(pause)
             link = None
+
+    def _prompt_link_to(self, node: int) -> Link | None:
+        route = self.route(node)
+        if route is None or not route.direct:
+            return None
+        return None if self._endpoints[route.link.address].slow(monotonic(), self._backoff.hedge_delay) else route.link
 
     def _recent_link(self) -> Link | None:
         now = monotonic()

@@ -57,6 +57,7 @@ class Membership:
         self._poke = poke
         self._id = ""
         self._epoch = 0
+        self._coordinator: int | None = None
         self._changed = False
         self._heartbeat: asyncio.Task[pb.HeartbeatResponse] | None = None
         self._committing = asyncio.Lock()
@@ -152,14 +153,17 @@ class Membership:
             request.owned.add(topic_id=state.id[0], partition=state.id[1], current_offset=state.position)
         self._changed = False
         timeout = min(wait + _REPLY_TIME, subscription.lease - now)
-        call = self._heartbeat = spawn(self._cluster.call(request, pb.HeartbeatResponse, timeout, wait=wait))
+        asking = self._cluster.call(request, pb.HeartbeatResponse, timeout, wait=wait, node=self._coordinator)
+        call = self._heartbeat = spawn(asking)
         try:
             await asyncio.wait([call])
         finally:
             call.cancel()
         if call.cancelled():
             return None
+        self._coordinator = None  # If this try has failed, the next goes to any broker.
         reply = call.result()
+        self._coordinator = reply.coordinator if reply.HasField("coordinator") else None
         return None if self._changed else reply
 
     def join_again(self) -> None:
@@ -273,7 +277,8 @@ class Membership:
                     code=Code.FENCED_MEMBER.name,
                 )
             left = max(deadline - monotonic(), RETRY_PAUSE)
-            reply = await self._cluster.call(self.commit_request(offsets), pb.CommitResponse, left, writes=True)
+            request = self.commit_request(offsets)
+            reply = await self._cluster.call(request, pb.CommitResponse, left, writes=True, node=self._coordinator)
             again: Offsets = {}
             for (state, offset), result in zip(offsets.items(), reply.results, strict=True):
                 if not result.HasField("error"):

@@ -51,6 +51,7 @@ class GroupRequests:
                 ],
                 missing_topics=assignment.missing_topics,
                 more_coming=assignment.more_coming,
+                coordinator=self._node.node_id,
             )
 
         return await self._coordinators.route(request.group, rpc.HEARTBEAT, request, deadline, here)

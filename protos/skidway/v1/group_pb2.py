@@ -16,47 +16,47 @@ from skidway.v1 import broker_pb2 as skidway_dot_v1_dot_broker__pb2
 from skidway.v1 import errors_pb2 as skidway_dot_v1_dot_errors__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16skidway/v1/group.proto\x12\nskidway.v1\x1a\x17skidway/v1/broker.proto\x1a\x17skidway/v1/errors.proto\"\xb5\x02\n\x10HeartbeatRequest\x12\r\n\x05group\x18\x01 \x01(\t\x12\x11\n\tmember_id\x18\x02 \x01(\t\x12\x14\n\x0cmember_epoch\x18\x03 \x01(\x03\x12\x0e\n\x06topics\x18\x04 \x03(\t\x12)\n\x05owned\x18\x05 \x03(\x0b\x32\x1a.skidway.v1.OwnedPartition\x12\x13\n\x0bmax_wait_ms\x18\x06 \x01(\x05\x12\x1a\n\x12session_timeout_ms\x18\x07 \x01(\x05\x12\x1d\n\x15processing_timeout_ms\x18\x08 \x01(\x05\x12\x13\n\x0binstance_id\x18\t \x01(\t\x12\x13\n\x0b\x63lient_name\x18\n \x01(\t\x12\r\n\x05leave\x18\x0b \x01(\x08\x12\x10\n\x08\x66or_good\x18\x0c \x01(\x08\x12\x13\n\x0bleader_only\x18\r \x01(\x08\"e\n\x0eOwnedPartition\x12\x10\n\x08topic_id\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x1b\n\x0e\x63urrent_offset\x18\x03 \x01(\x03H\x00\x88\x01\x01\x42\x11\n\x0f_current_offset\"\x89\x01\n\x11HeartbeatResponse\x12\x14\n\x0cmember_epoch\x18\x01 \x01(\x03\x12\x31\n\nassignment\x18\x02 \x03(\x0b\x32\x1d.skidway.v1.AssignedPartition\x12\x16\n\x0emissing_topics\x18\x03 \x03(\t\x12\x13\n\x0bmore_coming\x18\x04 \x01(\x08\"{\n\x11\x41ssignedPartition\x12\r\n\x05topic\x18\x01 \x01(\t\x12\x10\n\x08topic_id\x18\x02 \x01(\t\x12\x11\n\tpartition\x18\x03 \x01(\x05\x12\x1d\n\x10\x63ommitted_offset\x18\x04 \x01(\x03H\x00\x88\x01\x01\x42\x13\n\x11_committed_offset\"g\n\x0f\x43ommittedOffset\x12\r\n\x05topic\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x10\n\x08topic_id\x18\x04 \x01(\t\x12\x10\n\x08metadata\x18\x05 \x01(\t\"\x8a\x01\n\rCommitRequest\x12\r\n\x05group\x18\x01 \x01(\t\x12\x11\n\tmember_id\x18\x02 \x01(\t\x12\x14\n\x0cmember_epoch\x18\x03 \x01(\x03\x12,\n\x07offsets\x18\x04 \x03(\x0b\x32\x1b.skidway.v1.CommittedOffset\x12\x13\n\x0bleader_only\x18\x05 \x01(\x08\";\n\x0e\x43ommitResponse\x12)\n\x07results\x18\x01 \x03(\x0b\x32\x18.skidway.v1.CommitResult\"0\n\x0c\x43ommitResult\x12 \n\x05\x65rror\x18\x01 \x01(\x0b\x32\x11.skidway.v1.Error\"`\n\x12ListCommitsRequest\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0e\n\x06topics\x18\x02 \x03(\t\x12\x13\n\x0bleader_only\x18\x03 \x01(\x08\x12\x16\n\x0erequire_stable\x18\x04 \x01(\x08\"C\n\x13ListCommitsResponse\x12,\n\x07offsets\x18\x01 \x03(\x0b\x32\x1b.skidway.v1.CommittedOffset\"[\n\x10SubscribeRequest\x12\x30\n\x0csubscription\x18\x01 \x01(\x0b\x32\x18.skidway.v1.SubscriptionH\x00\x12\r\n\x03\x61\x63k\x18\x02 \x01(\x03H\x00\x42\x06\n\x04kind\"\xd3\x02\n\x0cSubscription\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0e\n\x06topics\x18\x02 \x03(\t\x12\x1f\n\x05start\x18\x03 \x01(\x0e\x32\x10.skidway.v1.Edge\x12\x0e\n\x06window\x18\x04 \x01(\x05\x12\x13\n\x0bmax_records\x18\x05 \x01(\x05\x12\x11\n\tmax_bytes\x18\x06 \x01(\x05\x12\x15\n\rmanual_commit\x18\x07 \x01(\x08\x12\x0f\n\x07no_acks\x18\x08 \x01(\x08\x12\x14\n\x0cskip_deleted\x18\t \x01(\x08\x12\x1a\n\x12session_timeout_ms\x18\n \x01(\x05\x12\x1d\n\x15processing_timeout_ms\x18\x0b \x01(\x05\x12\x13\n\x0binstance_id\x18\x0c \x01(\t\x12\x13\n\x0b\x63lient_name\x18\r \x01(\t\x12(\n\tisolation\x18\x0e \x01(\x0e\x32\x15.skidway.v1.Isolation\"\xdd\x01\n\x11SubscribeResponse\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12(\n\x08\x64\x65livery\x18\x02 \x01(\x0b\x32\x14.skidway.v1.DeliveryH\x00\x12-\n\x08\x61ssigned\x18\x03 \x01(\x0b\x32\x19.skidway.v1.PartitionListH\x00\x12,\n\x07revoked\x18\x04 \x01(\x0b\x32\x19.skidway.v1.PartitionListH\x00\x12&\n\x07skipped\x18\x05 \x01(\x0b\x32\x13.skidway.v1.SkippedH\x00\x42\x07\n\x05\x65vent\"\x94\x01\n\x08\x44\x65livery\x12\r\n\x05topic\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12#\n\x07records\x18\x03 \x03(\x0b\x32\x12.skidway.v1.Record\x12\x16\n\x0ehigh_watermark\x18\x04 \x01(\x03\x12)\n\x06\x63ommit\x18\x05 \x01(\x0b\x32\x19.skidway.v1.CommitRequest\"B\n\rPartitionList\x12\x31\n\npartitions\x18\x01 \x03(\x0b\x32\x1d.skidway.v1.AssignedPartition\"U\n\x07Skipped\x12\r\n\x05topic\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x13\n\x0b\x66rom_offset\x18\x03 \x01(\x03\x12\x13\n\x0bnext_offset\x18\x04 \x01(\x03*@\n\x04\x45\x64ge\x12\x14\n\x10\x45\x44GE_UNSPECIFIED\x10\x00\x12\x11\n\rEDGE_EARLIEST\x10\x01\x12\x0f\n\x0b\x45\x44GE_LATEST\x10\x02\x32\xb7\x02\n\x0cGroupService\x12H\n\tHeartbeat\x12\x1c.skidway.v1.HeartbeatRequest\x1a\x1d.skidway.v1.HeartbeatResponse\x12?\n\x06\x43ommit\x12\x19.skidway.v1.CommitRequest\x1a\x1a.skidway.v1.CommitResponse\x12N\n\x0bListCommits\x12\x1e.skidway.v1.ListCommitsRequest\x1a\x1f.skidway.v1.ListCommitsResponse\x12L\n\tSubscribe\x12\x1c.skidway.v1.SubscribeRequest\x1a\x1d.skidway.v1.SubscribeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16skidway/v1/group.proto\x12\nskidway.v1\x1a\x17skidway/v1/broker.proto\x1a\x17skidway/v1/errors.proto\"\xb5\x02\n\x10HeartbeatRequest\x12\r\n\x05group\x18\x01 \x01(\t\x12\x11\n\tmember_id\x18\x02 \x01(\t\x12\x14\n\x0cmember_epoch\x18\x03 \x01(\x03\x12\x0e\n\x06topics\x18\x04 \x03(\t\x12)\n\x05owned\x18\x05 \x03(\x0b\x32\x1a.skidway.v1.OwnedPartition\x12\x13\n\x0bmax_wait_ms\x18\x06 \x01(\x05\x12\x1a\n\x12session_timeout_ms\x18\x07 \x01(\x05\x12\x1d\n\x15processing_timeout_ms\x18\x08 \x01(\x05\x12\x13\n\x0binstance_id\x18\t \x01(\t\x12\x13\n\x0b\x63lient_name\x18\n \x01(\t\x12\r\n\x05leave\x18\x0b \x01(\x08\x12\x10\n\x08\x66or_good\x18\x0c \x01(\x08\x12\x13\n\x0bleader_only\x18\r \x01(\x08\"e\n\x0eOwnedPartition\x12\x10\n\x08topic_id\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x1b\n\x0e\x63urrent_offset\x18\x03 \x01(\x03H\x00\x88\x01\x01\x42\x11\n\x0f_current_offset\"\xb3\x01\n\x11HeartbeatResponse\x12\x14\n\x0cmember_epoch\x18\x01 \x01(\x03\x12\x31\n\nassignment\x18\x02 \x03(\x0b\x32\x1d.skidway.v1.AssignedPartition\x12\x16\n\x0emissing_topics\x18\x03 \x03(\t\x12\x13\n\x0bmore_coming\x18\x04 \x01(\x08\x12\x18\n\x0b\x63oordinator\x18\x05 \x01(\x05H\x00\x88\x01\x01\x42\x0e\n\x0c_coordinator\"{\n\x11\x41ssignedPartition\x12\r\n\x05topic\x18\x01 \x01(\t\x12\x10\n\x08topic_id\x18\x02 \x01(\t\x12\x11\n\tpartition\x18\x03 \x01(\x05\x12\x1d\n\x10\x63ommitted_offset\x18\x04 \x01(\x03H\x00\x88\x01\x01\x42\x13\n\x11_committed_offset\"g\n\x0f\x43ommittedOffset\x12\r\n\x05topic\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x10\n\x08topic_id\x18\x04 \x01(\t\x12\x10\n\x08metadata\x18\x05 \x01(\t\"\x8a\x01\n\rCommitRequest\x12\r\n\x05group\x18\x01 \x01(\t\x12\x11\n\tmember_id\x18\x02 \x01(\t\x12\x14\n\x0cmember_epoch\x18\x03 \x01(\x03\x12,\n\x07offsets\x18\x04 \x03(\x0b\x32\x1b.skidway.v1.CommittedOffset\x12\x13\n\x0bleader_only\x18\x05 \x01(\x08\";\n\x0e\x43ommitResponse\x12)\n\x07results\x18\x01 \x03(\x0b\x32\x18.skidway.v1.CommitResult\"0\n\x0c\x43ommitResult\x12 \n\x05\x65rror\x18\x01 \x01(\x0b\x32\x11.skidway.v1.Error\"`\n\x12ListCommitsRequest\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0e\n\x06topics\x18\x02 \x03(\t\x12\x13\n\x0bleader_only\x18\x03 \x01(\x08\x12\x16\n\x0erequire_stable\x18\x04 \x01(\x08\"C\n\x13ListCommitsResponse\x12,\n\x07offsets\x18\x01 \x03(\x0b\x32\x1b.skidway.v1.CommittedOffset\"[\n\x10SubscribeRequest\x12\x30\n\x0csubscription\x18\x01 \x01(\x0b\x32\x18.skidway.v1.SubscriptionH\x00\x12\r\n\x03\x61\x63k\x18\x02 \x01(\x03H\x00\x42\x06\n\x04kind\"\xd3\x02\n\x0cSubscription\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0e\n\x06topics\x18\x02 \x03(\t\x12\x1f\n\x05start\x18\x03 \x01(\x0e\x32\x10.skidway.v1.Edge\x12\x0e\n\x06window\x18\x04 \x01(\x05\x12\x13\n\x0bmax_records\x18\x05 \x01(\x05\x12\x11\n\tmax_bytes\x18\x06 \x01(\x05\x12\x15\n\rmanual_commit\x18\x07 \x01(\x08\x12\x0f\n\x07no_acks\x18\x08 \x01(\x08\x12\x14\n\x0cskip_deleted\x18\t \x01(\x08\x12\x1a\n\x12session_timeout_ms\x18\n \x01(\x05\x12\x1d\n\x15processing_timeout_ms\x18\x0b \x01(\x05\x12\x13\n\x0binstance_id\x18\x0c \x01(\t\x12\x13\n\x0b\x63lient_name\x18\r \x01(\t\x12(\n\tisolation\x18\x0e \x01(\x0e\x32\x15.skidway.v1.Isolation\"\xdd\x01\n\x11SubscribeResponse\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12(\n\x08\x64\x65livery\x18\x02 \x01(\x0b\x32\x14.skidway.v1.DeliveryH\x00\x12-\n\x08\x61ssigned\x18\x03 \x01(\x0b\x32\x19.skidway.v1.PartitionListH\x00\x12,\n\x07revoked\x18\x04 \x01(\x0b\x32\x19.skidway.v1.PartitionListH\x00\x12&\n\x07skipped\x18\x05 \x01(\x0b\x32\x13.skidway.v1.SkippedH\x00\x42\x07\n\x05\x65vent\"\x94\x01\n\x08\x44\x65livery\x12\r\n\x05topic\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12#\n\x07records\x18\x03 \x03(\x0b\x32\x12.skidway.v1.Record\x12\x16\n\x0ehigh_watermark\x18\x04 \x01(\x03\x12)\n\x06\x63ommit\x18\x05 \x01(\x0b\x32\x19.skidway.v1.CommitRequest\"B\n\rPartitionList\x12\x31\n\npartitions\x18\x01 \x03(\x0b\x32\x1d.skidway.v1.AssignedPartition\"U\n\x07Skipped\x12\r\n\x05topic\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x13\n\x0b\x66rom_offset\x18\x03 \x01(\x03\x12\x13\n\x0bnext_offset\x18\x04 \x01(\x03*@\n\x04\x45\x64ge\x12\x14\n\x10\x45\x44GE_UNSPECIFIED\x10\x00\x12\x11\n\rEDGE_EARLIEST\x10\x01\x12\x0f\n\x0b\x45\x44GE_LATEST\x10\x02\x32\xb7\x02\n\x0cGroupService\x12H\n\tHeartbeat\x12\x1c.skidway.v1.HeartbeatRequest\x1a\x1d.skidway.v1.HeartbeatResponse\x12?\n\x06\x43ommit\x12\x19.skidway.v1.CommitRequest\x1a\x1a.skidway.v1.CommitResponse\x12N\n\x0bListCommits\x12\x1e.skidway.v1.ListCommitsRequest\x1a\x1f.skidway.v1.ListCommitsResponse\x12L\n\tSubscribe\x12\x1c.skidway.v1.SubscribeRequest\x1a\x1d.skidway.v1.SubscribeResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'skidway.v1.group_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_EDGE']._serialized_start=2257
-  _globals['_EDGE']._serialized_end=2321
+  _globals['_EDGE']._serialized_start=2299
+  _globals['_EDGE']._serialized_end=2363
   _globals['_HEARTBEATREQUEST']._serialized_start=89
   _globals['_HEARTBEATREQUEST']._serialized_end=398
   _globals['_OWNEDPARTITION']._serialized_start=400
   _globals['_OWNEDPARTITION']._serialized_end=501
   _globals['_HEARTBEATRESPONSE']._serialized_start=504
-  _globals['_HEARTBEATRESPONSE']._serialized_end=641
-  _globals['_ASSIGNEDPARTITION']._serialized_start=643
-  _globals['_ASSIGNEDPARTITION']._serialized_end=766
-  _globals['_COMMITTEDOFFSET']._serialized_start=768
-  _globals['_COMMITTEDOFFSET']._serialized_end=871
-  _globals['_COMMITREQUEST']._serialized_start=874
-  _globals['_COMMITREQUEST']._serialized_end=1012
-  _globals['_COMMITRESPONSE']._serialized_start=1014
-  _globals['_COMMITRESPONSE']._serialized_end=1073
-  _globals['_COMMITRESULT']._serialized_start=1075
-  _globals['_COMMITRESULT']._serialized_end=1123
-  _globals['_LISTCOMMITSREQUEST']._serialized_start=1125
-  _globals['_LISTCOMMITSREQUEST']._serialized_end=1221
-  _globals['_LISTCOMMITSRESPONSE']._serialized_start=1223
-  _globals['_LISTCOMMITSRESPONSE']._serialized_end=1290
-  _globals['_SUBSCRIBEREQUEST']._serialized_start=1292
-  _globals['_SUBSCRIBEREQUEST']._serialized_end=1383
-  _globals['_SUBSCRIPTION']._serialized_start=1386
-  _globals['_SUBSCRIPTION']._serialized_end=1725
-  _globals['_SUBSCRIBERESPONSE']._serialized_start=1728
-  _globals['_SUBSCRIBERESPONSE']._serialized_end=1949
-  _globals['_DELIVERY']._serialized_start=1952
-  _globals['_DELIVERY']._serialized_end=2100
-  _globals['_PARTITIONLIST']._serialized_start=2102
-  _globals['_PARTITIONLIST']._serialized_end=2168
-  _globals['_SKIPPED']._serialized_start=2170
-  _globals['_SKIPPED']._serialized_end=2255
-  _globals['_GROUPSERVICE']._serialized_start=2324
-  _globals['_GROUPSERVICE']._serialized_end=2635
+  _globals['_HEARTBEATRESPONSE']._serialized_end=683
+  _globals['_ASSIGNEDPARTITION']._serialized_start=685
+  _globals['_ASSIGNEDPARTITION']._serialized_end=808
+  _globals['_COMMITTEDOFFSET']._serialized_start=810
+  _globals['_COMMITTEDOFFSET']._serialized_end=913
+  _globals['_COMMITREQUEST']._serialized_start=916
+  _globals['_COMMITREQUEST']._serialized_end=1054
+  _globals['_COMMITRESPONSE']._serialized_start=1056
+  _globals['_COMMITRESPONSE']._serialized_end=1115
+  _globals['_COMMITRESULT']._serialized_start=1117
+  _globals['_COMMITRESULT']._serialized_end=1165
+  _globals['_LISTCOMMITSREQUEST']._serialized_start=1167
+  _globals['_LISTCOMMITSREQUEST']._serialized_end=1263
+  _globals['_LISTCOMMITSRESPONSE']._serialized_start=1265
+  _globals['_LISTCOMMITSRESPONSE']._serialized_end=1332
+  _globals['_SUBSCRIBEREQUEST']._serialized_start=1334
+  _globals['_SUBSCRIBEREQUEST']._serialized_end=1425
+  _globals['_SUBSCRIPTION']._serialized_start=1428
+  _globals['_SUBSCRIPTION']._serialized_end=1767
+  _globals['_SUBSCRIBERESPONSE']._serialized_start=1770
+  _globals['_SUBSCRIBERESPONSE']._serialized_end=1991
+  _globals['_DELIVERY']._serialized_start=1994
+  _globals['_DELIVERY']._serialized_end=2142
+  _globals['_PARTITIONLIST']._serialized_start=2144
+  _globals['_PARTITIONLIST']._serialized_end=2210
+  _globals['_SKIPPED']._serialized_start=2212
+  _globals['_SKIPPED']._serialized_end=2297
+  _globals['_GROUPSERVICE']._serialized_start=2366
+  _globals['_GROUPSERVICE']._serialized_end=2677
 # @@protoc_insertion_point(module_scope)

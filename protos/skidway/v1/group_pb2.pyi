@@ -162,10 +162,13 @@ class HeartbeatResponse(_message.Message):
     ASSIGNMENT_FIELD_NUMBER: _builtins.int
     MISSING_TOPICS_FIELD_NUMBER: _builtins.int
     MORE_COMING_FIELD_NUMBER: _builtins.int
+    COORDINATOR_FIELD_NUMBER: _builtins.int
     member_epoch: _builtins.int
     """Rises, by any amount, whenever the assignment changes. 0 after leaving."""
     more_coming: _builtins.bool
     """Whether partitions meant for this member still wait for their owners to give them up."""
+    coordinator: _builtins.int
+    """The node that coordinates the group. Calls that are sent there need no forwarding."""
     @_builtins.property
     def assignment(self) -> _containers.RepeatedCompositeFieldContainer[Global___AssignedPartition]:
         """Every partition that the member may read, not only the new ones."""
@@ -181,12 +184,15 @@ class HeartbeatResponse(_message.Message):
         assignment: _abc.Iterable[Global___AssignedPartition] | None = ...,
         missing_topics: _abc.Iterable[_builtins.str] | None = ...,
         more_coming: _builtins.bool = ...,
+        coordinator: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_coordinator", b"_coordinator", "coordinator", b"coordinator"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "member_epoch", b"member_epoch", "missing_topics", b"missing_topics", "more_coming", b"more_coming"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_coordinator", b"_coordinator", "assignment", b"assignment", "coordinator", b"coordinator", "member_epoch", b"member_epoch", "missing_topics", b"missing_topics", "more_coming", b"more_coming"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__coordinator: _TypeAlias = _typing.Literal["coordinator"]  # noqa: Y015
+    _WhichOneofArgType__coordinator: _TypeAlias = _typing.Literal["_coordinator", b"_coordinator"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__coordinator) -> _WhichOneofReturnType__coordinator | None: ...
 
 Global___HeartbeatResponse: _TypeAlias = HeartbeatResponse  # noqa: Y015
 
