@@ -11,7 +11,7 @@ from skidway.broker.operations import KAFKA_DEFAULTS, Topic
 from skidway.wire.kafka.messages import alter_configs, incremental_alter_configs
 
 TOPIC, BROKER = 2, 4
-FROM_TOPIC, FROM_BROKER, FROM_CLUSTER, FROM_DEFAULT = 1, 2, 3, 5
+FROM_TOPIC, FROM_BROKER, FROM_CLUSTER, FROM_START, FROM_DEFAULT = 1, 2, 3, 4, 5
 
 _Resource = TypeVar("_Resource", alter_configs.AlterConfigsResource, incremental_alter_configs.AlterConfigsResource)
 

@@ -8,6 +8,7 @@ from skidway.broker.kafka_api.configs import (
     FROM_BROKER,
     FROM_CLUSTER,
     FROM_DEFAULT,
+    FROM_START,
     TOPIC,
     Setting,
     topic_settings,
@@ -54,10 +55,18 @@ async def _settings_of(session: Session, kind: int, name: str, deadline: float) 
         defaults = await operations.cluster.topic_defaults(session.caller, deadline)
         values = broker_settings(config, defaults) if name else {}
         settings = [Setting(key, value, True, FROM_DEFAULT) for key, value in values.items()]
+        if name:
+            settings.append(Setting("advertised.listeners", _listener(session), True, FROM_START))
         if rate := await operations.placement.standing_throttle(session.caller, deadline):
             settings += [Setting(key, str(rate), False, FROM_BROKER if name else FROM_CLUSTER) for key in RATES]
         return sorted(settings)
     raise Refusal(Error.INVALID_REQUEST, f"broker {config.node_id} describes the settings of topics and of itself only")
+
+
+def _listener(session: Session) -> str:
+    broker = session.operations.this_broker
+    protocol = "SASL_SSL" if session.operations.logins.required else "SSL" if broker.tls else "PLAINTEXT"
+    return f"{protocol}://{broker.config.kafka_advertise}"
 
 
 def _entry(setting: Setting, kind: int, request: DescribeConfigsRequest) -> DescribeConfigsResourceResult:
@@ -75,7 +84,7 @@ def _entry(setting: Setting, kind: int, request: DescribeConfigsRequest) -> Desc
 
 
 def _type_of(setting: Setting) -> str:
-    if setting.name.endswith("cleanup.policy"):
+    if setting.name.endswith(("cleanup.policy", "listeners")):
         return "list"
     if setting.value in ("true", "false"):
         return "boolean"

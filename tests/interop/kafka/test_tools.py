@@ -78,7 +78,7 @@ def test_the_verifiable_clients_lose_and_repeat_nothing_while_a_leader_is_killed
     assert len(events(consumer, "partitions_assigned")) == 1
 
 
-def test_the_topic_and_settings_tools_work(tool, admin, name):
+def test_the_topic_and_settings_tools_work(tool, cluster, admin, name):
     topics, configs = partial(tool, "kafka-topics"), partial(tool, "kafka-configs")
     topics("--create", "--topic", name, "--partitions", 2, "--replication-factor", 3, "--config", "retention.ms=5000")
     topics("--alter", "--topic", name, "--partitions", 3)
@@ -91,7 +91,8 @@ def test_the_topic_and_settings_tools_work(tool, admin, name):
     assert "no tiered storage" in configs(
         "--topic", name, "--alter", "--add-config", "remote.storage.enable=true", fails=True
     )
-    assert "num.partitions=1" in configs("--broker", 2, "--describe", "--all")
+    of_broker = configs("--broker", 2, "--describe", "--all").split()
+    assert {"num.partitions=1", f"advertised.listeners=PLAINTEXT://{cluster.nodes[2].kafka_address}"} <= set(of_broker)
     described = topics("--describe", "--topic", name)
     assert re.search(r"PartitionCount: 3\s+ReplicationFactor: 3\s+Configs: \S*flush.messages=1", described)
     assert "retention.ms=5000" in described
