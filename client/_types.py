@@ -5,7 +5,7 @@ Pickles name this module, so the classes stay in it.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 BrokerState = Literal["live", "stopping", "fenced", "unknown"]
@@ -57,13 +57,17 @@ class PartitionDescription:
 
 @dataclass(frozen=True, slots=True)
 class TopicDescription:
-    """A topic in full. `config` has every setting in force, and `overridden` names those that are not defaults."""
+    """A topic in full. `config` has every setting in force, and `overridden` names those that are not defaults.
+
+    `without_effect` names those of them that are only stored, because they tune Kafka's internals.
+    """
 
     name: str
     topic_id: str
     partitions: list[PartitionDescription]
     config: dict[str, str]
     overridden: list[str]
+    without_effect: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,6 +21,7 @@ from skidway.broker.security.caller import Caller
 from skidway.coordinator.metadata.access import Action, Resource
 from skidway.coordinator.metadata.image import Broker, Topic
 from skidway.coordinator.metadata.topic_config import is_internal
+from skidway.coordinator.metadata.topic_settings import SETTINGS
 from skidway.v1 import admin_pb2 as pb
 from skidway.wire.errors import Code, Fault
 
@@ -100,6 +101,7 @@ class TopicOperations:
             offsets=await paced_map(offsets_message, offsets),
             config=topic.settings,
             overridden=sorted(topic.overrides),
+            without_effect=sorted(name for name in topic.overrides if not SETTINGS[name].has_effect),
         )
         await describe_topic_in(response.topic, topic, Pacer())
         return response

@@ -46,6 +46,22 @@ def _count(name: str, value: int | None) -> int | None:
     return None if value is None else check.integer(name, value, 1)
 
 
+def _node_ids(nodes: Iterable[int]) -> list[int]:
+    if isinstance(nodes, str | bytes) or not isinstance(nodes, Iterable):
+        raise InvalidArgumentError(f"A partition's replicas must be a list of node ids such as [1, 2], not {nodes!r}.")
+    return [check.integer("A node id", node) for node in nodes]
+
+
+def _assign(request: pb.CreateTopicRequest | pb.AlterTopicRequest, assignments: Iterable[Iterable[int]]) -> None:
+    if not isinstance(assignments, Iterable):
+        raise InvalidArgumentError(f"assignments must be a list such as [[1, 2], [2, 3]], not {assignments!r}.")
+    request.assignments.extend([pb.Assignment(replicas=_node_ids(nodes)) for nodes in assignments])
+    if request.assignments and request.HasField("replicas"):
+        raise InvalidArgumentError("Give either replicas or assignments, which say how many there are.")
+    if request.assignments:
+        request.replicas = 0  # Skidway 0.1 refuses this, where it would ignore the assignments.
+
+
 def _throttle(value: int | None) -> int | None:
     return None if value is None else check.integer("throttle", value, 0, 2**62)
 
@@ -87,11 +103,13 @@ class AdminCore(AccessCore, TransactionCalls):
         replicas: int | None = None,
         config: Mapping[str, str | int] | None = None,
         *,
+        assignments: Iterable[Iterable[int]] = (),
         if_missing: bool = False,
     ) -> bool:
         """Creates a topic, and returns once every partition has a leader and every live broker knows it.
 
-        The defaults are one partition, and a replica on each broker up to three. `config` takes Kafka's names and
+        The defaults are the broker's --default-partitions, and a replica on each broker up to three. `assignments`
+        names the brokers of each partition instead, the preferred leader first. `config` takes Kafka's names and
         units. If the topic exists this raises TopicExistsError or, with `if_missing`, returns False.
         """
         request = pb.CreateTopicRequest(
@@ -102,6 +120,7 @@ class AdminCore(AccessCore, TransactionCalls):
             if_missing=bool(if_missing),
             request_id=uuid.uuid4().hex,
         )
+        _assign(request, assignments)
         return (await self._call(request, pb.CreateTopicResponse, writes=True)).created
 
     async def alter_topic(
@@ -112,11 +131,12 @@ class AdminCore(AccessCore, TransactionCalls):
         reset_config: Iterable[str] = (),
         partitions: int | None = None,
         replicas: int | None = None,
+        assignments: Iterable[Iterable[int]] = (),
     ) -> None:
         """Sets settings, returns others to their defaults, and grows the topic to `partitions`; all or nothing.
 
         Adding partitions sends most keys to other partitions than before. A new number of `replicas` starts moves,
-        which `list_moves` shows until they are done.
+        which `list_moves` shows until they are done. Each of `assignments` adds a partition on those brokers.
         """
         request = pb.AlterTopicRequest(
             name=check.text("A topic's name", name),
@@ -126,6 +146,7 @@ class AdminCore(AccessCore, TransactionCalls):
             replicas=_count("replicas", replicas),
             request_id=uuid.uuid4().hex,
         )
+        _assign(request, assignments)
         await self._call(request, pb.AlterTopicResponse, writes=True)
 
     async def delete_topic(self, name: str) -> None:
@@ -190,6 +211,23 @@ class AdminCore(AccessCore, TransactionCalls):
             request_id=uuid.uuid4().hex,
         )
         return describe.moves((await self._call(request, pb.DrainResponse, writes=not dry_run)).moves)
+
+    async def move_replicas(
+        self, targets: Mapping[tuple[str, int], Iterable[int]], *, throttle: int | None = None, dry_run: bool = False
+    ) -> list[Move]:
+        """Starts moving each (topic, partition) to the brokers named for it, all or none, and returns the moves."""
+        if not isinstance(targets, Mapping) or not all(isinstance(key, tuple) and len(key) == 2 for key in targets):
+            raise InvalidArgumentError(f'targets must be a mapping such as {{("orders", 0): [1, 2]}}, not {targets!r}.')
+        request = pb.MoveReplicasRequest(
+            throttle=_throttle(throttle), dry_run=bool(dry_run), request_id=uuid.uuid4().hex
+        )
+        for (topic, partition), nodes in targets.items():
+            request.targets.add(
+                topic=check.text("A topic's name", topic),
+                partition=check.integer("A partition", partition),
+                replicas=_node_ids(nodes),
+            )
+        return describe.moves((await self._call(request, pb.MoveReplicasResponse, writes=not dry_run)).moves)
 
     async def list_moves(self) -> list[Move]:
         """The moves under way."""
@@ -281,6 +319,7 @@ class Admin:
     force_elections = blocking(AdminCore.force_elections)
     rebalance = blocking(AdminCore.rebalance)
     drain = blocking(AdminCore.drain)
+    move_replicas = blocking(AdminCore.move_replicas)
     list_moves = blocking(AdminCore.list_moves)
     cancel_moves = blocking(AdminCore.cancel_moves)
     list_groups = blocking(AdminCore.list_groups)
@@ -324,6 +363,7 @@ class AsyncAdmin:
     force_elections = awaitable(AdminCore.force_elections)
     rebalance = awaitable(AdminCore.rebalance)
     drain = awaitable(AdminCore.drain)
+    move_replicas = awaitable(AdminCore.move_replicas)
     list_moves = awaitable(AdminCore.list_moves)
     cancel_moves = awaitable(AdminCore.cancel_moves)
     list_groups = awaitable(AdminCore.list_groups)

@@ -44,6 +44,7 @@ def topic(reply: admin_pb2.DescribeTopicResponse) -> types.TopicDescription:
         partitions=[_partition(*pair) for pair in zip(reply.topic.partitions, reply.offsets, strict=True)],
         config=dict(sorted(reply.config.items())),
         overridden=sorted(reply.overridden),
+        without_effect=list(reply.without_effect),
     )
 
 

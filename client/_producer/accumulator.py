@@ -37,11 +37,13 @@ from skidway.wire.batch import HEADER_BYTES, MAX_DECOMPRESSED_BYTES
 from skidway.wire.compression import compress
 from skidway.wire.partitioner import partition_for_key
 from skidway.wire.records import Headers, encode_record
+from skidway.wire.timestamps import DEFAULT_BOUNDS, LATEST_TIMESTAMP, TimestampBounds
 
 Handle = TypeVar("Handle", bound=OneRecord)
 
-# A broker may refuse a timestamp far ahead of its clock, and the whole batch with it. Such records travel alone.
-_SUSPECT_FUTURE_MS: Final = 30 * 60 * 1000
+# A broker refuses a timestamp too far from its clock, and the whole batch with it. So a record travels alone if it is
+# past the topic's bound, or nearer to it than the clocks may differ.
+_CLOCK_MARGIN_MS: Final = 30 * 60 * 1000
 _RECORD_OVERHEAD: Final = 10  # Typical.
 
 
@@ -70,6 +72,14 @@ class TopicBuffer(OpenBatches):
         self.count = len(metadata.partitions)
         self.limit = metadata.max_message_bytes
         self.compacted = metadata.compacted
+        bounds = DEFAULT_BOUNDS
+        if metadata.HasField("timestamp_ahead_ms"):
+            bounds = TimestampBounds(metadata.timestamp_behind_ms, metadata.timestamp_ahead_ms)
+        self.safe_behind_ms, self.safe_ahead_ms = (ms - min(ms // 2, _CLOCK_MARGIN_MS) for ms in bounds)
+
+    def safe_times(self, now_ms: int) -> tuple[int, int]:
+        """The first and the last timestamp that a record may have and still share a batch."""
+        return now_ms - self.safe_behind_ms, min(now_ms + self.safe_ahead_ms, LATEST_TIMESTAMP)
 
 
 class Accumulator(Appender, Generic[Handle]):
@@ -113,8 +123,10 @@ class Accumulator(Appender, Generic[Handle]):
         else:
             partition = self.choose(buffer, key, value)
         now_ms = int(wall_time() * 1000)
-        alone = timestamp is not None and timestamp > now_ms + _SUSPECT_FUTURE_MS
-        stamp = now_ms if timestamp is None else timestamp
+        stamp, alone = now_ms, False
+        if timestamp is not None:
+            earliest_ms, latest_ms = buffer.safe_times(now_ms)
+            stamp, alone = timestamp, not earliest_ms <= timestamp <= latest_ms
         handle, batch = self._new_handle(), buffer.open[partition]
         if not alone and (index := self.add(batch, stamp, key, value, headers)) is not None:
             handle._batch, handle._index = batch, index
@@ -128,7 +140,10 @@ class Accumulator(Appender, Generic[Handle]):
     ) -> int:
         """Takes rows from `at` on, at least one, and returns where it stopped. Raises as `append` does."""
         now_ms = int(wall_time() * 1000)
-        placement = Placement(*self.add_many(buffer, partitions, rows, at, now_ms, now_ms + _SUSPECT_FUTURE_MS))
+        earliest_ms, latest_ms = buffer.safe_times(now_ms)
+        if earliest_ms > 0 and rows.timestamps is not None:
+            latest_ms = -1  # `add_many` has no lower bound. This leaves each record to `append`.
+        placement = Placement(*self.add_many(buffer, partitions, rows, at, now_ms, latest_ms))
         if not placement.batches:
             keys, values, headers, timestamps = rows
             key, timestamp = keys[at] if keys else None, timestamps[at] if timestamps else None

@@ -34,6 +34,7 @@ class Batch(BatchBody):
 
         self.done = False
         self.base_offset: int | None = None
+        self.append_time_ms: int | None = None
         self.error: SkidwayError | None = None
         self.settled = Latch()
         self.callbacks: CallbackThread | None = None  # Its producer's.

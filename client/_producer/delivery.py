@@ -126,6 +126,11 @@ class OneRecord(Place, _Handle):
         error = self._batch.error
         return None if error is None else fresh(error)
 
+    @property
+    def append_time_ms(self) -> int | None:
+        """The timestamp that a topic with LogAppendTime gave the record, once it is acknowledged. Otherwise None."""
+        return self._batch.append_time_ms
+
     def _unfinished(self) -> Batch | None:
         batch = self._batch
         return None if batch.done else batch
@@ -186,6 +191,11 @@ class ManyRecords(_Handle):
         if not self.done() or all(batch.error is None for batch in self._pending):
             return None
         return fresh(next(outcome for outcome in self._outcomes() if isinstance(outcome, SkidwayError)))
+
+    @property
+    def append_times_ms(self) -> list[int | None]:
+        """For each record, the timestamp that a topic with LogAppendTime gave it when acknowledging it, or None."""
+        return [batch.append_time_ms for placement in self._placements for batch in placement.batches]
 
     def _unfinished(self) -> Batch | None:
         return next((batch for batch in reversed(self._pending) if not batch.done), None)

@@ -119,6 +119,8 @@ class InFlightRequests:
                 self._cluster.check(link)
                 self._on_result(batch, request.id, _fault(link, result))
             else:
+                if result.HasField("append_time_ms") and not batch.done:
+                    batch.append_time_ms = result.append_time_ms
                 self._on_result(batch, request.id, result.base_offset)
 
     def _drop_stream(self, link: Link, fault: Fault) -> None:

@@ -1,4 +1,4 @@
-"""`skidway cluster rebalance`, `drain` and `moves`. The cluster does the moving, so leaving a command stops nothing."""
+"""The commands that start and show moves. The cluster does the moving, so leaving a command stops nothing."""
 
 from __future__ import annotations
 
@@ -80,6 +80,43 @@ def drain(
                 note(f"Broker {node_id} is empty. It is a voter, so keep it running.")
             else:
                 note(f"Broker {node_id} is empty. Once it is stopped it leaves the cluster.")
+
+
+def move(
+    topic: str,
+    partition: int,
+    /,
+    *,
+    to: Annotated[str, Parameter(metavar="NODES")],
+    wait: Wait = False,
+    dry_run: DryRun = False,
+    throttle: Throttle = None,
+    json: Json = False,
+    connection: Connection = DEFAULT_CONNECTION,
+) -> None:
+    """Move one partition's replicas to the brokers that you name.
+
+    ```
+    skidway topic move orders 0 --to 4,2,3 --wait
+    ```
+
+    Args:
+        topic: The topic.
+        partition: The partition's number.
+        to: Node ids, joined by commas, the preferred leader first.
+    """
+    at_least("the partition", partition, 0)
+    targets = {(topic, partition): node_ids("--to", to)}
+    with connection.admin() as admin:
+        planned = admin.move_replicas(targets, throttle=_rate(throttle), dry_run=dry_run)
+        _show(planned, json, "There is nothing to copy.")
+        _follow(admin, planned, wait, dry_run)
+
+
+def node_ids(option: str, text: str) -> list[int]:
+    if not re.fullmatch(r" *[0-9]{1,9} *(, *[0-9]{1,9} *)*", text):
+        raise UsageError(f"{option} is {text!r}: give node ids joined by commas, such as 1,2,3")
+    return [int(node) for node in text.split(",")]
 
 
 def moves(

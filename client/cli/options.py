@@ -22,6 +22,7 @@ Acks = Literal["0", "1", "all"]
 Flag = Annotated[bool, Parameter(show_default=False)]
 Json = Annotated[bool, Parameter(name="--json", help="Print JSON, for scripts.", show_default=False)]
 
+_LISTS = (".policy", ".throttled.replicas")  # Such settings may be empty.
 _UNLIMITED = ("-1", "forever", "unlimited", "infinite")
 _EDGES: dict[str, Place] = {"earliest": "earliest", "beginning": "earliest", "latest": "latest", "end": "latest"}
 
@@ -97,11 +98,13 @@ def parse_settings(pairs: Iterable[str]) -> dict[str, str]:
     settings: dict[str, str] = {}
     for pair in pairs:
         name, equals, text = (part.strip() for part in pair.partition("="))
-        if not (name and equals and text):
+        if not (name and equals and (text or name.lower().endswith(_LISTS))):
             raise UsageError(f"--config {pair!r} is not KEY=VALUE: write it like retention.ms=7d")
         name = name.lower()
         if name.startswith("retention.") and text.lower() in _UNLIMITED:
             text = "-1"
+        elif text in ("-1", "-2") and name.startswith(("local.", "remote.")):
+            pass
         elif name.endswith(".ms"):
             text = str(parsed(name, parse_milliseconds, text))
         elif name.endswith(".bytes"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import asdict
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from cyclopts import App, Parameter
 from skidway.client import TopicDescription, UnknownTopicError
 from skidway.client.cli.elections import force_election
 from skidway.client.cli.errors import UsageError
+from skidway.client.cli.moves import move, node_ids
 from skidway.client.cli.options import DEFAULT_CONNECTION, Connection, Flag, Json, at_least, parse_settings
 from skidway.client.cli.output import count, note, show, show_json, show_table
 from skidway.client.cli.units import format_duration, format_size
@@ -17,6 +19,7 @@ from skidway.client.cli.units import format_duration, format_size
 app = App(name="topic")
 
 Settings = Annotated[tuple[str, ...], Parameter(metavar="KEY=VALUE", show_default=False)]
+Assignments = Annotated[tuple[str, ...], Parameter(metavar="NODES", show_default=False)]
 
 
 @app.command
@@ -26,6 +29,7 @@ def create(
     *,
     partitions: int | None = None,
     replicas: int | None = None,
+    assignment: Assignments = (),
     config: Settings = (),
     if_missing: Flag = False,
     json: Json = False,
@@ -41,21 +45,25 @@ def create(
 
     Args:
         name: 1 to 249 letters, digits, dots, underscores and hyphens.
-        partitions: How many partitions. The default is 1.
+        partitions: How many partitions. The default is the broker's `--default-partitions`, usually 1.
         replicas: How many copies of each. The default is one on each broker, up to 3.
+        assignment: The brokers of one partition, such as `1,2,3`, the preferred leader first. Repeat it for each.
         config: A setting, such as `retention.ms=7d` or `cleanup.policy=compact`. May be repeated.
         if_missing: Succeed, changing nothing, if the topic exists.
     """
     at_least("--partitions", partitions, 1)
     at_least("--replicas", replicas, 1)
-    settings = parse_settings(config)
+    settings, assignments = parse_settings(config), [node_ids("--assignment", text) for text in assignment]
     with connection.admin() as admin:
-        created = admin.create_topic(name, partitions, replicas, settings, if_missing=if_missing)
+        created = admin.create_topic(
+            name, partitions, replicas, settings, assignments=assignments, if_missing=if_missing
+        )
         topic = admin.describe_topic(name)
     if json:
         show_json({"created": created, **asdict(topic)})
     else:
         note(f"Created topic {name}: {_shape(topic)}." if created else f"Topic {name} exists: {_shape(topic)}.")
+        _point_out_without_effect(topic, settings)
 
 
 @app.command(name="list")
@@ -117,10 +125,7 @@ def describe(name: str, /, *, json: Json = False, connection: Connection = DEFAU
     show()
     show_table(
         ("setting", "value", "source"),
-        [
-            (setting, _readable(setting, value), "set" if setting in topic.overridden else "default")
-            for setting, value in topic.config.items()
-        ],
+        [(setting, _readable(setting, value), _source(topic, setting)) for setting, value in topic.config.items()],
     )
     for partition in topic.partitions:
         if partition.error:
@@ -136,6 +141,7 @@ def alter(
     reset: Annotated[tuple[str, ...], Parameter(metavar="KEY", show_default=False)] = (),
     partitions: int | None = None,
     replicas: int | None = None,
+    assignment: Assignments = (),
     json: Json = False,
     connection: Connection = DEFAULT_CONNECTION,
 ) -> None:
@@ -152,16 +158,25 @@ def alter(
         reset: A setting to return to its default. May be repeated.
         partitions: The new number of partitions. It can only grow, and most keys then go to other partitions.
         replicas: The new number of replicas. `skidway cluster moves` shows the copying.
+        assignment: Add a partition on these brokers, such as `1,2,3`. May be repeated.
     """
-    if not config and not reset and partitions is None and replicas is None:
+    if not (config or reset or assignment) and partitions is None and replicas is None:
         raise UsageError("there is nothing to change: give --config, --reset, --partitions or --replicas")
     at_least("--replicas", replicas, 1)
     at_least("--partitions", partitions, 1)
     settings, defaults = parse_settings(config), [setting.strip().lower() for setting in reset]
+    assignments = [node_ids("--assignment", text) for text in assignment]
     if both := sorted(settings.keys() & defaults):
         raise UsageError(f"{both[0]} is in both --config and --reset: keep one")
     with connection.admin() as admin:
-        admin.alter_topic(name, config=settings, reset_config=defaults, partitions=partitions, replicas=replicas)
+        admin.alter_topic(
+            name,
+            config=settings,
+            reset_config=defaults,
+            partitions=partitions,
+            replicas=replicas,
+            assignments=assignments,
+        )
         topic = admin.describe_topic(name)
     if json:
         show_json(asdict(topic))
@@ -170,6 +185,7 @@ def alter(
             f"{key}={_readable(key, value)}" for key, value in topic.config.items() if key in [*settings, *defaults]
         ]
         note(f"Altered topic {name}: {', '.join([_shape(topic), *changed])}.")
+        _point_out_without_effect(topic, settings)
 
 
 @app.command
@@ -200,12 +216,24 @@ def delete(
         note(f"Deleted topic {name}." if deleted else f"There is no topic {name}.")
 
 
+app.command(move)
 app.command(force_election)
 
 
 def _shape(topic: TopicDescription) -> str:
     replicas = min((len(partition.replicas) for partition in topic.partitions), default=0)
     return f"{count(len(topic.partitions), 'partition')}, {count(replicas, 'replica')}"
+
+
+def _source(topic: TopicDescription, setting: str) -> str:
+    if setting in topic.without_effect:
+        return "set, without effect"
+    return "set" if setting in topic.overridden else "default"
+
+
+def _point_out_without_effect(topic: TopicDescription, settings: Collection[str]) -> None:
+    if names := [name for name in topic.without_effect if name in settings]:
+        note(f"Stored, but without effect on Skidway: {', '.join(names)}.")
 
 
 def _readable(setting: str, value: str) -> str:

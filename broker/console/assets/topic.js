@@ -62,6 +62,6 @@ export async function topic(name) {
       partitions.toSorted((a, b) => trouble(b) - trouble(a)), (partition) => partitionRow(name, partition))),
     card("Settings", table(["Name", "Value", "From"], Object.entries(described.config).sort(), ([key, value]) => [
       span("mono", key), h("span", { title: value }, readable(key, value)),
-      described.overridden.includes(key) ? h("b", {}, "set on this topic") : span("faint", "default")])),
+      described.overridden.includes(key) ? h("b", {}, described.withoutEffect.includes(key) ? "set, without effect" : "set on this topic") : span("faint", "default")])),
   ];
 }

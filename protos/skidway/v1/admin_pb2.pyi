@@ -106,7 +106,7 @@ class CreateTopicRequest(_message.Message):
     name: _builtins.str
     """1 to 249 of the characters a-z A-Z 0-9 . _ -"""
     partitions: _builtins.int
-    """Unset: 1."""
+    """Unset: the broker's --default-partitions, which is 1 unless it was set."""
     replicas: _builtins.int
     """Unset: the number of brokers, up to 3."""
     if_missing: _builtins.bool
@@ -385,6 +385,7 @@ class DescribeTopicResponse(_message.Message):
     OFFSETS_FIELD_NUMBER: _builtins.int
     CONFIG_FIELD_NUMBER: _builtins.int
     OVERRIDDEN_FIELD_NUMBER: _builtins.int
+    WITHOUT_EFFECT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def topic(self) -> _broker_pb2.TopicMetadata: ...
     @_builtins.property
@@ -399,6 +400,10 @@ class DescribeTopicResponse(_message.Message):
     def overridden(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of those that were set, and are not defaults."""
 
+    @_builtins.property
+    def without_effect(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of those that are only stored, because they tune Kafka's internals."""
+
     def __init__(
         self,
         *,
@@ -406,10 +411,11 @@ class DescribeTopicResponse(_message.Message):
         offsets: _abc.Iterable[_broker_pb2.PartitionOffsets] | None = ...,
         config: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         overridden: _abc.Iterable[_builtins.str] | None = ...,
+        without_effect: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["topic", b"topic"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "offsets", b"offsets", "overridden", b"overridden", "topic", b"topic"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "offsets", b"offsets", "overridden", b"overridden", "topic", b"topic", "without_effect", b"without_effect"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -13,7 +13,7 @@ from skidway.client.cli.options import parse_place, parse_settings
 from skidway.client.cli.output import show_json, show_table
 
 COMMANDS = [
-    *(f"topic {name}" for name in ("create", "list", "describe", "alter", "delete", "force-election")),
+    *(f"topic {name}" for name in ("create", "list", "describe", "alter", "delete", "move", "force-election")),
     *(f"group {name}" for name in ("list", "describe", "seek", "delete")),
     *(f"user {name}" for name in ("create", "alter", "delete", "list")),
     *(f"permission {name}" for name in ("grant", "revoke", "list")),
@@ -69,6 +69,8 @@ def test_a_failure_is_one_line_and_a_code(error, code, line, capsys):
         ("topic create t --partitions 0", "--partitions is 0"),
         ("topic create t --config retention.ms=soon", "retention.ms: 'soon' is not a duration"),
         ("topic create t --config retention.ms", "KEY=VALUE"),
+        ("topic create t --config retention.ms=", "KEY=VALUE"),
+        ("topic move t 0 --to 1:2", "node ids"),
         ("topic create t --config flush.ms=1 --config flush.ms=2", "two values"),
         ("topic list --timeout soon", "--timeout: 'soon'"),
         ("topic alter t", "nothing to change"),
