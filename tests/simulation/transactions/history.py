@@ -35,7 +35,7 @@ class Attempt:
     """A late request of Kafka's first protocol may have ended it."""
 
     def __str__(self) -> str:
-        return f"transaction {tuple(self.transaction)} of {[record.name for record in self.records]}"
+        return f"transaction {tuple(self.transaction)} of {[record.name.rstrip(b'.') for record in self.records]}"
 
     @property
     def took_effect(self) -> bool:

@@ -72,7 +72,9 @@ class TransactionalProducer(Client):
         records = [self._history.new_record(attempt, ledger, key, size) for key in keys]
         sequence = self._sequences[ledger]
         self._sequences[ledger] += len(records)
-        return partial(self._produce if self._unary else self._send_batch, records, sequence, self.cluster.wall_ms)
+        if self._unary:
+            return partial(self._produce, records, next(self.cluster.serials), self.cluster.wall_ms)
+        return partial(self._send_batch, records, sequence, self.cluster.wall_ms)
 
     async def write(self, attempt: Attempt, ledger: Ledger, *batches: Step) -> bool:
         """Whether all were acknowledged. Without `batches`, it writes one record."""
@@ -82,12 +84,12 @@ class TransactionalProducer(Client):
         while pending:
             node = await self._node_for(ledger)
             answers = [await call for call in [self.call(node, step) for step in pending[:window]]]
-            while answers and not isinstance(answers[0], Exception):
-                del answers[0], pending[0]
-            if answers:
+            if isinstance(answers[0], Exception):  # A later one may only have overtaken those before it.
                 if self._is_final(answers[0], *([Code.OUT_OF_ORDER_SEQUENCE] if ledger.expires else [])):
                     return False
                 await self.back_off()
+            while answers and not isinstance(answers[0], Exception):
+                del answers[0], pending[0]
         return True
 
     def commit_step(self, attempt: Attempt, commits: Sequence[group_pb2.CommitRequest] = ()) -> Step:
@@ -167,16 +169,16 @@ class TransactionalProducer(Client):
         ledger = records[0].ledger
         request = broker_pb2.ProduceRequest(
             topic=ledger.topic.name,
-            records=[{"key": r.key, "value": r.name, "partition": ledger.index} for r in records],
+            records=[
+                {"key": r.key, "value": r.name, "partition": ledger.index, "timestamp_ms": timestamp_ms}
+                for r in records
+            ],
             transaction=transaction_message(records[0].attempt.transaction),
-            sequence=next(n for n, record in enumerate(self._all_records(), 1) if record is records[0]),
+            sequence=sequence,
         )
         offset = (await gateway_of(node).records.produce(request, node.env.now() + SECONDS)).results[0].offset
         self._history.saw_acknowledged(records, offset)
         return offset
-
-    def _all_records(self) -> list[Written]:
-        return [record for attempt in self._history.attempts for record in attempt.records]
 
     async def _commit(self, attempt: Attempt, commits: Sequence[group_pb2.CommitRequest], node: Node) -> Transaction:
         request = pb.CommitTransactionRequest(transaction=transaction_message(attempt.transaction), commits=commits)
