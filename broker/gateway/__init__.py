@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from skidway.broker.gateway.forwarding.partitions import PartitionRouter
 from skidway.broker.gateway.groups.requests import GroupRequests
+from skidway.broker.gateway.queues.requests import QueueRequests
 from skidway.broker.gateway.records.requests import RecordRequests
 from skidway.broker.gateway.subscribe.subscriptions import Subscriptions
 from skidway.broker.gateway.transactions import TransactionRequests
@@ -23,4 +24,5 @@ class Gateway:
         self.records = RecordRequests(node, self.partitions)
         self.groups = GroupRequests(node, self.partitions)
         self.subscriptions = Subscriptions(node, self.partitions, self.groups)
+        self.queues = QueueRequests(node, self.partitions)
         self.transactions = TransactionRequests(node)

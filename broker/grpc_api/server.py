@@ -17,6 +17,7 @@ from skidway.broker.grpc_api.budgeted import BudgetedServer
 from skidway.broker.grpc_api.capacity import Capacity
 from skidway.broker.grpc_api.group_service import GroupServicer
 from skidway.broker.grpc_api.peer_service import PeerServicer
+from skidway.broker.grpc_api.queue_service import QueueServicer
 from skidway.broker.grpc_api.tls import server_credentials
 from skidway.broker.grpc_api.transaction_service import TransactionPeerServicer, TransactionServicer
 from skidway.broker.operations import MAX_MESSAGE_BYTES, Operations
@@ -26,6 +27,7 @@ from skidway.v1 import (
     admin_pb2_grpc,
     broker_pb2_grpc,
     group_pb2_grpc,
+    queue_pb2_grpc,
     replication_pb2_grpc,
     transaction_pb2_grpc,
 )
@@ -37,6 +39,7 @@ _CLIENT_SERVICES = (
     "skidway.v1.BrokerService",
     "skidway.v1.GroupService",
     "skidway.v1.TransactionService",
+    "skidway.v1.QueueService",
     "skidway.v1.AdminService",
     "skidway.v1.AccessService",
 )
@@ -68,6 +71,7 @@ class GrpcServer:
             (broker_pb2_grpc.add_BrokerServiceServicer_to_server, BrokerServicer(operations)),
             (group_pb2_grpc.add_GroupServiceServicer_to_server, GroupServicer(operations)),
             (transaction_pb2_grpc.add_TransactionServiceServicer_to_server, TransactionServicer(operations)),
+            (queue_pb2_grpc.add_QueueServiceServicer_to_server, QueueServicer(operations)),
             (admin_pb2_grpc.add_AdminServiceServicer_to_server, AdminServicer(operations)),
             (access_pb2_grpc.add_AccessServiceServicer_to_server, AccessServicer(operations)),
             (replication_pb2_grpc.add_ReplicationServiceServicer_to_server, peers),

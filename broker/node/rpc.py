@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 from google.protobuf.message import Message
 
 from skidway.broker.replication.replicate_reply import ReplicateReply
-from skidway.v1 import admin_pb2, broker_pb2, group_pb2, replication_pb2
+from skidway.v1 import admin_pb2, broker_pb2, group_pb2, queue_pb2, replication_pb2
 
 Request = TypeVar("Request", bound=Message)
 Reply = TypeVar("Reply")
@@ -45,6 +45,25 @@ SEEK_GROUP = Method("AdminService", "SeekGroup", admin_pb2.SeekGroupRequest, adm
 DELETE_GROUP = Method(
     "AdminService", "DeleteGroup", admin_pb2.DeleteGroupRequest, admin_pb2.DeleteGroupResponse.FromString
 )
+TAKE = Method("QueueService", "Take", queue_pb2.TakeRequest, queue_pb2.TakeResponse.FromString)
+SETTLE = Method("QueueService", "Settle", queue_pb2.SettleRequest, queue_pb2.SettleResponse.FromString)
+CREATE_QUEUE = Method(
+    "QueueService", "CreateQueue", queue_pb2.CreateQueueRequest, queue_pb2.CreateQueueResponse.FromString
+)
+LIST_QUEUES = Method("QueueService", "ListQueues", queue_pb2.ListQueuesRequest, queue_pb2.ListQueuesResponse.FromString)
+DESCRIBE_QUEUE = Method(
+    "QueueService", "DescribeQueue", queue_pb2.DescribeQueueRequest, queue_pb2.DescribeQueueResponse.FromString
+)
+ALTER_QUEUE = Method("QueueService", "AlterQueue", queue_pb2.AlterQueueRequest, queue_pb2.AlterQueueResponse.FromString)
+REDRIVE_QUEUE = Method(
+    "QueueService", "RedriveQueue", queue_pb2.RedriveQueueRequest, queue_pb2.RedriveQueueResponse.FromString
+)
+DELETE_QUEUE = Method(
+    "QueueService", "DeleteQueue", queue_pb2.DeleteQueueRequest, queue_pb2.DeleteQueueResponse.FromString
+)
+EXPORT_QUEUE = Method(
+    "QueueService", "ExportQueue", queue_pb2.ExportQueueRequest, queue_pb2.ExportQueueResponse.FromString
+)
 
 # For `Network.open_stream`.
 PRODUCE_STREAM = Method(
@@ -53,4 +72,5 @@ PRODUCE_STREAM = Method(
 FETCH_STREAM = Method(
     "BrokerService", "FetchStream", broker_pb2.FetchStreamRequest, broker_pb2.FetchStreamResponse.FromString
 )
+WORK = Method("QueueService", "Work", queue_pb2.WorkRequest, queue_pb2.WorkResponse.FromString)
 REPLICATE = Method("ReplicationService", "Replicate", replication_pb2.ReplicateRequest, ReplicateReply.decode)

@@ -21,6 +21,7 @@ from skidway.broker.operations.activity import Activity
 from skidway.broker.version import VERSION
 from skidway.coordinator.groups import GroupView
 from skidway.coordinator.metadata.image import BrokerState
+from skidway.coordinator.queues.views import QueueView
 from skidway.wire.errors import Fault
 
 _GROUPS_SECONDS = 5.0
@@ -40,6 +41,7 @@ class _Fixed(Collector):
 
 async def render_metrics(node: Node, activity: Activity, gateway: Gateway) -> bytes:
     lags = await _group_lag(node, gateway)
+    queues = await _queues(node, gateway)
     process = ProcessCollector(namespace="skidway", registry=None).collect()
     families = itertools.chain(
         _traffic(node),
@@ -49,6 +51,7 @@ async def render_metrics(node: Node, activity: Activity, gateway: Gateway) -> by
         _memory(node),
         _transactions(node),
         lags,
+        queues,
         process,
     )
     # One family can have a sample for each of thousands of topics.
@@ -202,4 +205,42 @@ async def _group_lag(node: Node, gateway: Gateway) -> Sequence[Metric]:
         _gauge("group_lag_records", "Records after the group's commits.", records, "group", "topic"),
         _gauge("group_lag_seconds", "Age of the oldest of them.", seconds, "group", "topic"),
         _gauge("group_lag_complete", "0 if some lag could not be found, so that the figures may be too low.", complete),
+    ]
+
+
+async def _queues(node: Node, gateway: Gateway) -> Sequence[Metric]:
+    views: list[QueueView] = []
+    complete = node.is_ready
+    if complete:
+        try:
+            async with asyncio.timeout(_GROUPS_SECONDS):
+                views = await gateway.queues.own_views(node.env.now() + _GROUPS_SECONDS)
+        except (Fault, TimeoutError):
+            complete = False
+    queues = [view.summary for view in views]
+    complete &= all(queue.HasField("oldest_age_seconds") and not queue.HasField("error") for queue in queues)
+    states = ("ready", "leased", "waiting", "dying")
+    records: _Samples = {(queue.name, state): getattr(queue.counts, state) for queue in queues for state in states}
+    events: _Samples = {(view.summary.name, event): n for view in views for event, n in view.events.items()}
+    blocked: _Samples = {(queue.name,): bool(queue.dead_letter_trouble) for queue in queues}
+    return [
+        _gauge("queue_records", "Unfinished records of each queue dispatched here.", records, "queue", "state"),
+        _counter("queue_events", "Records, by what happened to them under this dispatcher.", events, "queue", "event"),
+        *(
+            _gauge(f"queue_{name}", text, {(queue.name,): getattr(queue, field) for queue in queues}, "queue")
+            for name, field, text in [
+                (
+                    "oldest_age_seconds",
+                    "oldest_age_seconds",
+                    "Age of the oldest unfinished record that is not delayed.",
+                ),
+                ("dead_records", "dead", "Records that died since the last redrive."),
+                ("removed_records", "removed", "Records that were deleted from their topic before they were finished."),
+                ("workers", "workers", "Workers that hold a lease or have asked for records."),
+                ("paused", "paused", "1 while the queue is paused."),
+                ("stopped_partitions", "stopped_partitions", "Partitions that are at a limit or cannot be read."),
+            ]
+        ),
+        _gauge("queue_dead_letters_blocked", "1 while dead letters cannot be written.", blocked, "queue"),
+        _gauge("queue_metrics_complete", "0 if some figure could not be found, so that it may be too low.", complete),
     ]

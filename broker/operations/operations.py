@@ -16,6 +16,7 @@ from skidway.broker.operations.lookups import Lookups
 from skidway.broker.operations.monitoring import MonitoringOperations
 from skidway.broker.operations.nodes import NodeOperations
 from skidway.broker.operations.placement import PlacementOperations
+from skidway.broker.operations.queues import QueueOperations
 from skidway.broker.operations.records import RecordOperations
 from skidway.broker.operations.this_broker import ThisBroker
 from skidway.broker.operations.topics import TopicOperations
@@ -38,6 +39,7 @@ class Operations:
         self.consumer_groups = ConsumerGroupOperations(node, authorizer, self.classic_groups, self.this_broker.compute)
         self.transactions = TransactionOperations(gateway, authorizer, audit)
         self.kafka_transactions = KafkaTransactionOperations(node, authorizer, self.classic_groups)
+        self.queues = QueueOperations(node, gateway, authorizer, audit)
         self.cluster = ClusterOperations(node, gateway, authorizer, audit)
         self.placement = PlacementOperations(node, authorizer, audit)
         self.users = UserOperations(node, authorizer, audit, has_tls=guard.tls is not None)

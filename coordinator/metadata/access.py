@@ -46,6 +46,7 @@ class Resource(IntEnum):
     GROUP = 2
     CLUSTER = 3
     TRANSACTIONAL_ID = 4
+    QUEUE = 5
 
 
 class Permission(NamedTuple):
@@ -147,4 +148,6 @@ def checked_permission(resource: int, pattern: str, action: int) -> Permission:
         raise refuse(f"{pattern!r} names internal topics, which take admin on the cluster: grant that instead")
     if kind is Resource.GROUP and (not 0 < len(pattern) <= _MAX_GROUP_PATTERN or "*" in pattern[:-1]):
         raise refuse(f"{pattern[:300]!r} is no pattern for groups: give a name, or a prefix with one * at its end")
+    if kind is Resource.QUEUE and not _TOPIC_PATTERN.fullmatch(pattern):
+        raise refuse(f"{pattern[:300]!r} matches no queue: give a name, or a prefix with one * at its end")
     return Permission(kind, pattern, Action(action))

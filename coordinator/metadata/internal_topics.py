@@ -7,6 +7,7 @@ from typing import NamedTuple
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
 
 TRANSACTIONS_TOPIC = "__skidway_transactions"
+QUEUES_TOPIC = "__skidway_queues"
 
 PARTITIONS = 12
 REPLICAS = 3
@@ -23,4 +24,5 @@ class InternalTopic(NamedTuple):
 INTERNAL_TOPICS = {
     COMMITS_TOPIC: InternalTopic("a group", 1),
     TRANSACTIONS_TOPIC: InternalTopic("a transaction", 2),
+    QUEUES_TOPIC: InternalTopic("a queue", 2),
 }

@@ -90,3 +90,32 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Group {{ $labels.group }} has no live member, and its lag on {{ $labels.topic }} is growing."
+      - alert: SkidwayQueueFallingBehind
+        expr: >-
+          max by (queue) (skidway_queue_oldest_age_seconds) > 600
+          and on (queue) max by (queue) (skidway_queue_records{state="ready"}) > 0
+          and on (queue) max by (queue) (skidway_queue_paused) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Queue {{ $labels.queue }} is more than ten minutes behind. Add workers, or see `skidway queue describe`."
+      - alert: SkidwayQueueHasNewDeadLetters
+        expr: >-
+          max by (queue) (skidway_queue_dead_records)
+          > min by (queue) (min_over_time(skidway_queue_dead_records[15m]))
+        labels: {severity: warning}
+        annotations:
+          summary: "Records of queue {{ $labels.queue }} have died. Read its dead letters, mend the cause, and redrive them."
+      - alert: SkidwayQueueIsStuck
+        expr: max by (queue) (skidway_queue_stopped_partitions + skidway_queue_dead_letters_blocked) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Queue {{ $labels.queue }} cannot take new records or write dead letters. `skidway queue describe` says why."
+      - alert: SkidwayQueueLostRecords
+        expr: >-
+          max by (queue) (skidway_queue_removed_records)
+          > min by (queue) (min_over_time(skidway_queue_removed_records[15m]))
+        labels: {severity: critical}
+        annotations:
+          summary: "Records were deleted before queue {{ $labels.queue }} had finished them. Raise its topics' retention."

@@ -4,6 +4,7 @@
 //	./example 127.0.0.1:7400 produce TOPIC KEY VALUE
 //	./example 127.0.0.1:7400 fetch TOPIC PARTITION
 //	./example 127.0.0.1:7400 consume TOPIC GROUP
+//	./example 127.0.0.1:7400 work TOPIC QUEUE
 package main
 
 import (
@@ -31,7 +32,8 @@ func main() {
 }
 
 func run(args []string) error {
-	usage := errors.New("usage: example ADDRESS produce TOPIC KEY VALUE | fetch TOPIC PARTITION | consume TOPIC GROUP")
+	usage := errors.New("usage: example ADDRESS produce TOPIC KEY VALUE | fetch TOPIC PARTITION | consume TOPIC GROUP" +
+		" | work TOPIC QUEUE")
 	if len(args) < 4 {
 		return usage
 	}
@@ -51,6 +53,8 @@ func run(args []string) error {
 		return fetch(pb.NewBrokerServiceClient(conn), args[2], int32(partition))
 	case args[1] == "consume":
 		return consume(pb.NewGroupServiceClient(conn), args[2], args[3])
+	case args[1] == "work":
+		return work(pb.NewQueueServiceClient(conn), args[2], args[3])
 	}
 	return usage
 }

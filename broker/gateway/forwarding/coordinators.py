@@ -141,7 +141,7 @@ class CoordinatorRouter:
         try:
             while not (await asyncio.wait([reply], timeout=_RECHECK_SECONDS))[0]:
                 try:
-                    if await give_up() or self._is_out_of_reach(node_id):
+                    if await give_up() or self.is_out_of_reach(node_id):
                         raise lost
                 except Fault:
                     raise lost from None
@@ -154,6 +154,6 @@ class CoordinatorRouter:
     async def _is_fenced(self, node_id: int) -> bool:
         return is_fenced(self._node, node_id)
 
-    def _is_out_of_reach(self, node_id: int) -> bool:
+    def is_out_of_reach(self, node_id: int) -> bool:
         membership = self._node.membership
         return membership.is_cut_off and membership.peers.sessions.is_silent(node_id, self._node.env.now())

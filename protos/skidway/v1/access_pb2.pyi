@@ -77,6 +77,10 @@ class _ResourceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Resource.Val
     """The cluster."""
     RESOURCE_TRANSACTIONAL_ID: _Resource.ValueType  # 4
     """The transactional ids that match the pattern. From feature level 2."""
+    RESOURCE_QUEUE: _Resource.ValueType  # 5
+    """The queues that match the pattern. Read: take records and give verdicts. Admin: create, alter, pause, redrive and
+    delete. Describe: see settings and counts. From feature level 2.
+    """
 
 class Resource(_Resource, metaclass=_ResourceEnumTypeWrapper):
     """What a permission applies to."""
@@ -91,11 +95,15 @@ RESOURCE_CLUSTER: Resource.ValueType  # 3
 """The cluster."""
 RESOURCE_TRANSACTIONAL_ID: Resource.ValueType  # 4
 """The transactional ids that match the pattern. From feature level 2."""
+RESOURCE_QUEUE: Resource.ValueType  # 5
+"""The queues that match the pattern. Read: take records and give verdicts. Admin: create, alter, pause, redrive and
+delete. Describe: see settings and counts. From feature level 2.
+"""
 Global___Resource: _TypeAlias = Resource  # noqa: Y015
 
 @_typing.final
 class Permission(_message.Message):
-    """One action on some topics, groups or transactional ids, or on the cluster."""
+    """One action on some topics, groups, transactional ids or queues, or on the cluster."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

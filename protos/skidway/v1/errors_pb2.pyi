@@ -117,6 +117,10 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     """The transaction timeout is not allowed."""
     ERROR_CODE_UNSTABLE_OFFSETS: _ErrorCode.ValueType  # 76
     """An unfinished transaction may yet change some of the group's commits. Retry."""
+    ERROR_CODE_UNKNOWN_QUEUE: _ErrorCode.ValueType  # 80
+    """No queue has this name."""
+    ERROR_CODE_QUEUE_EXISTS: _ErrorCode.ValueType  # 81
+    """A queue with this name exists."""
     ERROR_CODE_INVALID_ASSIGNMENT: _ErrorCode.ValueType  # 100
     """The brokers that were named cannot hold the partition."""
 
@@ -223,6 +227,10 @@ ERROR_CODE_INVALID_TRANSACTION_TIMEOUT: ErrorCode.ValueType  # 75
 """The transaction timeout is not allowed."""
 ERROR_CODE_UNSTABLE_OFFSETS: ErrorCode.ValueType  # 76
 """An unfinished transaction may yet change some of the group's commits. Retry."""
+ERROR_CODE_UNKNOWN_QUEUE: ErrorCode.ValueType  # 80
+"""No queue has this name."""
+ERROR_CODE_QUEUE_EXISTS: ErrorCode.ValueType  # 81
+"""A queue with this name exists."""
 ERROR_CODE_INVALID_ASSIGNMENT: ErrorCode.ValueType  # 100
 """The brokers that were named cannot hold the partition."""
 Global___ErrorCode: _TypeAlias = ErrorCode  # noqa: Y015

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 
 from skidway.client import Admin, Consumer, Producer
+from skidway.v1 import queue_pb2
 from tests.integration.client.support import take
 from tests.integration.console.test_http import get, samples, total
 from tests.integration.operations.commands import skidway
+from tests.integration.queues.stubs import QueueStubs
 from tests.waiting import wait_for
 
 RECORDED = Path(__file__).with_name("public_output.txt")
@@ -64,6 +66,8 @@ def output(broker, directory):
     run("verify --transactions --json", "--records", 10, "--partitions", 1)
     run("verify --json", "--records", 10, "--partitions", 1)
     run("bench --json", "--duration", "200ms", "--partitions", 1)
+    with QueueStubs(broker.address) as stubs:
+        stubs.queues.CreateQueue(queue_pb2.CreateQueueRequest(name="measured", settings={"topics": ["t"]}))
 
     get(f"{broker.console_url}/api/DescribeTopic?request=%7B%7D")  # So that there is an error to count.
     for sample in wait_for(lambda: total(seen := samples(broker), "group_lag_complete") and seen, "the group's lag"):

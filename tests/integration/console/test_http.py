@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from skidway.broker.testing import Cluster
 from skidway.client import Admin, Consumer, Producer, Security, UnavailableError, UnknownTopicError
+from tests.integration.queues.stubs import QueueStubs
 from tests.waiting import wait_for
 
 ROOT = Path(__file__).parents[3]
@@ -62,6 +63,12 @@ def test_metrics_count_the_work_follow_a_failure_and_cover_the_alerts_and_the_ma
     assert total(found, "request_seconds_count", call="produce") >= 3
     assert total(found, "raft_leader") == 1
 
+    with QueueStubs(cluster.nodes[1].address) as stubs:
+        stubs.create("t")
+    found = wait_for(lambda: (s := samples(*brokers)) and total(s, "queue_metrics_complete") == 3 and s, "the queue")
+    assert total(found, "queue_records", queue="t", state="ready") == 300
+    assert total(found, "queue_oldest_age_seconds", queue="t") >= 3600
+
     exported = {sample.name for sample in found}
     for path in (ROOT / "deploy" / "monitoring").iterdir():
         named = set(re.findall(r"skidway_\w+", path.read_text()))
@@ -72,7 +79,7 @@ def test_metrics_count_the_work_follow_a_failure_and_cover_the_alerts_and_the_ma
 
     cluster.nodes[3].kill()
     rest = [cluster.nodes[1], cluster.nodes[2]]
-    wait_for(lambda: total(samples(*rest), "under_replicated_partitions") == 15, "every partition to lack a replica")
+    wait_for(lambda: total(samples(*rest), "under_replicated_partitions") == 28, "every partition to lack a replica")
     found = samples(*rest)
     assert total(found, "isr_changes_total", change="shrink") >= 15
     assert total(found, "leader_elections_total") >= 5

@@ -24,7 +24,7 @@ from skidway.client import Admin, Consumer, Producer, Security, TopicExistsError
 from skidway.coordinator.groups.consumer_protocol import write_assignment
 from skidway.coordinator.groups.records import idle_record
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
-from tests.integration.formats import transactions
+from tests.integration.formats import queues, transactions
 from tests.integration.formats.fixtures import BROKERS, FIXTURES, SECRET, decipher, observe
 from tests.integration.groups import stubs
 from tests.integration.kafka.consumer_member import ConsumerMember
@@ -225,6 +225,7 @@ def main(name):
             _second_broker(cluster, admin)
             _standing_throttle(broker)
             members = _groups(broker, admin)
+            members["lease"] = queues.fill(broker, admin, _LONG_AGO_MS)
             members["transactional"] = transactions.fill(broker, admin, _LONG_AGO_MS)
             with Producer(broker.address) as producer:
                 producer.send("trimmed", b"after the last state", timestamp_ms=_LONG_AGO_MS).result()

@@ -23,7 +23,7 @@ from skidway.internal.v1.metadata_pb2 import Change
 from skidway.internal.v1.transaction_state_pb2 import StoredTransaction
 from skidway.v1 import admin_pb2
 from tests.integration.broker.serving import refusal
-from tests.integration.formats import transactions
+from tests.integration.formats import queues, transactions
 from tests.integration.formats.fixtures import (
     BROKERS,
     NAMES,
@@ -109,6 +109,8 @@ def test_stored_members_carry_on_where_they_were(tmp_path, name):
                 assert (consumer.beat(), consumer.reply.assignment) == (0, None)
                 (shown,) = describe(wire, "consumers").members
                 assert {topic.topic_name for topic in shown.assignment.topic_partitions} == {"orders", "profiles"}
+                with Admin(cluster.address) as admin:
+                    queues.check(cluster.nodes[1], admin, members["lease"])
         with closing(stubs.Stubs(cluster.address)) as api:
             revoking = stubs.Member(api, "rebalancing", "orders")
             revoking.id, revoking.reply.member_epoch = members["rebalancing"]

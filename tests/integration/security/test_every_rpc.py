@@ -15,6 +15,7 @@ from skidway.v1 import access_pb2 as access
 from skidway.v1 import admin_pb2 as admin
 from skidway.v1 import broker_pb2 as broker
 from skidway.v1 import group_pb2 as group
+from skidway.v1 import queue_pb2 as queue
 from skidway.v1 import transaction_pb2 as transaction
 from tests.integration.security.support import METHODS, basic, path_of, permission, produce
 
@@ -31,6 +32,7 @@ MEMBERS_ONLY += [path_of(method) for method in EVERY if method.containing_servic
 
 READ, WRITE, MEMBER, OWNER = "read topic walk", "write topic walk", "read group walk", "admin group walk*"
 CLUSTER = ["admin cluster"]
+WORKER, QUEUE_OWNER = "read queue walk", "admin queue walk*"
 TRANSACT, WALK = "write transactional_id walk", {"transactional_id": "walk"}
 NEEDS = [
     (produce("walk", b"v"), [WRITE]),
@@ -55,6 +57,18 @@ NEEDS = [
     (transaction.DescribeTransactionRequest(**WALK), [TRANSACT]),
     (transaction.ListOpenTransactionsRequest(topic="walk"), [READ]),
     (transaction.ForceAbortRequest(transaction=WALK), ["admin transactional_id walk"]),
+    (queue.TakeRequest(worker={"queue": "walk"}), [WORKER, READ]),
+    (queue.SettleRequest(queue="walk"), [WORKER]),
+    (queue.WorkRequest(worker={"queue": "walk"}), [WORKER, READ]),
+    (
+        queue.CreateQueueRequest(name="walk-new", settings={"topics": ["walk"], "dead_letters": "walk.dead"}),
+        [QUEUE_OWNER, READ, "write topic walk.dead"],
+    ),
+    (queue.DescribeQueueRequest(name="walk"), [WORKER]),
+    (queue.AlterQueueRequest(name="walk", add_topics=["walk"]), [QUEUE_OWNER, READ]),
+    (queue.RedriveQueueRequest(name="walk"), [QUEUE_OWNER]),
+    (queue.DeleteQueueRequest(name="walk-absent"), [QUEUE_OWNER]),
+    (queue.ExportQueueRequest(name="walk"), [WORKER, READ, "describe topic walk.dead"]),
     (admin.CreateTopicRequest(name="walk"), ["admin topic walk*"]),
     (admin.AlterTopicRequest(name="walk-absent"), ["admin topic walk*"]),
     (admin.DeleteTopicRequest(name="walk-absent"), ["admin topic walk*"]),
@@ -82,8 +96,9 @@ LISTINGS = [
     admin.ListGroupsRequest(),
     transaction.ListTransactionsRequest(),
 ]
+LISTINGS += [queue.ListQueuesRequest()]
 ELSEWHERE = [
-    f"{action} {kind} other*" for kind in ("topic", "group") for action in ("read", "admin")
+    f"{action} {kind} other*" for kind in ("topic", "group", "queue") for action in ("read", "admin")
 ]  # Everyone has these, and they must help nobody.
 ALL_BUT = {
     READ: ["write topic walk", "admin topic walk*", "read cluster"],
@@ -91,6 +106,8 @@ ALL_BUT = {
     "admin topic walk*": [READ, WRITE, "read cluster"],
     MEMBER: [OWNER, READ, "read cluster"],
     OWNER: [MEMBER, READ, "read cluster"],
+    WORKER: [QUEUE_OWNER, MEMBER, READ, "read cluster"],
+    QUEUE_OWNER: [WORKER, OWNER, READ, "write topic walk.dead", "read cluster"],
     TRANSACT: ["admin transactional_id walk", "write transactional_id other*", WRITE, MEMBER, READ, "read cluster"],
     "admin transactional_id walk": [TRANSACT, "admin topic walk*", "read cluster"],
     "admin cluster": ["admin topic *", "admin group *", "read cluster"],
@@ -104,6 +121,7 @@ ONLY_DESCRIBE = (
     "DescribeTransaction",
     "ListOpen",
 )
+ONLY_DESCRIBE += ("DescribeQueue", "ExportQueue")
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +129,7 @@ def holder(stubs):
     """The header of a user with these permissions."""
     stubs.topic("walk", b"v")
     stubs.call(stubs.admin, group.CommitRequest(group="walk", offsets=[{"topic": "walk"}]))
+    stubs.call(stubs.admin, queue.CreateQueueRequest(name="walk", settings={"topics": ["walk"]}, if_missing=True))
     return functools.cache(lambda *permissions: basic(stubs.user(*ELSEWHERE, *permissions)))
 
 

@@ -23,7 +23,7 @@ from skidway.broker.direct_api.streams import METHODS as DIRECT_METHODS
 from skidway.broker.security.keyring import _member_tokens
 from skidway.broker.testing import Cluster
 from skidway.internal.v1.peer_pb2 import LinkRequest
-from skidway.v1 import group_pb2, replication_pb2, transaction_pb2
+from skidway.v1 import group_pb2, queue_pb2, replication_pb2, transaction_pb2
 from skidway.wire.errors import Fault
 from tests.integration.console.test_http import get
 from tests.integration.kafka.wire import batch
@@ -39,6 +39,7 @@ LISTINGS = {
     "grpc Metadata": {"node.image"},
     "grpc ListTopics": {"node.image"},
     "grpc ListGroups": {"gateway.groups.list_groups"},
+    "grpc ListQueues": {"gateway.queues.list_queues"},
     "grpc ListTransactions": {"gateway.transactions.list_ids"},
     "kafka ListTransactions": {"node.transactions.coordinator.views"},
     "kafka Metadata": {"node.image"},
@@ -125,6 +126,7 @@ def reach(tmp_path_factory):
         for name in ("walk", kafka.T, HIDDEN):
             stubs.topic(name, b"v")
             stubs.call(stubs.admin, group_pb2.CommitRequest(group=name, offsets=[{"topic": name}]))
+            stubs.call(stubs.admin, queue_pb2.CreateQueueRequest(name=name, settings={"topics": [name]}))
             stubs.call(stubs.admin, transaction_pb2.InitTransactionsRequest(transactional_id=name))
 
         def reach(request, user):

@@ -12,6 +12,11 @@ pytestmark = needs("promtool")
 RULES = DEPLOY / "monitoring" / "alerts.yaml"
 LAG = 'skidway_group_lag_records{instance="a",group="g",topic="t"}'
 MEMBERS = 'skidway_group_members{instance="a",group="g"}'
+QUEUE = '{instance="a",queue="q"}'
+BACKLOG = {
+    f"skidway_queue_oldest_age_seconds{QUEUE}": "0+60x60",
+    'skidway_queue_records{instance="a",queue="q",state="ready"}': "5+0x60",
+}
 OLDEST = 'skidway_oldest_transaction_seconds{instance="a"}'
 HEALTHY = {
     **{f'up{{job="skidway",instance="{name}"}}': "1+0x60" for name in "abc"},
@@ -19,6 +24,8 @@ HEALTHY = {
     'skidway_unhealthy{instance="a",reason="disk_failing"}': "0+0x60",
     MEMBERS: "2+0x60",
     LAG: "0+100x60",
+    **{f"skidway_queue_{name}{QUEUE}": "0+0x60" for name in ("paused", "stopped_partitions", "dead_letters_blocked")},
+    **{f"skidway_queue_{name}_records{QUEUE}": "3+0x60" for name in ("dead", "removed")},
 }
 
 
@@ -57,6 +64,18 @@ HOURS = {
     ),
     "a group has left a quiet topic": (CRASHED | {LAG: "7+0x60"}, set()),
     "a group's members restart": ({MEMBERS: "2+0x37 0+0x2 2+0x20"}, set()),
+    "a queue has no workers": (BACKLOG, {("SkidwayQueueFallingBehind", "warning")}),
+    "a queue is paused": (BACKLOG | {f"skidway_queue_paused{QUEUE}": "1+0x60"}, set()),
+    "a record dies": (from_minute_30("skidway_queue_dead_r", "4+0x30"), {("SkidwayQueueHasNewDeadLetters", "warning")}),
+    "dead letters are redriven": (from_minute_30("skidway_queue_dead_r", "0+0x30"), set()),
+    "dead letters cannot be written": (
+        {f"skidway_queue_dead_letters_blocked{QUEUE}": "0+0x29 1+0x30"},
+        {("SkidwayQueueIsStuck", "critical")},
+    ),
+    "retention overtakes a queue": (
+        from_minute_30("skidway_queue_removed", "9+0x30"),
+        {("SkidwayQueueLostRecords", "critical")},
+    ),
 }
 
 

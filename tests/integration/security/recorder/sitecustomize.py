@@ -8,7 +8,18 @@ import os
 from skidway.broker.operations import Operations, monitoring
 
 NO_DATA = {"config", "env", "node_id", "tasks", "meters", "memory", "compute", "on_image", "is_ready", "health"}
-PARTS = {"admin", "partitions", "groups", "classic", "records", "subscriptions", "transactions", "coordinator", "peers"}
+PARTS = {
+    "admin",
+    "partitions",
+    "groups",
+    "classic",
+    "queues",
+    "records",
+    "subscriptions",
+    "transactions",
+    "coordinator",
+    "peers",
+}
 
 
 class Recorder:
