@@ -1,7 +1,8 @@
-"""The Python client: Admin, Producer and Consumer, and their asyncio twins. Only the names listed here are public."""
+"""The Python client: Admin, Producer, Consumer, Queue and Worker, and their asyncio twins. Only these names are public."""
 
 from skidway.client._access import Permission, User
 from skidway.client._admin.admin import Admin, AsyncAdmin
+from skidway.client._admin.queue_types import QueueDescription, QueuePartition, QueueSummary, StuckKey, UnfinishedRecord
 from skidway.client._admin.transactions import OpenTransaction, TransactionDescription, TransactionSummary
 from skidway.client._consumer.consumer import AsyncConsumer, Consumer
 from skidway.client._consumer.record_batch import RecordBatch
@@ -21,6 +22,7 @@ from skidway.client._errors import (
     LogTruncatedError,
     OffsetOutOfRangeError,
     PermissionDeniedError,
+    QueueExistsError,
     RecordsDeletedError,
     RecordTooLargeError,
     SkidwayError,
@@ -28,6 +30,7 @@ from skidway.client._errors import (
     TransactionAbortedError,
     UnavailableError,
     UnknownGroupError,
+    UnknownQueueError,
     UnknownTopicError,
     UnknownTransactionError,
     UnknownUserError,
@@ -35,6 +38,9 @@ from skidway.client._errors import (
 )
 from skidway.client._producer.delivery import AsyncBulkDelivery, AsyncDelivery, BulkDelivery, Delivery
 from skidway.client._producer.producer import AsyncProducer, Producer
+from skidway.client._queue.queue import AsyncQueue, Queue
+from skidway.client._queue.task import Reject, Task
+from skidway.client._queue.worker import AsyncWorker, Worker
 from skidway.client._types import (
     BrokerDescription,
     ClusterDescription,
@@ -60,6 +66,8 @@ __all__ = [
     "AsyncConsumer",
     "AsyncDelivery",
     "AsyncProducer",
+    "AsyncQueue",
+    "AsyncWorker",
     "AuthenticationError",
     "BrokerDescription",
     "BufferFullError",
@@ -89,14 +97,22 @@ __all__ = [
     "Permission",
     "PermissionDeniedError",
     "Producer",
+    "Queue",
+    "QueueDescription",
+    "QueueExistsError",
+    "QueuePartition",
+    "QueueSummary",
     "Receipt",
     "Record",
     "RecordBatch",
     "RecordTooLargeError",
     "RecordsDeletedError",
+    "Reject",
     "Security",
     "SeekResult",
     "SkidwayError",
+    "StuckKey",
+    "Task",
     "TopicDescription",
     "TopicExistsError",
     "TopicPartition",
@@ -105,10 +121,13 @@ __all__ = [
     "TransactionDescription",
     "TransactionSummary",
     "UnavailableError",
+    "UnfinishedRecord",
     "UnknownGroupError",
+    "UnknownQueueError",
     "UnknownTopicError",
     "UnknownTransactionError",
     "UnknownUserError",
     "User",
     "UserExistsError",
+    "Worker",
 ]

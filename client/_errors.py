@@ -134,7 +134,7 @@ class FencedError(SkidwayError):
     """Another client has taken this one's place.
 
     A consumer no longer owns the partition that it tried to commit, and polling joins the group again. A producer has
-    lost its transactional id, and must be closed.
+    lost its transactional id, and must be closed. A task's lease ran out before it was finished.
     """
 
 
@@ -144,6 +144,14 @@ class TransactionAbortedError(SkidwayError):
 
 class UnknownTransactionError(SkidwayError):
     """No producer has used this transactional id, or not for a long time."""
+
+
+class UnknownQueueError(SkidwayError):
+    """No queue has this name."""
+
+
+class QueueExistsError(SkidwayError):
+    """A queue with this name exists."""
 
 
 class AuthenticationError(SkidwayError):
@@ -186,6 +194,8 @@ _CLASSES: dict[Code, type[SkidwayError]] = {
     Code.TRANSACTION_ABORTED: TransactionAbortedError,
     Code.UNKNOWN_TRANSACTIONAL_ID: UnknownTransactionError,
     Code.INVALID_TRANSACTION_TIMEOUT: InvalidArgumentError,
+    Code.UNKNOWN_QUEUE: UnknownQueueError,
+    Code.QUEUE_EXISTS: QueueExistsError,
     Code.UNAUTHENTICATED: AuthenticationError,
     Code.PERMISSION_DENIED: PermissionDeniedError,
     Code.UNKNOWN_USER: UnknownUserError,

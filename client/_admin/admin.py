@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 from skidway.client import _checks as check
 from skidway.client._admin import descriptions as describe
 from skidway.client._admin.access import AccessCore
+from skidway.client._admin.queues import QueueCalls
 from skidway.client._admin.transactions import TransactionCalls
 from skidway.client._connection import forking, io_thread
 from skidway.client._connection.cluster import Cluster
@@ -66,7 +67,7 @@ def _throttle(value: int | None) -> int | None:
     return None if value is None else check.integer("throttle", value, 0, 2**62)
 
 
-class AdminCore(AccessCore, TransactionCalls):
+class AdminCore(AccessCore, QueueCalls, TransactionCalls):
     def __init__(self, bootstrap: str | None, timeout: float, security: Security | None, run: RunOnIoThread) -> None:
         self._bootstrap = check.addresses(bootstrap)
         self._timeout = check.seconds("timeout", timeout, 0.001)
@@ -289,7 +290,7 @@ class AdminCore(AccessCore, TransactionCalls):
 
 
 class Admin:
-    """Manages topics, groups and users. It connects on first use, and any number of threads may share it.
+    """Manages topics, groups, queues and users. It connects on first use, and any number of threads may share it.
 
     Args:
         bootstrap: A broker's HOST:PORT, or several joined by commas. By default SKIDWAY_BOOTSTRAP, or 127.0.0.1:7400.
@@ -326,6 +327,14 @@ class Admin:
     describe_group = blocking(AdminCore.describe_group)
     seek_group = blocking(AdminCore.seek_group)
     delete_group = blocking(AdminCore.delete_group)
+    create_queue = blocking(AdminCore.create_queue)
+    list_queues = blocking(AdminCore.list_queues)
+    describe_queue = blocking(AdminCore.describe_queue)
+    alter_queue = blocking(AdminCore.alter_queue)
+    pause_queue = blocking(AdminCore.pause_queue)
+    resume_queue = blocking(AdminCore.resume_queue)
+    redrive_queue = blocking(AdminCore.redrive_queue)
+    delete_queue = blocking(AdminCore.delete_queue)
     list_transactions = blocking(AdminCore.list_transactions)
     describe_transaction = blocking(AdminCore.describe_transaction)
     list_open_transactions = blocking(AdminCore.list_open_transactions)
@@ -370,6 +379,14 @@ class AsyncAdmin:
     describe_group = awaitable(AdminCore.describe_group)
     seek_group = awaitable(AdminCore.seek_group)
     delete_group = awaitable(AdminCore.delete_group)
+    create_queue = awaitable(AdminCore.create_queue)
+    list_queues = awaitable(AdminCore.list_queues)
+    describe_queue = awaitable(AdminCore.describe_queue)
+    alter_queue = awaitable(AdminCore.alter_queue)
+    pause_queue = awaitable(AdminCore.pause_queue)
+    resume_queue = awaitable(AdminCore.resume_queue)
+    redrive_queue = awaitable(AdminCore.redrive_queue)
+    delete_queue = awaitable(AdminCore.delete_queue)
     list_transactions = awaitable(AdminCore.list_transactions)
     describe_transaction = awaitable(AdminCore.describe_transaction)
     list_open_transactions = awaitable(AdminCore.list_open_transactions)

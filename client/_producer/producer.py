@@ -5,15 +5,18 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from datetime import datetime
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from skidway.client import _checks as check
+from skidway.client import _tracing as tracing
 from skidway.client._connection import forking, io_thread
 from skidway.client._connection.facade import RunOnIoThread, by_awaiting, by_blocking, finish
 from skidway.client._credentials import Security
 from skidway.client._errors import DeliveryError, ForkError, InvalidRecordError, UnknownTopicError
 from skidway.client._producer.accumulator import Handle, NoRoom
+from skidway.client._producer.added_headers import AddedHeaders
 from skidway.client._producer.core import ProducerCore, SendCall, SendManyCall
 from skidway.client._producer.delivery import AsyncBulkDelivery, AsyncDelivery, BulkDelivery, Delivery
 from skidway.client._producer.rows import (
@@ -97,12 +100,18 @@ class _Producer(Generic[Handle, Sent]):
         headers: HeadersGiven | None = None,
         partition: int | None = None,
         timestamp_ms: int | None = None,
+        delay: float | None = None,
+        not_before: datetime | None = None,
     ) -> Handle:
         """Puts a record in the buffer and returns its delivery. A str is sent as UTF-8, and None as null.
 
+        A work queue holds the record back for `delay` seconds, or until `not_before`. Consumers get it at once.
         If this raises, the record was not written and no flush mentions it again.
         """
         core = self._core
+        may_add = delay is not None or not_before is not None or (tracing.INSTALLED and tracing.is_in_use())
+        if may_add and (added := AddedHeaders(delay, not_before)):
+            headers = added.after(() if headers is None else as_headers(headers))
         if headers is None and partition is None and timestamp_ms is None and self._is_usual:
             handle: Handle | None = None if core.backlog_bytes else core.accumulator.add_if_usual(topic, key, value)
             if handle is not None:
@@ -138,10 +147,15 @@ class _Producer(Generic[Handle, Sent]):
         self._core.defer(call, delivery, call.rows.total_bytes())
         return delivery
 
-    def _many(self, topic: str, partition: int | None, values: object, *columns: object) -> SendManyCall:
+    def _many(
+        self, topic: str, partition: int | None, added: AddedHeaders, values: object, *columns: object
+    ) -> SendManyCall:
         if self._encode is not None:
             values = encoded_column(self._encode, values)
         topic, rows = check.text("The topic", topic), checked_rows(values, *columns)
+        if added:
+            own = rows.headers
+            rows = rows._replace(headers=list(map(added.after, own)) if own else [added.after(())] * len(rows.values))
         return SendManyCall(topic, rows, None if partition is None else check.integer("partition", partition))
 
     async def _flush(self, run: RunOnIoThread) -> None:
@@ -235,12 +249,14 @@ class Producer(_Producer[Delivery, Sent]):
         partition: int | None = None,
         headers: Iterable[HeadersGiven | None] | Arrow | None = None,
         timestamps_ms: Iterable[int | None] | Arrow | None = None,
+        delay: float | None = None,
+        not_before: datetime | None = None,
     ) -> BulkDelivery:
         """Like one `send` for each value, but faster. If this raises, no record was written.
 
         Keys, headers and timestamps have one item for each value. All four may be lists or Arrow arrays.
         """
-        call = self._many(topic, partition, values, keys, headers, timestamps_ms)
+        call = self._many(topic, partition, AddedHeaders(delay, not_before), values, keys, headers, timestamps_ms)
         if io_thread.is_current():
             return self._defer_many(call, BulkDelivery([]))
         return BulkDelivery(finish(self._core.put_many(call, by_blocking)))
@@ -287,13 +303,16 @@ class AsyncProducer(_Producer[AsyncDelivery, Sent]):
         partition: int | None = None,
         headers: Iterable[HeadersGiven | None] | Arrow | None = None,
         timestamps_ms: Iterable[int | None] | Arrow | None = None,
+        delay: float | None = None,
+        not_before: datetime | None = None,
     ) -> AsyncBulkDelivery:
         """Like one `send` for each value, but faster. If this raises, no record was written.
 
         Keys, headers and timestamps have one item for each value. All four may be lists or Arrow arrays.
         """
         return self._defer_many(
-            self._many(topic, partition, values, keys, headers, timestamps_ms), AsyncBulkDelivery([])
+            self._many(topic, partition, AddedHeaders(delay, not_before), values, keys, headers, timestamps_ms),
+            AsyncBulkDelivery([]),
         )
 
     async def wait_for_room(self) -> None:

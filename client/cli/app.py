@@ -55,6 +55,14 @@ skidway verify --duration 15m --rate 20000 --json
 skidway verify --transactions
 ```
 """
+_WORKER = """Run a Python worker in one process or several, and replace one that dies.
+
+SIGTERM or Ctrl-C lets the running tasks finish and gives back the rest. A second one does not wait.
+
+```
+skidway worker jobs:worker --processes 4
+```
+"""
 _COMMANDS = {
     "topic": ("topic:app", "Create, inspect, change and delete topics."),
     "produce": ("produce:produce", _PRODUCE),
@@ -62,6 +70,8 @@ _COMMANDS = {
     "verify": ("verify.command:verify", _VERIFY),
     "bench": ("bench:bench", "Measure a cluster's throughput and latency, from this machine."),
     "group": ("group:app", "Inspect consumer groups, and move their commits."),
+    "queue": ("queue:app", "Create work queues, see what holds them up, and deal with their dead letters."),
+    "worker": ("worker:worker", _WORKER),
     "transaction": ("transaction:app", "See which transactions are open, and abort one."),
     "cluster": ("cluster:app", "See the brokers and their health, and move replicas between them."),
     "user": ("user:app", "Add, change and remove the users who may log in."),
