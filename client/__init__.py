@@ -1,4 +1,4 @@
-"""The Python client: Admin, Producer, Consumer, Queue and Worker, and their asyncio twins. Only these names are public."""
+"""The Python client: Admin, Producer, Consumer, Queue, Worker and their asyncio twins. Only these names are public."""
 
 from skidway.client._access import Permission, User
 from skidway.client._admin.admin import Admin, AsyncAdmin

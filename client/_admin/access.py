@@ -24,6 +24,7 @@ _ACTIONS = {
 _RESOURCES = {
     "topic": pb.RESOURCE_TOPIC,
     "group": pb.RESOURCE_GROUP,
+    "queue": pb.RESOURCE_QUEUE,
     "transactional_id": pb.RESOURCE_TRANSACTIONAL_ID,
     "cluster": pb.RESOURCE_CLUSTER,
 }
@@ -78,17 +79,20 @@ class AccessCore(Calls):
         *,
         topic: Names = (),
         group: Names = (),
+        queue: Names = (),
         transactional_id: Names = (),
         cluster: bool = False,
     ) -> None:
-        """Allows each action on each topic, group and transactional id, and on the cluster if asked.
+        """Allows each action on each topic, group, queue and transactional id, and on the cluster if asked.
 
         The actions are "read", "write", "admin", "describe" and "create". Each applies where it means something.
         A name that ends in `*` is a prefix. This returns once every live broker has the change.
         """
         request = pb.GrantRequest(
             user=check.text("A user's name", user),
-            permissions=_messages(actions, cluster, topic=topic, group=group, transactional_id=transactional_id),
+            permissions=_messages(
+                actions, cluster, topic=topic, group=group, queue=queue, transactional_id=transactional_id
+            ),
             request_id=uuid.uuid4().hex,
         )
         await self._call(request, pb.GrantResponse, writes=True)
@@ -100,13 +104,16 @@ class AccessCore(Calls):
         *,
         topic: Names = (),
         group: Names = (),
+        queue: Names = (),
         transactional_id: Names = (),
         cluster: bool = False,
     ) -> None:
         """Undoes a `grant`, for running clients too. Raises, changing nothing, unless each was granted just so."""
         request = pb.RevokeRequest(
             user=check.text("A user's name", user),
-            permissions=_messages(actions, cluster, topic=topic, group=group, transactional_id=transactional_id),
+            permissions=_messages(
+                actions, cluster, topic=topic, group=group, queue=queue, transactional_id=transactional_id
+            ),
             request_id=uuid.uuid4().hex,
         )
         await self._call(request, pb.RevokeResponse, writes=True)
@@ -129,7 +136,7 @@ def _messages(actions: Names, cluster: bool, **patterns: Names) -> list[pb.Permi
         )
     if not targets:
         raise InvalidArgumentError(
-            "Name what the permission is for: a topic, a group, a transactional id or the cluster."
+            "Name what the permission is for: a topic, a group, a queue, a transactional id or the cluster."
         )
     pairs = [(name, kind, pattern) for name in names for kind, pattern in targets]
     # "read,write" on a topic and a group is plain enough. The broker refuses an action that can mean nothing.

@@ -38,7 +38,10 @@ def _compare(name: str, wanted: pb.QueueSettings, actual: pb.QueueSettings) -> N
         if field.name != "topics" and value != (in_force := getattr(actual, field.name)):
             io_thread.warn(
                 "the queue keeps its own setting; `skidway queue alter` changes that",
-                queue=name, setting=field.name, in_force=in_force, in_the_handler=value,
+                queue=name,
+                setting=field.name,
+                in_force=in_force,
+                in_the_handler=value,
             )
 
 

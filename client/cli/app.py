@@ -53,6 +53,7 @@ could not finish the check.
 skidway verify
 skidway verify --duration 15m --rate 20000 --json
 skidway verify --transactions
+skidway verify --queue
 ```
 """
 _WORKER = """Run a Python worker in one process or several, and replace one that dies.

@@ -21,12 +21,14 @@ class Targets:
     Args:
         topic: A topic's name, or a prefix followed by `*` (quote it). May be repeated.
         group: The same for groups.
+        queue: The same for queues.
         transactional_id: The same for transactional ids.
         cluster: The cluster.
     """
 
     topic: list[str] | None = None
     group: list[str] | None = None
+    queue: list[str] | None = None
     transactional_id: list[str] | None = None
     cluster: Flag = False
 
@@ -45,7 +47,7 @@ _NO_TARGETS = Targets()
 def grant(
     user: str, actions: str, /, *, on: Targets = _NO_TARGETS, connection: Connection = DEFAULT_CONNECTION
 ) -> None:
-    """Allow a user to read, write or administer topics, groups, transactional ids or the cluster.
+    """Allow a user to read, write or administer topics, groups, queues, transactional ids or the cluster.
 
     ```
     skidway permission grant shop write --topic 'orders.*'
@@ -117,5 +119,5 @@ def _actions(text: str, on: Targets) -> list[str]:
             f"{text!r} is no action: use read, write, admin, describe or create, or several joined by commas"
         )
     if not str(on):
-        raise UsageError("name what the permission is for: --topic, --group, --transactional-id or --cluster")
+        raise UsageError("name what the permission is for: --topic, --group, --queue, --transactional-id or --cluster")
     return names

@@ -1,4 +1,4 @@
-"""Measures Skidway beside Apache Kafka and NATS JetStream. docs/performance.md describes the method."""
+"""Measures Skidway beside Apache Kafka, NATS JetStream and Celery. docs/performance.md describes the method."""
 
 import argparse
 import json
@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tests.bench import delay, report, rows, scaling, transactions
+from tests.bench import delay, queues, report, rows, scaling, transactions
 from tests.bench.results import continued, empty
 from tests.bench.session import QUICK, ROOT, Scale, Session
 
@@ -23,6 +23,7 @@ STEPS = (
     (rows.latency, "6"),
     (rows.lone, "lone"),
     (transactions.rows, "transactions"),
+    (queues.rows, "queues"),
     (rows.failover, "7"),
     (scaling.wide_writes, "partitions"),
     (scaling.old_reader, "old-reader"),
@@ -38,7 +39,7 @@ STEPS = (
     (scaling.saturation, "saturation"),
 )
 NAMES = sorted({name for _, names in STEPS for name in names.split()}, key=lambda name: (len(name), name))
-SYSTEMS = ["skidway", "grpc", "kafka", "nats"]
+SYSTEMS = ["skidway", "grpc", "kafka", "nats", "celery"]
 
 
 def _some_of(known):

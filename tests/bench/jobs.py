@@ -20,10 +20,11 @@ from queue import SimpleQueue
 
 from fastcrc.crc32 import iscsi as crc
 
+from tests.bench import queues
 from tests.bench.drivers import READERS, WRITERS
 from tests.bench.transactions import copy_once, one_by_one
 
-_DUE = struct.Struct("d")
+DUE = struct.Struct("d")
 _PATIENCE = 60
 
 
@@ -91,7 +92,7 @@ def _schedule(rate, count, idle):
         due = began + number / rate
         if (early := due - time.monotonic()) > 0:
             idle(early)
-        yield due, b"key-%06d" % number, _DUE.pack(due).ljust(100, b".")
+        yield due, b"key-%06d" % number, DUE.pack(due).ljust(100, b".")
 
 
 def pace(client, address, topic, settings, rate, count):
@@ -121,7 +122,7 @@ def listen(client, address, topic, count, skip):
         for value in reader.values(records):
             if value != b"hello":
                 values.append(value)
-                delays.append((heard - _DUE.unpack_from(value)[0]) * 1000)
+                delays.append((heard - DUE.unpack_from(value)[0]) * 1000)
             elif (greetings := greetings + 1) == 100:
                 print('"ready"', flush=True)
     reader.close()
@@ -278,7 +279,7 @@ def load_ceiling(load, **arguments):
 
 
 _ALL = (write, read, pace, listen, stall, lone, acknowledge, catch_up, seek, fan_out, load_ceiling)
-JOBS = {job.__name__: job for job in (*_ALL, copy_once, one_by_one)}
+JOBS = {job.__name__: job for job in (*_ALL, copy_once, one_by_one, *queues.JOBS)}
 
 if __name__ == "__main__":
     print(json.dumps(JOBS[sys.argv[1]](**json.loads(sys.argv[2]))), flush=True)

@@ -35,8 +35,16 @@ def compiler_seconds(pid):
 
 def peak_mib(pid):
     """The most resident memory since the process began, or since `forget_peak`."""
+    return _status_mib(pid, "VmHWM")
+
+
+def resident_mib(pid):
+    return _status_mib(pid, "VmRSS")
+
+
+def _status_mib(pid, name):
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
+    return next(int(line.split()[1]) for line in lines if line.startswith(name)) / 1024
 
 
 def forget_peak(pid):

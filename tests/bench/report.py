@@ -157,6 +157,28 @@ ITSELF = [
     Line("Saturation: elections", "", "saturation/3/skidway elections", (), 0, True),
     Line("Saturation: in-sync set changes", "", "saturation/3/skidway isr_changes", (), 0, True),
 ]
+QUEUES = [
+    Line("One worker, against Celery on Redis", "tasks/s", "queue/3/skidway per_s", ("queue/3/celery per_s",), 20),
+    Line("The same against a JetStream pull consumer", "tasks/s", "queue/3/skidway per_s", ("queue/3/nats per_s",), 2),
+    _against_itself("With key order, against without", "tasks/s", "queue-ordered/3", "queue/3", "per_s", 0.5),
+    _against_itself(
+        "With a backlog of ten million, against a small one", "tasks/s", "queue-backlog/3", "queue/3", "per_s", 0.8
+    ),
+    _against_itself(
+        "Behind a million delayed records, against none", "tasks/s", "queue-delayed/3", "queue/3", "per_s", 0.8
+    ),
+    Line("Memory that this backlog adds to a broker", "MiB", "queue-backlog/3/skidway added_mib", (), 100, True),
+    Line("Memory that those delayed records add", "MiB", "queue-delayed/3/skidway added_mib", (), 100, True),
+    _against_itself(
+        "Send to handler when idle, median, against a consumer",
+        "ms",
+        "queue-idle/3",
+        "consumer-idle/3",
+        "p50_ms",
+        3,
+        True,
+    ),
+]
 _COSTS = (
     ("1. One `send` each", "send/3", ""),
     ("2. `send_many`", "bulk/3", ""),
@@ -278,6 +300,7 @@ def tables(results, with_targets=False):
     comparisons = [
         ("Three brokers", [*THREE_BROKERS, *_client_cpu("skidway")], "Kafka"),
         both and ("Three brokers, gRPC alone", [*OVER_GRPC, *_client_cpu("grpc")], "Kafka"),
+        ("Work queues", QUEUES, "Baseline"),
         ("One broker", ONE_BROKER, "Kafka"),
         ("Other baselines", ITSELF, "Baseline"),
         both and ("Other baselines, gRPC alone", ITSELF_OVER_GRPC, "Baseline"),

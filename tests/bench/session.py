@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.bench.processes import forget_peak, peak_mib
+from tests.bench.processes import forget_peak
 from tests.bench.systems import SYSTEMS
 
 ROOT = Path(__file__).parents[2]
@@ -85,7 +85,7 @@ def usage(system, into, prefix=""):
     if system.name == "kafka":
         into[f"{prefix}compiler_cpu_s"] = system.compiler_seconds() - compiling
     into[f"{prefix}broker_cpu_s"] = system.cpu_seconds() - before
-    into[f"{prefix}peak_mib"] = max(map(peak_mib, system.pids()))
+    into[f"{prefix}peak_mib"] = max(system.peaks_mib())
 
 
 class Session:

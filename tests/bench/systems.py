@@ -7,11 +7,12 @@ import subprocess
 import sys
 import uuid
 from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 from skidway.broker.testing._ports import reserve_port
 from skidway.client import Admin
-from tests.bench.processes import Server, compiler_seconds, cpu_seconds, wait_for
+from tests.bench.processes import Server, compiler_seconds, cpu_seconds, peak_mib, wait_for
 from tests.interop.kafka import apache
 
 # Those of kafka-server-start.sh and kafka-run-class.sh.
@@ -67,6 +68,9 @@ class System:
 
     def cpu_seconds(self):
         return sum(map(cpu_seconds, self.pids()))
+
+    def peaks_mib(self):
+        return [peak_mib(pid) for pid in self.pids()]
 
     def compiler_seconds(self):
         return sum(map(compiler_seconds, self.pids()))
@@ -266,4 +270,26 @@ class Nats(System):
         self._ask(lambda js: js.delete_stream(name))
 
 
-SYSTEMS = {system.name: system for system in (Skidway, SkidwayOverGrpc, Baseline, Kafka, Nats)}
+class CeleryOnRedis(System):
+    """One Redis however many brokers the others have, and it keeps nothing on disk."""
+
+    name = "celery"
+
+    def __init__(self, directory, brokers):
+        if (program := shutil.which("redis-server")) is None:
+            raise RuntimeError("redis-server is not installed: apt-get install redis-server")
+        super().__init__(directory, brokers)
+        redis = subprocess.check_output([program, "--version"], text=True).split("v=")[1].split()[0]
+        self.version = f"{version('celery')} on Redis {redis}"
+        port = self._ports()[1]
+        self._add(1, port, program, "--bind", "127.0.0.1", "--port", port, "--dir", directory, "--save", "")
+
+    def is_whole(self):
+        return self.nodes[1].pid is not None
+
+    @contextmanager
+    def topic(self):
+        yield f"t{uuid.uuid4().hex[:12]}"  # Celery makes a queue on first use, and a run leaves it empty.
+
+
+SYSTEMS = {system.name: system for system in (Skidway, SkidwayOverGrpc, Baseline, Kafka, Nats, CeleryOnRedis)}

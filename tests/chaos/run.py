@@ -27,7 +27,10 @@ from tests.integration.broker.serving import clean_environment
 from tests.waiting import wait_for
 
 TOPIC = "chaos"
-FEATURES = {"transactions": "-copy"}  # With the suffix of the second topic that each one's check makes.
+FEATURES = {
+    "transactions": "-copy",
+    "queue": ".dead",
+}  # With the suffix of the second topic that each one's check makes.
 _SEGMENT_BYTES = 512 * 1024  # Small, so that faults meet segments as they roll.
 
 

@@ -54,7 +54,7 @@ def python_names(module):
             continue
         if issubclass(kind, tuple):
             yield f"{owner} = ({', '.join(kind._fields)})"
-        if name.endswith(("Admin", "Producer", "Consumer", "Security", "Cluster")):
+        if name.endswith(("Admin", "Producer", "Consumer", "Queue", "Worker", "Security", "Cluster")):
             yield from parameters(owner, kind)
         for member, value in inspect.getmembers(kind):
             if (member in PROTOCOLS or not member.startswith("_")) and value is not getattr(tuple, member, object()):

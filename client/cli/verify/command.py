@@ -27,7 +27,7 @@ from skidway.client.cli.output import count, note, progress, show, show_json, sh
 from skidway.client.cli.signals import Stop, stop_on_signals
 from skidway.client.cli.units import format_duration, parse_duration, parse_size
 from skidway.client.cli.verify.checker import VIOLATIONS, Checker, Findings
-from skidway.client.cli.verify.features import TRANSACTIONS, check_feature
+from skidway.client.cli.verify.features import QUEUE, TRANSACTIONS, check_feature
 from skidway.client.cli.verify.reader import Reader
 from skidway.client.cli.verify.writer import Plan, Writer
 
@@ -49,6 +49,7 @@ class _Run:
 def verify(
     *,
     transactions: Flag = False,
+    queue: Flag = False,
     duration: str | None = None,
     records: int | None = None,
     rate: int = 5000,
@@ -66,6 +67,7 @@ def verify(
 
     Args:
         transactions: Check transactions instead: write in them, copy that to a second topic exactly once, and compare.
+        queue: Check a work queue instead, with worker processes that are killed now and then.
         duration: How long to write, such as `15m`. Without `--records`, the default is 10 seconds.
         records: How many records to write.
         rate: The most records a second.
@@ -96,12 +98,19 @@ def verify(
     run_id = uuid.uuid4().hex[:8]
     name = topic or f"verify-{run_id}"
     seconds = seconds or (None if records else _DEFAULT_SECONDS)
-    if transactions:
-        if acks != "all":
-            raise UsageError("--transactions needs --acks all")
+    if transactions or queue:
+        if acks != "all" or transactions == queue:
+            raise UsageError("check one of --transactions and --queue at a time, with --acks all")
         plan = Plan(name, partitions or _DEFAULT_PARTITIONS, record_bytes, rate, records, seconds)
         return check_feature(
-            TRANSACTIONS, plan, run_id, replicas, settings, connection, keep or topic is not None, json
+            QUEUE if queue else TRANSACTIONS,
+            plan,
+            run_id,
+            replicas,
+            settings,
+            connection,
+            keep or topic is not None,
+            json,
         )
 
     with stop_on_signals(patient=True) as stop:

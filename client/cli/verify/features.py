@@ -11,6 +11,7 @@ from skidway.client.cli.errors import UsageError
 from skidway.client.cli.options import Connection
 from skidway.client.cli.output import note
 from skidway.client.cli.signals import Stop, stop_on_signals
+from skidway.client.cli.verify.queue.run import check_queue, dead_letters_of
 from skidway.client.cli.verify.report import Report
 from skidway.client.cli.verify.transactions.run import check_transactions, copy_of
 from skidway.client.cli.verify.writer import Plan
@@ -28,6 +29,7 @@ def _delete_group(admin: Admin, name: str) -> None:
 
 
 TRANSACTIONS = Feature(check_transactions, copy_of, _delete_group)
+QUEUE = Feature(check_queue, dead_letters_of, Admin.delete_queue)
 
 
 def check_feature(

@@ -11,7 +11,7 @@ from skidway.client import Admin, Consumer, InvalidArgumentError, Producer, Skid
 ADDRESS = "127.0.0.1:7400"
 
 
-@pytest.mark.parametrize("name", ["Admin", "Producer", "Consumer"])
+@pytest.mark.parametrize("name", ["Admin", "Producer", "Consumer", "Queue", "Worker"])
 def test_each_asyncio_client_has_the_methods_and_arguments_of_its_blocking_twin(name):
     blocking, twin = getattr(skidway.client, name), getattr(skidway.client, f"Async{name}")
     for method, function in inspect.getmembers(blocking, inspect.isfunction):
