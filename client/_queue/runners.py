@@ -1,6 +1,6 @@
 """The loops that call a handler: a thread for each of its slots, or an asyncio task if it is a coroutine function.
 
-Every task that a runner starts gets a verdict, whatever the handler raises, unless the runner itself is cancelled.
+Every task that a runner starts gets a verdict, whatever the handler raises, unless the runner has been abandoned.
 """
 
 from __future__ import annotations
@@ -44,12 +44,19 @@ class Runner:
         self.task: asyncio.Task[None] | None = None
         self._handler = handler
         self._feed = feed
+        self._is_abandoned = False
         self._is_traced = tracing.is_in_use()
         if handler.is_async:
             self.task = asyncio.create_task(self._run_async())
             self.task.add_done_callback(lambda _: self.ended.set())
         else:
             threading.Thread(target=self._run, name=f"skidway-worker-{handler.queue.name}", daemon=True).start()
+
+    def abandon(self) -> None:
+        """The lease of its running task is left to run out. A thread cannot be stopped, and goes on."""
+        self._is_abandoned = True
+        if self.task is not None:
+            self.task.cancel()
 
     def _next(self) -> Task[Any] | Latch | None:
         """A task to start, or what to wait for, or None when it is time to end."""
@@ -109,10 +116,12 @@ class Runner:
                             await function(task)
                     else:
                         await function(task)
-                except (Exception, SystemExit, asyncio.CancelledError) as error:
-                    if self.task is not None and self.task.cancelling():
+                except BaseException as error:
+                    if self._is_abandoned or isinstance(error, KeyboardInterrupt | GeneratorExit):
                         raise
                     self._failed(task, error)
+                while self.task is not None and self.task.cancelling():  # A handler's TaskGroup can leave that set.
+                    self.task.uncancel()
                 if task._verdict is None:
                     task.ack()
                 if not (started := started + 1) % _TASKS_PER_TURN:

@@ -251,20 +251,20 @@ class Session:
                 self._on_tasks(lease, lease.tasks(message))
             except Fault as fault:  # Its lease runs out.
                 io_thread.warn("cannot read leased records", queue=self.settings.queue, cause=fault.message)
+        if reply.stale:
+            self._count_too_late(reply)
         while self._unconfirmed and self._unconfirmed[0].request.sequence <= reply.confirmed_sequence:
             request, tasks, _ = self._unconfirmed.popleft()
             self._tasks_confirmed += tasks
             if request.withdraw_credit:
                 self._credit, self._withdrawing = 0, False
-            if reply.stale:
-                self._count_too_late(request, reply)
         self.changed.notify()
         self.poke()
 
-    def _count_too_late(self, request: pb.WorkRequest, reply: pb.WorkResponse) -> None:
+    def _count_too_late(self, reply: pb.WorkResponse) -> None:
         """A lost retry or release is no news: the record comes again either way."""
         lost = {(stale.lease_id, offset) for stale in reply.stale for offset in stale.lost}
-        finishing = (verdict for verdict in request.verdicts if verdict.outcome in _FINISHING)
+        finishing = (each for sent in self._unconfirmed for each in sent.request.verdicts if each.outcome in _FINISHING)
         self.too_late += sum((each.lease_id, offset) in lost for each in finishing for offset in each.offsets)
 
     # Waiting
@@ -299,6 +299,7 @@ class Session:
                 self.poke()
                 await self.wait_until(lambda: not self._credit and not self._withdrawing, timeout / 2)
                 self.release_inbox()
+            if self in io_thread.state.residents:
                 await self.flush(max(deadline - monotonic(), RETRY_PAUSE))
         finally:
             self._fail(ClosedError(f"The client of queue {self.settings.queue!r} is closed, and takes no verdicts."))

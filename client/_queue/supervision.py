@@ -65,7 +65,7 @@ async def _are_idle(feeds: list[Feed]) -> bool:
 
 def _is_idle(queue: pb.QueueSummary) -> bool:
     counts = queue.counts
-    if counts.leased or counts.dying or queue.HasField("error"):
+    if counts.leased or (counts.dying and not queue.dead_letter_trouble) or queue.HasField("error"):
         return False
     due_soon = queue.HasField("next_due_ms") and queue.next_due_ms < (time.time() + _IDLE_HORIZON) * 1000
     return queue.paused or (counts.ready <= counts.blocked and not due_soon)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from typing import Any
 
 from skidway.client._connection.native import monotonic
@@ -29,7 +30,7 @@ class TakingSession(Session):
         deadline = monotonic() + timeout
         await self.open()
         try:
-            async with asyncio.timeout(timeout if self._turn.locked() and timeout < float("inf") else None):
+            async with asyncio.timeout(timeout if timeout < math.inf else None):
                 await self._turn.acquire()
         except TimeoutError:
             return

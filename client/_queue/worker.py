@@ -138,7 +138,8 @@ class _Worker:
             runners.extend(Runner(handler, feed) for _ in range(handler.concurrency))
             await run(feed.open())
         while not await run(supervision.is_over(feeds, self._stopped, until_idle)):
-            pass
+            if any(runner.ended.is_set for runner in runners) and not any(f.stopping or f.refusal for f in feeds):
+                raise SkidwayError("The worker stopped, because one of its asyncio tasks was cancelled from outside.")
 
     async def _finish(self, runners: list[Runner], run: RunOnIoThread) -> None:
         self.stop()
@@ -147,11 +148,9 @@ class _Worker:
             pass
 
     def _abandon(self, runners: list[Runner]) -> None:
-        """The leases of the tasks that are running are left to run out."""
         self.stop()
         for runner in runners:
-            if runner.task is not None:
-                runner.task.cancel()
+            runner.abandon()
 
     @contextlib.contextmanager
     def _stopping_on_signals(self) -> Iterator[None]:
@@ -184,7 +183,8 @@ class Worker(_Worker):
     def run(self, *, until_idle: bool = False) -> None:
         """Works until `stop`, SIGTERM or Ctrl-C, and then finishes the running tasks. A second Ctrl-C does not wait.
 
-        With `until_idle` it also stops once no task is running, ready, or due within 30 seconds.
+        With `until_idle` it also stops once no task is running, ready, or due within 30 seconds. It then does not wait
+        for a cluster that is down.
         """
         needs_loop = any(handler.is_async for handler in self._handlers.values())
         if needs_loop and asyncio._get_running_loop() is not None:

@@ -60,6 +60,22 @@ def test_returning_acknowledges_raising_retries_and_reject_kills(address, topic,
     assert counts() == (0, 0, 1, 3)
 
 
+def test_a_failing_task_group_is_a_failure_like_any_other(address, topic):
+    worker = Worker(address)
+
+    async def child():
+        raise KeyError("down")
+
+    @worker.handle(topic, queue=topic, attempts=2, backoff=0)
+    async def handle(task):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(child())
+
+    write(address, topic, 1)
+    worker.run(until_idle=True)
+    assert errors(address, topic)[b"0"].startswith("ExceptionGroup")
+
+
 def test_keys_run_side_by_side_and_each_in_order(address, topic):
     worker, done, together = Worker(address), [], threading.Barrier(4, timeout=30)
 
