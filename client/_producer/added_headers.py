@@ -9,7 +9,7 @@ from datetime import datetime
 from skidway.client import _checks as check
 from skidway.client import _tracing as tracing
 from skidway.client._errors import InvalidArgumentError
-from skidway.wire.queue_headers import NOT_BEFORE
+from skidway.wire.queue_headers import DELAY_HEADER
 from skidway.wire.records import Headers
 
 _LONGEST_DELAY = 10 * 365 * 86_400.0
@@ -41,4 +41,4 @@ def _delay_header(delay: float | None, not_before: datetime | None) -> Headers:
         raise InvalidArgumentError(f"not_before must be a datetime, not {not_before!r:.60}.")
     else:
         return ()
-    return ((NOT_BEFORE, b"%d" % due_ms),)
+    return ((DELAY_HEADER, b"%d" % due_ms),)

@@ -81,9 +81,11 @@ def create(
         raise UsageError(f"name the topics that the queue reads, as in `skidway queue create {name} orders`")
     if isinstance(place := parsed("--from", parse_place, start), int):
         raise UsageError("--from is an offset, and partitions have their own: give earliest, latest or a time")
-    options = settings.given() | {"key_order": key_order, "dead_letters": dead_letters, "start": place}
+    given = settings.given()
     with connection.admin() as admin:
-        created = admin.create_queue(name, topics, if_missing=if_missing, **options)
+        created = admin.create_queue(
+            name, topics, key_order=key_order, dead_letters=dead_letters, start=place, if_missing=if_missing, **given
+        )
     _report(json, {"name": name, "created": created}, f"Created queue {name}." if created else f"Queue {name} exists.")
 
 

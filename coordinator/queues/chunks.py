@@ -16,14 +16,10 @@ from typing import NamedTuple
 from skidway.coordinator.queues.bitmaps import BIT, masks_of, offsets_of, ranges_of, span
 from skidway.wire.batch import CODEC_MASK, CONTROL, BatchHeader, assemble, iter_batches, locate_body, verify_checksum
 from skidway.wire.errors import Code, Fault
+from skidway.wire.queue_headers import DELAY_HEADER, QUEUE_HEADER, REMOVED_HEADER
 from skidway.wire.records import decode_headers
 from skidway.wire.varint import read_varint, read_zigzag
 
-DELAY_HEADER = "skidway-not-before"
-QUEUE_HEADER = "__dlq.errors.group"
-"""In a dead letter, the queue that wrote it."""
-REMOVED_HEADER = "skidway-dead-removed"
-"""Marks a dead letter that stands for records which are gone."""
 MALFORMED = -1
 PLAIN_KEY_BYTES = 32
 """A longer key is kept as its beginning and a digest."""

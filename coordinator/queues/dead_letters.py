@@ -12,23 +12,18 @@ from typing import NamedTuple
 
 from skidway.coordinator.queues.backlog import Backlog, Has, TopicInfo
 from skidway.coordinator.queues.bitmaps import lowest
-from skidway.coordinator.queues.chunks import QUEUE_HEADER, REMOVED_HEADER
 from skidway.coordinator.queues.pages import Page, State
 from skidway.coordinator.queues.partition import REMOVED_ERROR, QueuePartition, Skipped
 from skidway.wire.batch import seal_batch
 from skidway.wire.compression import Codec
 from skidway.wire.errors import Code, Fault
+from skidway.wire.queue_headers import FATE_HEADERS, PLACE_HEADERS, REMOVED_HEADER
 from skidway.wire.records import Headers, decode_records, encode_record
 from skidway.wire.validation import MAX_HEADERS_PER_RECORD
 
-_PLACE_HEADERS = (
-    *("__dlq.errors.topic", "__dlq.errors.partition", "__dlq.errors.offset"),
-    *("skidway-dead-topic-id", "skidway-dead-timestamp"),
-)
-_FATE_HEADERS = (QUEUE_HEADER, "__dlq.errors.delivery.count", "__dlq.errors.message")
 _LAST_OFFSET_HEADER = "skidway-dead-last-offset"
 _DROPPED_HEADER = "skidway-dead-dropped-headers"
-_OWN_HEADERS = MAX_HEADERS_PER_RECORD - len(_PLACE_HEADERS) - len(_FATE_HEADERS)
+_OWN_HEADERS = MAX_HEADERS_PER_RECORD - len(PLACE_HEADERS) - len(FATE_HEADERS)
 
 _BATCH_BYTES = 256 * 1024
 _ADDED_BYTES = 400
@@ -83,19 +78,19 @@ class Letters:
         return batch
 
     def _placed(self, headers: Headers, offset: int, timestamp_ms: int) -> Headers:
-        if self.source.redriven and tuple(name for name, _ in headers[-len(_FATE_HEADERS) :]) == _FATE_HEADERS:
-            return headers[: -len(_FATE_HEADERS)]  # It still names the place that it first came from.
+        if self.source.redriven and tuple(name for name, _ in headers[-len(FATE_HEADERS) :]) == FATE_HEADERS:
+            return headers[: -len(FATE_HEADERS)]  # It still names the place that it first came from.
         if len(headers) > _OWN_HEADERS:
             dropped = len(headers) - _OWN_HEADERS + 1
             headers = (*headers[:-dropped], (_DROPPED_HEADER, b"%d" % dropped))
         source = self.source
-        return (*headers, *_named(_PLACE_HEADERS, source.topic, source.number, offset, source.info.id, timestamp_ms))
+        return (*headers, *_named(PLACE_HEADERS, source.topic, source.number, offset, source.info.id, timestamp_ms))
 
     def _fate(self, attempts: int, error: str) -> Headers:
-        return _named(_FATE_HEADERS, self.queue, attempts, error)
+        return _named(FATE_HEADERS, self.queue, attempts, error)
 
     def _notice(self, first: int, last: int, count: int, attempts: int, error: str) -> tuple[None, None, Headers]:
-        place = _named(_PLACE_HEADERS[:-1], self.source.topic, self.source.number, first, self.source.info.id)
+        place = _named(PLACE_HEADERS[:-1], self.source.topic, self.source.number, first, self.source.info.id)
         extent = _named((_LAST_OFFSET_HEADER, REMOVED_HEADER), last, count)
         return None, None, (*place, *extent, *self._fate(attempts, error))
 

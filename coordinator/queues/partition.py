@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from skidway.coordinator.queues.backlog import Backlog, Has, Moment, TopicInfo
 from skidway.coordinator.queues.bitmaps import BIT, MAX_PAGE_OFFSETS, lowest, offsets_of, span
-from skidway.coordinator.queues.chunks import DELAY_HEADER, MALFORMED, Chunk
+from skidway.coordinator.queues.chunks import MALFORMED, Chunk
 from skidway.coordinator.queues.key_order import KeyOrder
 from skidway.coordinator.queues.pages import Page, State, Tally
 from skidway.v1 import queue_pb2 as pb
+from skidway.wire.queue_headers import DELAY_HEADER
 
 REMOVED_ERROR = "it was deleted from its topic before it was finished"
 

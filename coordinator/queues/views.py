@@ -53,6 +53,9 @@ def view(queue: Queue, now: Moment) -> QueueView:
     summary.dead = queue.dead + sum(partition.tally.dead for partition in queue.partitions)
     summary.removed = queue.removed + sum(p.tally.removed + p.skipped.offsets for p in queue.partitions)
     summary.dead_letter_trouble = queue.letters.trouble
+    run_due_ms = now.wall_ms + (queue.backlog.run_timers.earliest() - now.seconds) * 1000
+    if (due_ms := min(run_due_ms, queue.backlog.page_timers.earliest())) < math.inf:
+        summary.next_due_ms = min(round(due_ms), 2**63 - 1)
     partitions = [
         _partition_view(reader, now)
         for _, reader in sorted(queue.readers.items())

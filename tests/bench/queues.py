@@ -141,6 +141,8 @@ def rows(session):
         return run_job("write", **where, size=100, settings=settings, records=records)["tally"]
 
     def skidway(key_order=False, backlog=0, delayed=0):
+        if backlog or delayed:  # Brokers keep memory that they have freed, which would hide what the queue adds.
+            session.close(lambda system: system.name == "skidway")
         system, run = session.system("skidway", 3), {}
         with system.topic() as topic:
             where = {"address": system.address(), "topic": topic}

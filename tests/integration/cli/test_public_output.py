@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from skidway.client import Admin, Consumer, Producer
+from skidway.client import Admin, Consumer, Producer, Queue
 from skidway.v1 import queue_pb2
 from tests.integration.client.support import take
 from tests.integration.console.test_http import get, samples, total
@@ -64,6 +64,15 @@ def output(broker, directory):
         run("transaction blocking --json")
         run("transaction abort --json", "--hanging")
     run("verify --transactions --json", "--records", 10, "--partitions", 1)
+    run("queue create --json", "q", "t", "--key-order")
+    with Producer(broker.address) as producer, Queue(broker.address, "q") as queue:
+        producer.send_many("t", ["stuck", "behind"], keys=["k", "k"]).result()
+        wait_for(lambda: any(task.value == b"stuck" for task in queue.take(100)), "the task")
+    run("queue list --json")
+    for command in ("describe", "pause", "resume", "redrive"):
+        run(f"queue {command} --json", "q")
+    run("queue alter --json", "q", "--attempts", 2)
+    run("verify --queue --json", "--records", 10, "--partitions", 1)
     run("verify --json", "--records", 10, "--partitions", 1)
     run("bench --json", "--duration", "200ms", "--partitions", 1)
     with QueueStubs(broker.address) as stubs:
@@ -76,6 +85,7 @@ def output(broker, directory):
     for path in ("/", "/metrics", "/healthz", "/readyz"):
         found.add(f"GET {path} {get(broker.console_url + path)[0]}")
 
+    run("queue delete --json", "q")
     run("group delete --json", "g")
     run("topic delete --json", "t")
     return sorted(found)

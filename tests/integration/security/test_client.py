@@ -20,6 +20,7 @@ from skidway.client import (
     Security,
     User,
     UserExistsError,
+    Worker,
 )
 from tests.integration.broker.serving import clean_environment
 from tests.integration.security.support import SECRET
@@ -152,3 +153,26 @@ def test_the_commands_manage_users_and_log_in(cluster, name):
     skidway("verify", "--topic", f"{name}-verify", "--duration", "300ms", "--rate", "100", **user)
     (line,) = skidway("topic", "list", code=1, SKIDWAY_CA_FILE="").splitlines()
     assert "SKIDWAY_CA_FILE" in line
+
+
+def test_a_pipeline_needs_its_transactional_id_and_a_worker_its_queue(cluster, admin, name):
+    admin.create_topic(name)
+    admin.create_queue(name, name)
+    admin.create_user(name, secret=SECRET)
+    admin.grant(name, ["read", "write"], topic=name)
+    options = {"security": by_secret(cluster, name), "timeout": FOREVER}
+    worker, handled = Worker(cluster.address, **options), []
+    worker.handle(name, queue=name)(lambda task: handled.append(task.value))
+    with Producer(cluster.address, transactional_id=name, **options) as producer:
+        with pytest.raises(PermissionDeniedError, match="transactional id"), producer.transaction():
+            pass
+        with pytest.raises(PermissionDeniedError, match="queue"):
+            worker.run()
+        admin.grant(name, ["read", "write"], queue=name, transactional_id=name)
+        with pytest.raises(KeyError), producer.transaction():
+            producer.send(name, "aborted").result()
+            raise KeyError
+        with producer.transaction():
+            producer.send(name, "committed")
+    worker.run(until_idle=True)
+    assert handled == [b"committed"]

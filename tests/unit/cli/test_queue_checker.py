@@ -3,7 +3,7 @@ import pytest
 from skidway.client import Receipt, Record
 from skidway.client.cli.verify.queue.checker import Attempt, Checker
 from skidway.client.cli.verify.queue.tasks import KEYS, key_of, value_of
-from skidway.wire.queue_headers import FATE, PLACE
+from skidway.wire.queue_headers import FATE_HEADERS, PLACE_HEADERS
 
 REJECTED = 107
 
@@ -14,7 +14,9 @@ def attempt(number, attempt=1, lease=1, early_ms=0, succeeds=True):
 
 def letter(number=REJECTED, offset=REJECTED, error="rejected on purpose", size=20):
     added = ("t", 0, offset, "id", 0, "q", 1, error)
-    headers = tuple((name, str(value).encode()) for name, value in zip(PLACE + FATE, added, strict=True))
+    headers = tuple(
+        (name, str(value).encode()) for name, value in zip(PLACE_HEADERS + FATE_HEADERS, added, strict=True)
+    )
     return Record("t.dead", 0, 0, 0, key_of(number), value_of(number, size), headers)
 
 

@@ -19,7 +19,7 @@ from skidway.client import Reject, SkidwayError, Task, Worker
 from skidway.client.cli.options import Connection
 from skidway.client.cli.verify.queue.checker import Attempt
 from skidway.client.cli.verify.queue.tasks import ERRORS, kind_of, number_in
-from skidway.wire.queue_headers import NOT_BEFORE
+from skidway.wire.queue_headers import DELAY_HEADER
 
 _PROCESSES = 2
 _KILL_INTERVAL = (3.0, 15.0)
@@ -77,7 +77,7 @@ def _work(name: str, connection: Connection, pipe: Pipe) -> None:
     def handle(task: Task[str]) -> None:
         value = task.record.value or b""
         kind = kind_of(number_in(value))
-        early_ms = int(dict(task.record.headers).get(NOT_BEFORE) or 0) - round(time.time() * 1000)
+        early_ms = int(dict(task.record.headers).get(DELAY_HEADER) or 0) - round(time.time() * 1000)
         fails = kind in ERRORS or (kind == "flaky" and task.attempt == 1)
         with lock:
             pipe.send((value, task.attempt, task.lease_id, early_ms, not fails))
