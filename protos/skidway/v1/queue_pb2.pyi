@@ -833,6 +833,7 @@ class QueueSummary(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     DEAD_LETTER_TROUBLE_FIELD_NUMBER: _builtins.int
     STOPPED_PARTITIONS_FIELD_NUMBER: _builtins.int
+    NEXT_DUE_MS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     paused: _builtins.bool
     """Nothing is leased while it is. Verdicts still count, and leases still run out."""
@@ -850,6 +851,8 @@ class QueueSummary(_message.Message):
     """Why dead letters cannot be written at present. For people."""
     stopped_partitions: _builtins.int
     """The partitions that have a stop_reason."""
+    next_due_ms: _builtins.int
+    """When the first delay, backoff or lease ends, in milliseconds since 1970. Unset if there is none."""
     @_builtins.property
     def settings(self) -> Global___QueueSettings: ...
     @_builtins.property
@@ -875,13 +878,19 @@ class QueueSummary(_message.Message):
         error: _errors_pb2.Error | None = ...,
         dead_letter_trouble: _builtins.str = ...,
         stopped_partitions: _builtins.int = ...,
+        next_due_ms: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_oldest_age_seconds", b"_oldest_age_seconds", "counts", b"counts", "error", b"error", "oldest_age_seconds", b"oldest_age_seconds", "settings", b"settings"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_next_due_ms", b"_next_due_ms", "_oldest_age_seconds", b"_oldest_age_seconds", "counts", b"counts", "error", b"error", "next_due_ms", b"next_due_ms", "oldest_age_seconds", b"oldest_age_seconds", "settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_oldest_age_seconds", b"_oldest_age_seconds", "counts", b"counts", "dead", b"dead", "dead_letter_trouble", b"dead_letter_trouble", "dispatcher", b"dispatcher", "error", b"error", "name", b"name", "oldest_age_seconds", b"oldest_age_seconds", "paused", b"paused", "removed", b"removed", "settings", b"settings", "stopped_partitions", b"stopped_partitions", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_next_due_ms", b"_next_due_ms", "_oldest_age_seconds", b"_oldest_age_seconds", "counts", b"counts", "dead", b"dead", "dead_letter_trouble", b"dead_letter_trouble", "dispatcher", b"dispatcher", "error", b"error", "name", b"name", "next_due_ms", b"next_due_ms", "oldest_age_seconds", b"oldest_age_seconds", "paused", b"paused", "removed", b"removed", "settings", b"settings", "stopped_partitions", b"stopped_partitions", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__next_due_ms: _TypeAlias = _typing.Literal["next_due_ms"]  # noqa: Y015
+    _WhichOneofArgType__next_due_ms: _TypeAlias = _typing.Literal["_next_due_ms", b"_next_due_ms"]  # noqa: Y015
     _WhichOneofReturnType__oldest_age_seconds: _TypeAlias = _typing.Literal["oldest_age_seconds"]  # noqa: Y015
     _WhichOneofArgType__oldest_age_seconds: _TypeAlias = _typing.Literal["_oldest_age_seconds", b"_oldest_age_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__next_due_ms) -> _WhichOneofReturnType__next_due_ms | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__oldest_age_seconds) -> _WhichOneofReturnType__oldest_age_seconds | None: ...
 
 Global___QueueSummary: _TypeAlias = QueueSummary  # noqa: Y015
