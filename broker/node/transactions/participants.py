@@ -83,6 +83,8 @@ class Participants:
         if not some:
             return {}
         owners = await self._peers.find_owners([(each.producer_id, each.participant) for each in some], deadline)
+        ownerless = {each.participant for each, owner in zip(some, owners, strict=True) if not owner}
+        await self._confirm_roles(sorted(ownerless), deadline)
         still = set(self.unfinished())
         return {each: owner for each, owner in zip(some, owners, strict=True) if each in still}
 
@@ -113,6 +115,17 @@ class Participants:
                 await self._append(leader, producer_id, hanging.epoch, marker).wait(deadline)
             return True
         return False
+
+    async def _confirm_roles(self, participants: Sequence[Participant], deadline: float) -> None:
+        """A node that was replaced without knowing it has missed the outcomes that went to its successor."""
+        partitions, asked_at = self._node.partitions, self._node.env.now()
+        for participant in participants:
+            if participant.group:
+                await self._node.groups.commits(participant.group, deadline)
+                continue
+            await partitions.confirm_leadership(asked_at)
+            if partitions.may_be_replaced(leader := self._leader(participant)):
+                raise Fault(Code.UNAVAILABLE, f"another node may lead {leader.name} by now: try again")
 
     def _write_marker(self, participant: Participant, outcome: Outcome) -> Write:
         try:

@@ -75,6 +75,11 @@ def test_records_are_printed_as_text_whatever_they_hold(directory, dumped):
     )
 
 
+def test_a_transactions_marker_is_not_printed_as_a_record(tmp_path, dumped):
+    code, out, _ = dumped(unpack(tmp_path, "format-2"), "--topic", "transacted", "--records")
+    assert (code, offsets(out)) == (0, [0, 1, 3])
+
+
 def test_a_flipped_bit_is_located_and_the_records_round_it_are_rescued(directory, dumped):
     segment = first_segment(directory)
     flip(segment, segment.read_bytes().index(b"0202"))

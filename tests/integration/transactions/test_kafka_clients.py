@@ -1,4 +1,4 @@
-"""Kafka's Python clients commit, abort and are fenced. All three speak its first protocol or choose for themselves."""
+"""Kafka's Python clients commit, abort and are fenced."""
 
 import asyncio
 

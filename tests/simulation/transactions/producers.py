@@ -83,9 +83,12 @@ class TransactionalProducer(Client):
         window = 5 if self.protocol is Protocol.V2 and not self._unary else 1
         while pending:
             node = await self._node_for(ledger)
+            leaders = self._leader_epochs(ledger)
             answers = [await call for call in [self.call(node, step) for step in pending[:window]]]
             if isinstance(answers[0], Exception):  # A later one may only have overtaken those before it.
-                if self._is_final(answers[0], *([Code.OUT_OF_ORDER_SEQUENCE] if ledger.expires else [])):
+                # A leader that was replaced without knowing it has missed the batches before this one.
+                may_see_a_gap = ledger.expires or len(leaders | self._leader_epochs(ledger)) > 1
+                if self._is_final(answers[0], *([Code.OUT_OF_ORDER_SEQUENCE] if may_see_a_gap else [])):
                     return False
                 await self.back_off()
             while answers and not isinstance(answers[0], Exception):
@@ -119,6 +122,12 @@ class TransactionalProducer(Client):
                 break
             await self.back_off()
         return answer
+
+    def _leader_epochs(self, ledger: Ledger) -> set[int]:
+        """The present one, and those in which any node believes that it leads."""
+        nodes = [machine.node for machine in self.cluster.machines.values() if machine.node]
+        believed = {leader.epoch for node in nodes if (leader := node.replicas.leaders.get(ledger.key))}
+        return believed | {ledger.topic.partitions[ledger.index].leader_epoch}
 
     def _go_on(self, answer: Transaction | Fault) -> None:
         self.transaction = None if isinstance(answer, Fault) else answer

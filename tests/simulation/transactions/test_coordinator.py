@@ -4,11 +4,13 @@ import asyncio
 from functools import partial
 
 from skidway.coordinator.transactions import OldConnection, limits
+from skidway.v1 import group_pb2
 from skidway.v1 import transaction_pb2 as pb
 from skidway.wire.errors import Code
 from tests.simulation.gateway.peer import gateway_of
-from tests.simulation.story import code_of
+from tests.simulation.story import CONTROLLER, code_of
 from tests.simulation.transactions.producers import V1Producer
+from tests.simulation.transactions.reading import GROUP
 from tests.simulation.transactions.stage import names_in, transaction_story
 from tests.simulation.transactions.workload import CopyingMember
 
@@ -145,6 +147,41 @@ async def test_a_partition_waits_for_its_pending_offsets_before_it_goes_to_its_n
         await coming.beat()
     attempt = await stage.write(second, stage.b)
     assert await second.commit(attempt, coming.take(attempt, 3))
+
+
+@transaction_story
+async def test_a_question_for_stable_commits_waits_for_the_outcome(stage):
+    def commits(**fields):
+        request = group_pb2.ListCommitsRequest(group=GROUP, **fields)
+        return stage.send(lambda node: gateway_of(node).groups.list_commits(request, node.env.now() + 1))
+
+    producer = await stage.producer()
+    member = CopyingMember(producer, stage.a.ledger.topic.name)
+    await member.beat()
+    attempt = await stage.write(producer, stage.b)
+    held = stage.hold_markers(stage.group)
+    assert await producer.commit(attempt, member.take(attempt, 3))
+    assert not (await commits()).offsets
+    assert not (await commits(require_stable=True, topics=[stage.b.ledger.topic.name])).offsets
+    assert code_of(await commits(require_stable=True)) is Code.UNSTABLE_OFFSETS
+    waiting = commits(require_stable=True)
+    await asyncio.sleep(0.3)
+    held.release()
+    assert [commit.offset for commit in (await waiting).offsets] == [3]
+
+
+@transaction_story
+async def test_a_replaced_leader_does_not_say_that_a_transaction_hangs_whose_marker_it_missed(stage):
+    producer, (old, new, third) = await stage.producer(), stage.a.replicas
+    attempt = await stage.write(producer, stage.a)
+    stage.cluster.network.partition([old.node_id], [CONTROLLER, new.node_id, third.node_id])
+    await stage.a.led_by(new)
+    assert await producer.commit(attempt) and await producer.commit(await stage.write(producer, stage.b))
+    request = pb.ListOpenTransactionsRequest(leader_only=True)
+    reply = await stage.send(
+        lambda node: gateway_of(node).transactions.list_open(request, node.env.now() + 2), old.node_id
+    )
+    assert [(each.first_offset, each.hanging) for each in reply.transactions] == [(0, False)]
 
 
 @transaction_story

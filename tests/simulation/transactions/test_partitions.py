@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from skidway.coordinator.metadata.internal_topics import TRANSACTIONS_TOPIC
 from skidway.coordinator.transactions import Participant
 from skidway.internal.v1.transaction_peer_pb2 import VerifyResponse
 from skidway.wire.errors import Code
@@ -112,6 +113,19 @@ async def test_compaction_keeps_a_committed_value_that_an_aborted_one_follows(st
     assert await producer.commit(await stage.write(producer, keyed, keys=[b"k"]))
     await producer.abort(await stage.write(producer, keyed, keys=[b"k"]))
     await stage.cluster.until(lambda: all(keyed.log(each).compacted_below == 4 for each in keyed.replicas))
+
+
+@transaction_story
+async def test_open_and_aborted_transactions_move_with_their_partition_and_their_coordinator(stage):
+    moving, producer = await stage.topic("moving", on=(3, 4)), await stage.producer()
+    await producer.abort(await stage.write(producer, moving))
+    attempt = await stage.write(producer, moving)
+    targets = {(moving.ledger.topic.name, 0): [5, 2], (TRANSACTIONS_TOPIC, 0): [5, 3, 4]}
+    assert await stage.send(lambda node: node.admin.reassign(targets, None, node.env.now() + 2))
+    await stage.cluster.until(lambda: (moving.state.replicas, stage.coordinator.state.replicas) == ((5, 2), (5, 3, 4)))
+    assert await stage.read_all(moving) == []
+    assert await producer.write(attempt, moving.ledger) and await producer.commit(attempt)
+    assert await stage.read_all(moving) == names_in(moving, attempt)
 
 
 @transaction_story

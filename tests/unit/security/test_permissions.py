@@ -60,6 +60,7 @@ def test_a_permission_allows_just_what_it_names(held, asked, allowed):
     [
         *[(0, "a", 1), (1, "a", 0), (1, "a", 100), (1, "", 1), (1, "a*b", 1), (1, "a b", 1), (1, COMMITS_TOPIC, 1)],
         *[(2, "", 1), (2, "**", 1), (2, "g", 2), (3, "", 2), (3, "x", 1), (2, "g", 5)],
+        *[(4, "", 2), (4, "a*b", 2), (4, "id", 1), (4, "id", 5)],
     ],
 )
 def test_a_permission_that_could_never_apply_is_refused(permission):
