@@ -300,6 +300,7 @@ class Faults:
     async def delete_records(self):
         """And often the leader fails as soon as it has answered."""
         ledgers = [ledger for ledger in self._checker.live_ledgers() if not ledger.topic.config.compacts]
+        ledgers = [ledger for ledger in ledgers if not ledger.topic.name.endswith(".dead")]
         ledger = self._rng.choice(ledgers or [None])
         if ledger is None or (leader := ledger.topic.partitions[ledger.index].leader) is None:
             return False

@@ -68,8 +68,9 @@ class Ledger:
 
     @property
     def is_plain(self) -> bool:
-        """Its records are judged here. Those of internal topics and of transactions have checkers of their own."""
-        return not (is_internal(self.topic.name) or self.topic.name.startswith(TRANSACTIONAL_PREFIX))
+        """Its records are judged here. Internal topics, transactions and dead letters have checkers of their own."""
+        name = self.topic.name
+        return not (is_internal(name) or name.startswith(TRANSACTIONAL_PREFIX) or name.endswith(".dead"))
 
     @property
     def expires(self) -> bool:

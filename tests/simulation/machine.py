@@ -49,6 +49,7 @@ class Machine:
         self.disk_fault: DiskFault | None = None
         self.skew_ms = cluster.rng.randint(-MAX_CLOCK_SKEW_MS, MAX_CLOCK_SKEW_MS)
         self.clock_error_ms = 0
+        self.has_had_a_wrong_clock = False
         self.forgot_its_votes = False
         """Its Raft store was lost, and it has not yet been allowed to vote again."""
         self.expects_failure = False
@@ -177,7 +178,7 @@ class Machine:
 
     def move_clock(self, error_ms: int = 0) -> None:
         if error_ms != self.clock_error_ms:
-            self.clock_error_ms = error_ms
+            self.clock_error_ms, self.has_had_a_wrong_clock = error_ms, True
             self.cluster.note(f"node {self.node_id} has its clock set {error_ms:+} ms from the true time")
 
     def at_disk_write(self, count: int, fault: Callable[[], None]) -> None:

@@ -9,12 +9,14 @@ from collections import Counter
 from unittest import mock
 
 from skidway.broker.node import follower_sessions
+from skidway.broker.node.runtime import state_log
 from skidway.broker.replication import recent_batches
 from skidway.broker.storage import state
 from skidway.coordinator.raft.timing import Timing
 from skidway.coordinator.transactions import limits
 from tests.simulation.cluster import Cluster
 from tests.simulation.faults import Faults
+from tests.simulation.queues.workload import QueueWorkload
 from tests.simulation.transactions.workload import TransactionWorkload
 from tests.simulation.upgrades import RollingUpgrade
 from tests.simulation.workload import CLIENT_HOSTS, Workload
@@ -24,6 +26,11 @@ _SHAPES = ((3, 3), (3, 3), (3, 3), (3, 3), (3, 3), (3, 3), (5, 3), (5, 5))
 UPGRADE_EVERY = 5
 """One seed in this many begins with brokers of an earlier release."""
 TRANSACTIONS_EVERY = 3
+
+
+def has_queue(seed: int) -> bool:
+    """One seed in five has, and none that begins with old brokers."""
+    return seed % UPGRADE_EVERY == 2
 
 
 class Run:
@@ -42,6 +49,10 @@ class Run:
         self._aborts_in_memory = rng.choice((1, state._ABORTS_BEFORE_SAVING))
         if seed % TRANSACTIONS_EVERY == TRANSACTIONS_EVERY - 1:
             self._workload.transactions = TransactionWorkload(self.cluster, CLIENT_HOSTS)
+        if has_queue(seed):
+            self._workload.queue = QueueWorkload(self.cluster, CLIENT_HOSTS)
+        # A crash can then fall between any two records of a coordinator's state.
+        self._state_batch_bytes = 1 if has_queue(seed) and seed % 2 else state_log._BATCH_BYTES
         mixed = seed % UPGRADE_EVERY == UPGRADE_EVERY - 1
         self._upgrade = RollingUpgrade(self.cluster, random.Random(f"upgrade {seed}")) if mixed else None
 
@@ -53,6 +64,7 @@ class Run:
             with (
                 mock.patch.object(follower_sessions, "_AHEAD_BYTES", self._ahead_bytes),
                 mock.patch.object(recent_batches, "MAX_RECENT_BYTES", self._recent_bytes),
+                mock.patch.object(state_log, "_BATCH_BYTES", self._state_batch_bytes),
                 mock.patch.object(limits, "LAST_EPOCH", self._last_epoch),
                 mock.patch.object(state, "_ABORTS_BEFORE_SAVING", self._aborts_in_memory),
             ):

@@ -12,6 +12,7 @@ from tests.simulation.gateway.workload import GroupWorkload
 from tests.simulation.gateway.writer import PlainProducer
 from tests.simulation.ledger import Ledger
 from tests.simulation.loop import Violation
+from tests.simulation.queues.workload import QueueWorkload
 from tests.simulation.transactions.workload import TransactionWorkload
 
 CLIENT_HOSTS = (-1, -2)
@@ -35,6 +36,8 @@ class Workload:
         self._writers: list[Writer] = []
         self._members: list[Member] = []
         self._gateway_groups: GroupWorkload | None = None
+        self.queue: QueueWorkload | None = None
+        """Set before `start`, for a run that has one."""
         self._tasks: dict[Ledger, list[asyncio.Task]] = {}
         self._ticker: asyncio.Task | None = None
         self.transactions: TransactionWorkload | None = None
@@ -57,6 +60,8 @@ class Workload:
                 cluster.spawn(member.run())
         if self.transactions:
             await self.transactions.start()
+        if self.queue:
+            await self.queue.start(self.transactions and self.transactions.history)
         self._ticker = cluster.spawn(self._tick())
 
     def surge(self) -> None:
@@ -70,6 +75,8 @@ class Workload:
                 member.commit_now()
         if self._gateway_groups:
             self._gateway_groups.surge()
+        if self.queue:
+            self.queue.surge()
         if self.transactions:
             self.transactions.surge()
 
@@ -77,6 +84,8 @@ class Workload:
         self._ticker.cancel()
         if self._gateway_groups:
             self._gateway_groups.wind_down()
+        if self.queue:
+            self.queue.wind_down()
         if self.transactions:
             self.transactions.wind_down()
 
@@ -103,9 +112,11 @@ class Workload:
             await self._gateway_groups.check_caught_up()
         if self.transactions:
             await self.transactions.check()
+        if self.queue:
+            await self.queue.check_drained()
 
     def totals(self) -> Counter[str]:
-        return sum((part.totals() for part in (self._gateway_groups, self.transactions) if part), Counter())
+        return sum((part.totals() for part in (self._gateway_groups, self.transactions, self.queue) if part), Counter())
 
     def _draw_topic(self, kind: str) -> tuple[int, dict[str, str]]:
         rng, nodes = self._rng, len(self._cluster.machines)

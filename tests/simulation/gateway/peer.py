@@ -34,6 +34,13 @@ _TRANSACTION_REQUESTS = {
     transactions.LIST_OPEN: "list_open",
     transactions.FORCE_ABORT: "force_abort",
 }
+_QUEUE_REQUESTS = {
+    rpc.TAKE: "take",
+    rpc.SETTLE: "settle",
+    rpc.CREATE_QUEUE: "create",
+    rpc.DESCRIBE_QUEUE: "describe",
+    rpc.REDRIVE_QUEUE: "redrive",
+}
 
 
 def gateway_of(node: Node) -> Gateway:
@@ -74,12 +81,14 @@ class ForwardingPort(Port):
         if machine.listener is None:
             await asyncio.sleep(network.latency())
             raise ConnectionError(f"node {target} refuses connections")
-        serve = {rpc.PRODUCE_STREAM: _serve_writes, rpc.FETCH_STREAM: _serve_fetches}[method]
+        serve = {rpc.PRODUCE_STREAM: _serve_writes, rpc.FETCH_STREAM: _serve_fetches, rpc.WORK: serve_work}[method]
         return Stream(network, self._process.loop, self._source, target, serve)
 
 
 async def _answer(method: rpc.Method, request, seconds: float, node: Node):
     gateway, deadline = gateway_of(node), node.env.now() + seconds - min(0.1, seconds / 10)
+    if method in _QUEUE_REQUESTS:
+        return await getattr(gateway.queues, _QUEUE_REQUESTS[method])(request, deadline)
     if node.transactions.peers.serves(method):
         return await node.transactions.peers.answer(method, request, deadline)
     if method in _TRANSACTION_REQUESTS:
@@ -95,6 +104,10 @@ async def _answer(method: rpc.Method, request, seconds: float, node: Node):
         queries, leader_only=request.leader_only, committed=messages.is_committed(request.isolation)
     )
     return pb.ListOffsetsResponse(results=map(messages.offsets_message, found))
+
+
+async def serve_work(node: Node, requests, write) -> None:
+    await gateway_of(node).queues.work(await anext(requests), requests, write, node.env.now() + 2)
 
 
 async def _serve_writes(node: Node, requests, write) -> None:

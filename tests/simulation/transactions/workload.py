@@ -78,14 +78,14 @@ class TransactionWorkload:
         self._cluster = cluster
         self._hosts = hosts
         self._rng = cluster.fork_rng()
-        self._history = History(cluster)
+        self.history = History(cluster)
         self._ledgers: list[Ledger] = []
         self._producers: list[asyncio.Task] = []
         self._hurry = asyncio.Event()
         self._is_winding_down = False
 
     async def start(self) -> None:
-        cluster, rng, history = self._cluster, self._rng, self._history
+        cluster, rng, history = self._cluster, self._rng, self.history
         common = {"segment.bytes": "1024"} | ({"flush.messages": "1"} if rng.random() < 0.3 else {})
         internal = [COMMITS_TOPIC]
         if cluster.checker.image.feature_level > FIRST_LEVEL and rng.random() < 0.95:
@@ -121,17 +121,17 @@ class TransactionWorkload:
 
     async def check(self) -> None:
         if self._cluster.checker.image.feature_level == FIRST_LEVEL:
-            if self._history.attempts or TRANSACTIONS_TOPIC in self._cluster.checker.image.topics:
+            if self.history.attempts or TRANSACTIONS_TOPIC in self._cluster.checker.image.topics:
                 raise Violation("early feature", "a transaction has begun at level 1")
             return
         _, stuck = await asyncio.wait(self._producers, timeout=RECOVERY_SECONDS)
         if stuck:
             raise Violation("no recovery", "a transactional producer cannot finish")
         await asyncio.sleep(5)  # For the requests that are still on their way.
-        await check_at_rest(self._cluster, self._history)
+        await check_at_rest(self._cluster, self.history)
 
     def totals(self) -> Counter[str]:
-        history = self._history
+        history = self.history
         outcomes = Counter(attempt.committed for attempt in history.attempts)
         return Counter(
             {
@@ -197,7 +197,7 @@ class TransactionWorkload:
     async def _abort_as_an_operator(self, node) -> None:
         requests, deadline = gateway_of(node).transactions, node.env.now() + SECONDS
         for each in (await requests.list_open(pb.ListOpenTransactionsRequest(), deadline)).transactions:
-            if each.hanging and self._history.is_promised:
+            if each.hanging and self.history.is_promised:
                 raise Violation("hanging", f"an operator is told that this hangs: {each}")
         for each in (await requests.list_ids(pb.ListTransactionsRequest(unfinished=True), deadline)).transactions:
             await requests.force_abort(pb.ForceAbortRequest(transaction=each.transaction), deadline)
