@@ -19,6 +19,7 @@ from skidway.wire.kafka.messages import APIS
 from skidway.wire.kafka.schema import Struct
 
 PRODUCE, FETCH = 0, 1
+_SHARE = (76, 78, 79)
 MAX_PRODUCE_BYTES = 100 * 1024 * 1024
 MAX_REQUEST_BYTES = 16 * 1024 * 1024
 MAX_LOGIN_BYTES = 16 * 1024
@@ -44,8 +45,8 @@ def load(key: int) -> Handler:
 
 
 def oldest_advertised(key: int) -> int:
-    """A Fetch before version 4 expects an older record format, and gets only a refusal."""
-    return 4 if key == FETCH else 0
+    """A Fetch before version 4 expects an older record format, and gets only a refusal. So does a share preview."""
+    return 4 if key == FETCH else int(key in _SHARE)
 
 
 def max_request_bytes(key: int, version: int, *, auth: bool = False, unauthenticated: bool = False) -> int:

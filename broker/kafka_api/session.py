@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import structlog
 
 from skidway.broker.kafka_api.advertised import Advertised
 from skidway.broker.kafka_api.fetch_sessions import FetchSession
+from skidway.broker.kafka_api.share_sessions import ShareMember, ShareSession
 from skidway.broker.operations import Caller, FetchDeadline, LogLimiter, Operations, SaslLogin, Write
 from skidway.wire.kafka.schema import Struct
 
@@ -42,6 +43,8 @@ class Session:
     """It will send no more, so no fetch should wait for it."""
     fetch_deadline: FetchDeadline | None = None
     """That of the fetch that is waiting."""
+    share_member: ShareMember | None = None
+    share_session: ShareSession = field(default_factory=ShareSession)
 
     @property
     def host(self) -> str:

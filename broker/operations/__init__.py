@@ -60,6 +60,7 @@ from skidway.coordinator.metadata.levels import FIRST_LEVEL, LATEST_LEVEL
 from skidway.coordinator.metadata.scram import SaltedSecret
 from skidway.coordinator.metadata.topic_config import is_internal
 from skidway.coordinator.metadata.topic_settings import KAFKA_DEFAULTS, SETTINGS, check_setting_name, list_items
+from skidway.coordinator.queues.limits import MAX_QUEUE_PARTITIONS, MAX_SETTLED, MAX_VERDICT_OFFSETS
 from skidway.coordinator.transactions import OldConnection, Producer, Protocol, Transaction, TransactionState
 
 __all__ = [
@@ -73,7 +74,10 @@ __all__ = [
     "MAX_FETCH_BYTES",
     "MAX_MESSAGE_BYTES",
     "MAX_PARTITIONS",
+    "MAX_QUEUE_PARTITIONS",
+    "MAX_SETTLED",
     "MAX_TIMESTAMP",
+    "MAX_VERDICT_OFFSETS",
     "MAX_WAIT",
     "SASL_MECHANISMS",
     "SETTINGS",

@@ -50,7 +50,8 @@ class ClassicGroupOperations:
         self._groups = groups
 
     async def find_coordinator(self, caller: Caller, group: str, deadline: float) -> Broker:
-        self._check(caller, Action.DESCRIBE, group)
+        if not self._authorizer.allows(caller, Action.DESCRIBE, Resource.QUEUE, group):  # It may be a share group.
+            self._check(caller, Action.DESCRIBE, group)
         node_id = await self._node.groups.find_coordinator(group, deadline)
         return self._node.image.brokers[node_id]
 

@@ -18,6 +18,7 @@ from skidway.broker.operations.nodes import NodeOperations
 from skidway.broker.operations.placement import PlacementOperations
 from skidway.broker.operations.queues import QueueOperations
 from skidway.broker.operations.records import RecordOperations
+from skidway.broker.operations.share_groups import ShareGroupOperations
 from skidway.broker.operations.this_broker import ThisBroker
 from skidway.broker.operations.topics import TopicOperations
 from skidway.broker.operations.transactions import TransactionOperations
@@ -40,6 +41,7 @@ class Operations:
         self.transactions = TransactionOperations(gateway, authorizer, audit)
         self.kafka_transactions = KafkaTransactionOperations(node, authorizer, self.classic_groups)
         self.queues = QueueOperations(node, gateway, authorizer, audit)
+        self.share_groups = ShareGroupOperations(node, authorizer, self.queues)
         self.cluster = ClusterOperations(node, gateway, authorizer, audit)
         self.placement = PlacementOperations(node, authorizer, audit)
         self.users = UserOperations(node, authorizer, audit, has_tls=guard.tls is not None)

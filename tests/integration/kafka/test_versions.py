@@ -6,6 +6,7 @@ from skidway.wire.records import decode_records
 from tests.integration.kafka.clients import NOW_MS
 from tests.integration.kafka.consumer_member import ConsumerMember, describe
 from tests.integration.kafka.member import Member, await_coordinator, fetch_commits
+from tests.integration.kafka.share_member import ACCEPT, ShareMember
 from tests.integration.kafka.transactor import Transactor
 from tests.integration.kafka.wire import BY_NAME, Wire, batch
 
@@ -37,6 +38,7 @@ def test_every_advertised_version_is_served(broker, name):
             use_group(wire, topic, version)
             use_consumer_group(wire, topic, version)
             use_transactions(wire, f"{topic}-transactions", version)
+            use_share_group(wire, topic, version)
             use_placement(wire, topic, version)
             use_access(wire, version)
             use_admin(wire, topic, version)
@@ -108,6 +110,14 @@ def use_consumer_group(wire, name, version):
     assert (member.join(version("ConsumerGroupHeartbeat")), member.count) == (0, 1)
     assert [other.member_id for other in describe(wire, name, version("ConsumerGroupDescribe")).members] == ["m"]
     assert member.beat(version("ConsumerGroupHeartbeat"), member_epoch=-1) == 0
+
+
+def use_share_group(wire, topic, version):
+    member = ShareMember(wire, topic, version)
+    assert member.heartbeat(subscribed_topic_names=[topic]).assignment.topic_partitions[0].partitions == [0]
+    offset = wire.produce(topic, batch(b"shared")).base_offset
+    assert member.acquired(member.fetch()) == [(offset, offset, 1)]
+    assert member.acknowledge({offset: ACCEPT}) == 0
 
 
 def use_placement(wire, topic, version):

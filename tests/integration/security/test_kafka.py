@@ -112,6 +112,7 @@ READ, WRITE, OWN, MEMBER, OWNER = (
     f"{what} {T}*" for what in ("read topic", "write topic", "admin topic", "read group", "admin group")
 )
 TRANSACT, ID = f"write transactional_id {T}*", {"transactional_id": T}
+WORKER = f"read queue {T}"
 ONE = [{"name": T, "partitions": [{"partition_index": 0}]}]
 SETTINGS = {"resources": [{"resource_type": 2, "resource_name": T, "configs": []}], "validate_only": True}
 ANY_ACL = {"resource_type_filter": 1, "principal_filter": "User:absent", "operation": 1, "permission_type": 1}
@@ -133,6 +134,12 @@ NEEDS = {
         [MEMBER, READ],
     ),
     "ConsumerGroupDescribe": ({"group_ids": [T]}, [MEMBER]),
+    "ShareGroupHeartbeat": (G | {"member_id": "m", "subscribed_topic_names": [f"{T}-absent"]}, [WORKER, READ]),
+    "ShareFetch": (G | {"member_id": "m", "topics": [{"partitions": [{}]}]}, [WORKER]),
+    "ShareAcknowledge": (
+        G | {"member_id": "m", "topics": [{"partitions": [{"acknowledgement_batches": [{}]}]}]},
+        [WORKER],
+    ),
     "CreateTopics": ({"topics": [{"name": T}]}, [OWN]),
     "DeleteTopics": ({"topic_names": [f"{T}-absent"]}, [OWN]),
     "DeleteRecords": ({"topics": ONE}, [OWN]),

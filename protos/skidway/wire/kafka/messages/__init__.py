@@ -61,4 +61,7 @@ APIS = {
     69: Api(69, "ConsumerGroupDescribe", "consumer_group_describe", 1),
     74: Api(74, "ListConfigResources", "list_config_resources", 1),
     75: Api(75, "DescribeTopicPartitions", "describe_topic_partitions", 0),
+    76: Api(76, "ShareGroupHeartbeat", "share_group_heartbeat", 1),
+    78: Api(78, "ShareFetch", "share_fetch", 2),
+    79: Api(79, "ShareAcknowledge", "share_acknowledge", 2),
 }
