@@ -99,6 +99,7 @@ class ShareRequest:
             request = pb.SettleRequest(
                 queue=self.group, worker_id=self.worker_id, verdicts=self.verdicts, release_all=bool(only), only=only
             )
+            request.started = True  # A consumer that closes may do so because a record made it fail.
             try:
                 self.note_stale(
                     (await session.operations.queues.settle(session.caller, request, session.deadline())).stale

@@ -8,7 +8,7 @@ may not see.
 from __future__ import annotations
 
 import copy
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 
 from skidway.broker.gateway import Gateway
@@ -21,6 +21,8 @@ from skidway.coordinator.metadata.access import Action, Resource
 from skidway.coordinator.queues import limits
 from skidway.v1 import queue_pb2 as pb
 from skidway.wire.errors import Code, Fault
+
+_ASK_SECONDS = 30.0
 
 
 class QueueOperations:
@@ -35,11 +37,16 @@ class QueueOperations:
     async def take(self, caller: Caller, request: pb.TakeRequest, deadline: float) -> pb.TakeResponse:
         request = copy.copy(request)
         check = await self._admit(caller, request.worker, deadline)
+        await self._check_verdicts(caller, request.worker, request.verdicts, deadline)
         with self._authorizer.enforcing(check):
             return await self._gateway.queues.take(request, deadline)
 
     async def settle(self, caller: Caller, request: pb.SettleRequest, deadline: float) -> pb.SettleResponse:
         self._authorizer.check(caller, Action.READ, Resource.QUEUE, request.queue)
+        await self._check_verdicts(caller, pb.Worker(queue=request.queue), request.verdicts, deadline)
+        if request.release_all:
+            check = await self._admit(caller, pb.Worker(queue=request.queue, only=request.only), deadline)
+            check()
         return await self._gateway.queues.settle(request, deadline)
 
     async def work(
@@ -54,15 +61,25 @@ class QueueOperations:
         """Runs until the stream ends, or the caller loses one of the permissions."""
         first = copy.copy(first)
         check = await self._admit(caller, first.worker, deadline)
+        await self._check_verdicts(caller, first.worker, first.verdicts, deadline)
+
+        async def checked() -> AsyncIterator[pb.WorkRequest]:
+            async for request in requests:
+                await self._check_verdicts(caller, first.worker, request.verdicts, self._node.env.now() + _ASK_SECONDS)
+                yield request
+
         with self._authorizer.enforcing(check):
-            await self._gateway.queues.work(first, requests, write, deadline, on_start)
+            await self._gateway.queues.work(first, checked(), write, deadline, on_start)
 
     async def _admit(self, caller: Caller, worker: pb.Worker, deadline: float) -> Callable[[], None]:
         """Returns the check. It confines the worker to the topics that were checked, as the queue may gain others."""
         authorizer, topics = self._authorizer, list[str]()
+        is_unconfined = not worker.only and authorizer.allows(caller, Action.ADMIN, Resource.CLUSTER)
 
         def check() -> None:
             authorizer.check(caller, Action.READ, Resource.QUEUE, worker.queue)
+            if is_unconfined:
+                authorizer.check(caller, Action.ADMIN, Resource.CLUSTER)
             for topic in topics:
                 authorizer.check(caller, Action.READ, Resource.TOPIC, topic)
 
@@ -70,11 +87,24 @@ class QueueOperations:
         limits.check_worker(worker)
         if worker.only:
             topics += dict.fromkeys(source.topic for source in worker.only)
-        elif not authorizer.allows(caller, Action.ADMIN, Resource.CLUSTER):
+        elif not is_unconfined:
             settings = await self._settings(worker.queue, deadline)
             topics += settings.topics
             worker.only.extend(pb.QueueSource(topic=topic) for topic in (*topics, settings.dead_letters))
         return check
+
+    async def _check_verdicts(
+        self, caller: Caller, admitted: pb.Worker, verdicts: Sequence[pb.Verdict], deadline: float
+    ) -> None:
+        """A verdict takes read on its topic. One on a redriven dead letter takes read on all the queue's topics."""
+        if self._authorizer.allows(caller, Action.ADMIN, Resource.CLUSTER):
+            return
+        limits.check_verdicts(verdicts, (), "any")
+        for topic in sorted({verdict.topic for verdict in verdicts} - {source.topic for source in admitted.only}):
+            if not self._authorizer.allows(caller, Action.READ, Resource.TOPIC, topic):
+                settings = await self._settings(admitted.queue, deadline)
+                needed = settings.topics if topic == settings.dead_letters else [topic]
+                await self._authorizer.check_topics(caller, Action.READ, needed)
 
     async def _settings(self, name: str, deadline: float) -> pb.QueueSettings:
         asked = pb.DescribeQueueRequest(name=name, settings_only=True)
@@ -100,6 +130,8 @@ class QueueOperations:
         settings = limits.new_settings(request.name, request.settings)
         await self._authorizer.check_topics(caller, Action.READ, settings.topics)
         check(Action.WRITE, Resource.TOPIC, settings.dead_letters)
+        if any(part.topic == settings.dead_letters for part in request.progress.partitions):
+            check(Action.READ, Resource.TOPIC, settings.dead_letters)  # It could redrive an earlier queue's letters.
         await self._node.admin.joined(deadline)
         if settings.dead_letters not in self._node.image.topics:
             check(Action.CREATE, Resource.TOPIC, settings.dead_letters)
@@ -114,6 +146,9 @@ class QueueOperations:
         """Also pauses and resumes."""
         self._authorizer.check(caller, Action.ADMIN, Resource.QUEUE, request.name)
         await self._authorizer.check_topics(caller, Action.READ, request.add_topics)
+        if request.add_topics:
+            dead_letters = (await self._settings(request.name, deadline)).dead_letters
+            self._authorizer.check(caller, Action.WRITE, Resource.TOPIC, dead_letters)
         with self._audit.change(
             caller,
             "alter queue",

@@ -5,6 +5,7 @@ The lists spare the queue from ever searching its pages. After any change to a p
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import Counter, OrderedDict
 from collections.abc import Callable
@@ -30,6 +31,8 @@ class Moment(NamedTuple):
     """By the steady clock, which times leases and retries."""
     wall_ms: int
     """The date, which ends delays."""
+    heard_until: float = math.inf
+    """Requests that came from then on still wait. They may extend or settle a lease, so none runs out after it."""
 
 
 class TopicInfo(NamedTuple):
@@ -77,6 +80,8 @@ class Backlog:
         self.cache = ChunkCache(usage, self.refresh)
         self.lists: list[OrderedDict[QueuePartition, OrderedDict[Page, None]]] = [OrderedDict() for _ in Has]
         self.leases: dict[int, Run] = {}
+        self.fatal_leases: dict[int, int] = {}
+        """The records that died as the last few leases ran out, to tell a late acknowledgement from a repeat."""
         self.holders: dict[str, Holder] = {}
         self.run_timers = Timers[Run]()
         """When a lease runs out or a retry is due, by the steady clock."""

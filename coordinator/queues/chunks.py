@@ -16,7 +16,7 @@ from typing import NamedTuple
 from skidway.coordinator.queues.bitmaps import BIT, masks_of, offsets_of, ranges_of, span
 from skidway.wire.batch import CODEC_MASK, CONTROL, BatchHeader, assemble, iter_batches, locate_body, verify_checksum
 from skidway.wire.errors import Code, Fault
-from skidway.wire.queue_headers import DELAY_HEADER, QUEUE_HEADER, REMOVED_HEADER
+from skidway.wire.queue_headers import DELAY_HEADER, PLACE_HEADERS, QUEUE_HEADER, REMOVED_HEADER
 from skidway.wire.records import decode_headers
 from skidway.wire.varint import read_varint, read_zigzag
 
@@ -37,6 +37,8 @@ class Reading(NamedTuple):
     keys: bool = False
     letters_of: str = ""
     """Set in a dead-letter topic: all records but this queue's dead letters count as absent."""
+    letters_from: frozenset[bytes] = frozenset()
+    """So do those of any other topics than these, which the queue's workers may not be allowed to read."""
 
 
 @dataclass(slots=True, eq=False)
@@ -233,7 +235,11 @@ def _read_headers(chunk: Chunk, offset: int, value_at: int, reading: Reading) ->
     n, at = read_zigzag(chunk.body, value_at)
     at += 0 if n & 1 else n >> 1
     headers = dict(decode_headers(chunk.body, at)[0]) if chunk.body[at] else {}  # The last of a name counts.
-    if reading.letters_of and (headers.get(QUEUE_HEADER) != reading.letters_of.encode() or REMOVED_HEADER in headers):
+    if reading.letters_of and (
+        headers.get(QUEUE_HEADER) != reading.letters_of.encode()
+        or headers.get(PLACE_HEADERS[0]) not in reading.letters_from
+        or REMOVED_HEADER in headers
+    ):
         chunk.mask ^= BIT[offset - chunk.base]
     elif chunk.delays is not None and DELAY_HEADER in headers:
         text = headers[DELAY_HEADER] or b""

@@ -100,6 +100,8 @@ class Granter:
         self._draining: Holder | None = None
         """A worker that gets nothing more, so that it can make a last attempt alone."""
         self._drained_by = 0.0
+        self._owes_a_turn = False
+        """A last attempt was granted since fresh records last were."""
         self._is_redriving = False
         self._allowance = Allowance()
         self._grants: list[Grant] = []
@@ -163,10 +165,13 @@ class Granter:
             return True
         if not any(map(demand.accepts, backlog.lists[Has.DUE_ALONE])):
             return False
+        if self._owes_a_turn and any(map(demand.accepts, backlog.lists[Has.FRESH])):
+            self._owes_a_turn = False
+            return False
         if holder is None or (holder is self._draining and now >= self._drained_by and not holder.suspects):
             if not self._lease_from(Has.DUE_ALONE, demand, 1):
                 return False
-            backlog.holders[demand.worker_id].alone_until = now + seconds
+            backlog.holders[demand.worker_id].alone_until, self._owes_a_turn = now + seconds, True
             if holder is self._draining:
                 self._draining = None
             return True
@@ -228,12 +233,13 @@ class Granter:
         if not mask:
             demand.is_full = True
             return 0
-        if attempts:
+        if attempts or isolation:
             backlog.take_from_runs(page, mask)
         lease_ms = backlog.settings.lease_ms
         lease = Run(
             page, mask, State.LEASED, attempts + 1, isolation, "", backlog.new_id(), demand.worker_id, self._now
         )
+        lease.wait_ms = lease_ms
         backlog.hold(lease, self._now + lease_ms / 1000)
         backlog.cache.used(page, size)
         backlog.changed(page)

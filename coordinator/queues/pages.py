@@ -54,6 +54,7 @@ class Run:
     """When the lease began, or this dispatcher took it over."""
     retry_ms: int = 0
     wait_ms: int = 0
+    """The length of the wait; or the duration that the worker of a lease was told, which no new setting changes."""
     encoded: bytes | None = None
     """As it was last stored."""
 

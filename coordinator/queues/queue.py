@@ -54,6 +54,8 @@ class Queue:
         self.is_changed = False
         """Its own record must be stored again."""
         self.is_deleted = False
+        self.is_forgotten = False
+        """Its tombstone is stored, so the key may now be that of a new queue with its name."""
         self.backlog = Backlog(name, settings, usage, new_id)
         self.readers: dict[Place, PartitionReader] = {}
         self.partitions: list[QueuePartition] = []
@@ -155,6 +157,10 @@ class Queue:
             if (lease := self.backlog.leases.get(lease_id)) is not None:
                 verdicts.release(self.backlog, lease, lease.mask)
 
+    def abandon(self, lease_ids: Iterable[int], now: Moment) -> None:
+        for lease in [self.backlog.leases[lease_id] for lease_id in lease_ids]:
+            verdicts.abandon(self.backlog, lease, f"worker {lease.worker_id} left without a verdict", now)
+
     def leases_of(self, demand: Demand) -> list[int]:
         """Those that its worker holds in the partitions that it accepts."""
         holder = self.backlog.holders.get(demand.worker_id)
@@ -208,7 +214,7 @@ class Queue:
     def _do_chores(self, now: Moment) -> bool:
         """Returns whether some are left."""
         backlog = self.backlog
-        for run in backlog.run_timers.pop_due(now.seconds, _TIMERS_AT_ONCE):
+        for run in backlog.run_timers.pop_due(min(now.seconds, now.heard_until), _TIMERS_AT_ONCE):
             verdicts.time_out(backlog, run, now)
         for page in backlog.page_timers.pop_due(now.wall_ms, _PAGE_TIMERS_AT_ONCE):
             page.end_delays(now.wall_ms, backlog.usage.due_times)

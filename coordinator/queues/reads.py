@@ -192,8 +192,10 @@ class PartitionReader:
         )
 
     def _reading(self, *, delays: bool, keys: bool) -> Reading:
-        partition = self.partition
-        return Reading(delays, keys and partition.keys is not None, self._backlog.name if partition.redriven else "")
+        backlog, keys = self._backlog, keys and self.partition.keys is not None
+        if not self.partition.redriven:
+            return Reading(delays, keys)
+        return Reading(delays, keys, backlog.name, frozenset(topic.encode() for topic in backlog.settings.topics))
 
     def absorb(self, read: Read, chunks: Iterable[Chunk], now: Moment) -> bool:
         """Returns whether the chunks after these are of any use."""

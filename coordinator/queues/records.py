@@ -55,8 +55,8 @@ def changes(queue: Queue) -> Iterator[StateRecord]:
     backlog.changed_pages, backlog.changed_cursors = {}, {}
     yield from (page_record(partition, base) for partition, base in pages if not partition.closed)
     yield from (cursor_record(queue, partition) for partition in cursors if not partition.closed)
-    if queue.is_changed:
-        queue.is_changed = False
+    if queue.is_changed and not queue.is_forgotten:
+        queue.is_changed, queue.is_forgotten = False, queue.is_deleted
         yield _queue_record(queue)
     yield from (tombstone(partition.id) for partition in cursors if partition.closed)
     yield from (tombstone(partition.id, base) for partition, base in pages if partition.closed)
@@ -196,7 +196,7 @@ def _load_run(page: Page, stored: pb.StoredRun, mask: int, now: Moment) -> None:
     run.since, run.retry_ms, run.wait_ms = now.seconds, stored.retry_ms, stored.wait_ms
     if state is State.LEASED:
         # Two machines share no clock, and a whole new duration cannot end before the old one would have.
-        backlog.hold(run, now.seconds + backlog.settings.lease_ms / 1000)
+        backlog.hold(run, now.seconds + run.wait_ms / 1000)
         return
     page.add(run)
     if state is State.BACKING_OFF:

@@ -17,6 +17,7 @@ from skidway.v1 import queue_pb2 as pb
 _JITTER = 0.2
 _GOLDEN_RATIO = 0.6180339887  # Its multiples spread evenly, so lease ids need no random source to be scattered.
 _MOST_DOUBLINGS = 40
+_FATAL_LEASES_KEPT = 1000
 
 
 def settle(
@@ -33,7 +34,10 @@ def settle(
         if mask:
             done = 0 if partition is None else mask & span(-base, partition.cursor - base)
             if page is not None:
-                done &= ~page.unfinished | page.masks[State.DEAD] | page.masks[State.REMOVED]
+                dying = page.masks[State.DEAD] | page.masks[State.REMOVED]
+                done &= ~page.unfinished | (0 if verdict.outcome == pb.OUTCOME_ACKNOWLEDGE else dying)
+            if verdict.outcome == pb.OUTCOME_ACKNOWLEDGE:
+                done &= ~backlog.fatal_leases.get(verdict.lease_id, 0)
             finished += offsets_of(done, base)
             lost += offsets_of(mask ^ done, base)
     if not (finished or lost):
@@ -73,14 +77,14 @@ def _carry_out(backlog: Backlog, lease: Run, mask: int, verdict: pb.Verdict, now
 
 
 def extend(backlog: Backlog, lease: Run, now: float) -> None:
-    settings = backlog.settings
-    backlog.run_timers.set(lease, min(now + settings.lease_ms / 1000, lease.since + settings.max_lease_ms / 1000))
+    longest_ms = max(backlog.settings.max_lease_ms, lease.wait_ms)
+    backlog.run_timers.set(lease, min(now + lease.wait_ms / 1000, lease.since + longest_ms / 1000))
 
 
 def release(backlog: Backlog, lease: Run, mask: int) -> None:
     backlog.events["released"] += mask.bit_count()
     backlog.take(lease, mask)
-    if lease.attempts > 1:
+    if lease.attempts > 1 or lease.isolation:
         backlog.make_due(lease.page.add(Run(lease.page, mask, State.DUE, lease.attempts - 1, lease.isolation)))
     backlog.changed(lease.page)
 
@@ -91,13 +95,24 @@ def time_out(backlog: Backlog, run: Run, now: Moment) -> None:
         backlog.make_due(run)
         backlog.refresh(run.page)
         return
-    # Any record that the worker held may have crashed it. Halving their company each time narrows down which.
-    company = backlog.holders[run.worker_id].most_records
-    isolation = max(1, min(run.isolation or company, company) // 2)
-    backlog.events["expired"] += run.mask.bit_count()
-    backlog.take(run, mask := run.mask)
     error = f"its lease ran out: worker {run.worker_id} crashed, froze, lost its connection or took too long"
-    _retry(backlog, run, mask, isolation, None, error, now)
+    abandon(backlog, run, error, now)
+
+
+def abandon(backlog: Backlog, lease: Run, error: str, now: Moment) -> None:
+    """Any record that the worker held may have crashed it. Halving their company each time narrows down which."""
+    company = backlog.holders[lease.worker_id].most_records
+    backlog.events["expired"] += lease.mask.bit_count()
+    backlog.take(lease, mask := lease.mask)
+    if lease.attempts >= backlog.settings.attempts:
+        if company > 1 and not lease.isolation:  # A last attempt that met a crash in company is made again, alone.
+            backlog.make_due(lease.page.add(Run(lease.page, mask, State.DUE, lease.attempts - 1, isolation=1)))
+            backlog.changed(lease.page)
+            return
+        backlog.fatal_leases[lease.lease_id] = mask
+        if len(backlog.fatal_leases) > _FATAL_LEASES_KEPT:
+            del backlog.fatal_leases[next(iter(backlog.fatal_leases))]
+    _retry(backlog, lease, mask, max(1, min(lease.isolation or company, company) // 2), None, error, now)
 
 
 def _retry(

@@ -43,6 +43,7 @@ class _Call:
     is_question: bool
     """Somebody outside is told the answer, which must therefore wait for replication."""
     newest: bool
+    came_at: float
     result: Any = None
 
 
@@ -109,7 +110,7 @@ class Dispatcher:
         if self._end is not None:
             answer.set_result(self._end)
         else:
-            self._inbox.append(_Call(event, cost + _EVENT_COST, answer, is_question, newest))
+            self._inbox.append(_Call(event, cost + _EVENT_COST, answer, is_question, newest, self.node.env.now()))
             self.wake()
         return answer
 
@@ -164,7 +165,7 @@ class Dispatcher:
             self._stop()
 
     def _moment(self) -> Moment:
-        return Moment(self.node.env.now(), self.node.env.wall_ms())
+        return Moment(self.node.env.now(), self.node.env.wall_ms(), self._inbox[0].came_at if self._inbox else math.inf)
 
     async def _wait_for_work(self) -> None:
         while True:

@@ -55,7 +55,12 @@ class Dispatchers:
 
     def of(self, name: str) -> Dispatcher:
         """Does not wait: raises NOT_COORDINATOR or COORDINATOR_LOADING instead."""
-        return self._dispatcher(self._runtime.shard_of(name))
+        try:
+            return self._dispatcher(self._runtime.shard_of(name))
+        except Fault as fault:
+            if fault.code is Code.LOG_DAMAGED:  # A replica repairs it, and workers should wait for that.
+                raise Fault(Code.COORDINATOR_LOADING, fault.message) from None
+            raise
 
     def all(self) -> dict[int, Dispatcher]:
         """By partition of the state topic. Raises if any of them is not loaded."""

@@ -28,7 +28,8 @@ _REPLY_SECONDS = 1.0
 class _Settled(NamedTuple):
     stale: Sequence[pb.StaleVerdict] = ()
     ended: Sequence[int] = ()
-    sequence: int = 0
+    sequence: int | None = None
+    """Set for the last part of a stream's request."""
 
 
 _Pending = asyncio.Future[_Settled | Fault]
@@ -88,7 +89,8 @@ async def settle(dispatcher: Dispatcher, request: pb.SettleRequest, deadline: fl
     def finish(now: Moment) -> _Settled:
         queue = find_queue()
         if request.release_all:
-            shard.touch(queue).release(queue.leases_of(Demand.of(pb.Worker(id=request.worker_id, only=request.only))))
+            held = shard.touch(queue).leases_of(Demand.of(pb.Worker(id=request.worker_id, only=request.only)))
+            queue.abandon(held, now) if request.started else queue.release(held)
         return _Settled()
 
     parts = _submit_settling(dispatcher, find_queue, request.worker_id, request.verdicts, request.extend)
@@ -142,6 +144,8 @@ class LocalStream:
         self._changed = self._deliveries.changed
         self._pending: deque[tuple[_Pending, int]] = deque()
         self._pending_cost = 0
+        self._parts: list[_Settled] = []
+        """Of a request that takes several rounds. They are told in the reply that confirms it."""
         self._sequence = 0
         self._has_begun = self._has_replied = self._is_ending = False
 
@@ -172,9 +176,13 @@ class LocalStream:
                     )
                     break
                 self._pending_cost -= cost
-                response.stale.extend(settled.stale)
-                response.ended_leases.extend(settled.ended)
-                response.confirmed_sequence = settled.sequence or response.confirmed_sequence
+                self._parts.append(settled)
+                if settled.sequence is not None:
+                    for part in self._parts:
+                        response.stale.extend(part.stale)
+                        response.ended_leases.extend(part.ended)
+                    self._parts = []
+                    response.confirmed_sequence = settled.sequence or response.confirmed_sequence
             if deliveries.fault is not None:
                 raise Fault(deliveries.fault.code, deliveries.fault.message)
             self._changed.notify()

@@ -329,7 +329,9 @@ class StaleVerdict(_message.Message):
 
     @_builtins.property
     def lost(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """These were or will be handed out again."""
+        """These were or will be handed out again, or died before their acknowledgement came. A new dispatcher may count a
+        record as finished once its dead letter is written.
+        """
 
     def __init__(
         self,
@@ -431,6 +433,7 @@ class SettleRequest(_message.Message):
     RELEASE_ALL_FIELD_NUMBER: _builtins.int
     LEADER_ONLY_FIELD_NUMBER: _builtins.int
     ONLY_FIELD_NUMBER: _builtins.int
+    STARTED_FIELD_NUMBER: _builtins.int
     queue: _builtins.str
     worker_id: _builtins.str
     """Needed only for release_all, and for verdicts without a lease_id."""
@@ -438,6 +441,8 @@ class SettleRequest(_message.Message):
     """After the verdicts, release every record that the worker still holds."""
     leader_only: _builtins.bool
     """Answer NOT_COORDINATOR or COORDINATOR_LOADING instead of forwarding or waiting."""
+    started: _builtins.bool
+    """With release_all: the worker may have started them, so treat their leases as having run out."""
     @_builtins.property
     def verdicts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Verdict]: ...
     @_builtins.property
@@ -458,10 +463,11 @@ class SettleRequest(_message.Message):
         release_all: _builtins.bool = ...,
         leader_only: _builtins.bool = ...,
         only: _abc.Iterable[Global___QueueSource] | None = ...,
+        started: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["extend", b"extend", "leader_only", b"leader_only", "only", b"only", "queue", b"queue", "release_all", b"release_all", "verdicts", b"verdicts", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["extend", b"extend", "leader_only", b"leader_only", "only", b"only", "queue", b"queue", "release_all", b"release_all", "started", b"started", "verdicts", b"verdicts", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -61,13 +61,19 @@ def test_confluent_kafka_accepts_releases_and_rejects_in_a_queue_that_is_made_fo
     assert sorted(letter.value for letter in stubs.read_all(f"{name}.dead")) == [b"reject"] * 3 + [b"release"] * 6
 
 
-def test_retries_and_new_records_come_in_the_order_of_their_offsets(member):
+def test_retries_and_new_records_come_in_the_order_of_their_offsets(member, stubs, name):
     assert member.acquired(member.fetch(max_records=4)) == [(0, 3, 1)]
     assert member.acknowledge({0: RELEASE, 2: RELEASE}) == 0
-    assert member.acknowledge({}, epoch=-1) == 0  # Which gives back 1 and 3, at no cost.
-    found = member.fetch(epoch=0)
+    stubs.settle(name, worker_id="kafka:member", release_all=True)
+    found = member.fetch()
     assert member.acquired(found) == [(0, 0, 2), (1, 1, 1), (2, 2, 2), (3, 5, 1)]
     assert [(r.offset, r.value) for r in decode_records(bytes(found.records))] == [(n, b"%d" % n) for n in range(6)]
+
+
+def test_a_member_that_closes_uses_up_an_attempt_of_what_it_holds(member):
+    assert member.acquired(member.fetch(max_records=1)) == [(0, 0, 1)]
+    assert member.acknowledge({}, epoch=-1) == 0
+    assert member.acquired(member.fetch(epoch=0)) == [(0, 0, 2), (1, 5, 1)]
 
 
 def test_a_member_renews_and_settles_only_what_it_holds_and_shares_the_queue_with_other_workers(member, stubs, name):

@@ -65,7 +65,7 @@ NEEDS = [
         [QUEUE_OWNER, READ, "write topic walk.dead"],
     ),
     (queue.DescribeQueueRequest(name="walk"), [WORKER]),
-    (queue.AlterQueueRequest(name="walk", add_topics=["walk"]), [QUEUE_OWNER, READ]),
+    (queue.AlterQueueRequest(name="walk", add_topics=["walk"]), [QUEUE_OWNER, READ, "write topic walk.dead"]),
     (queue.RedriveQueueRequest(name="walk"), [QUEUE_OWNER]),
     (queue.DeleteQueueRequest(name="walk-absent"), [QUEUE_OWNER]),
     (queue.ExportQueueRequest(name="walk"), [WORKER, READ, "describe topic walk.dead"]),

@@ -44,3 +44,37 @@ def test_a_worker_gets_and_sees_nothing_of_a_topic_that_it_may_not_read(stubs, n
 
     assert (stubs.status(header, take()), stubs.status(header, take(secret))) == (DENIED, DENIED)
     assert [record.value for lease in stubs.call(header, take(name)).leases for record in lease.records] == [b"open"]
+    verdicts = [{"topic": secret, "lease_id": 1, "offsets": [0], "outcome": pb.OUTCOME_ACKNOWLEDGE}]
+    confined = take(name).worker
+    for request in (
+        pb.SettleRequest(queue=name, verdicts=verdicts),
+        pb.SettleRequest(queue=name, worker_id="another", release_all=True),
+        pb.TakeRequest(worker=confined, verdicts=verdicts),
+        pb.WorkRequest(worker=confined, verdicts=verdicts),
+    ):
+        assert stubs.status(header, request) is DENIED
+    send, replies = stubs.open(header, pb.WorkRequest(worker=confined))
+    next(replies)
+    send(pb.WorkRequest(sequence=1, verdicts=verdicts))
+    with pytest.raises(grpc.RpcError, match="PERMISSION_DENIED"):
+        next(replies)
+
+
+def test_progress_in_the_dead_letter_topic_takes_read_on_that(stubs, name):
+    stubs.topic(name)
+    owner = [f"admin queue {name}", f"read topic {name}", f"write topic {name}.dead", f"create topic {name}.dead"]
+    progress = {"partitions": [{"topic": f"{name}.dead", "redrive_end": 9}]}
+    create = pb.CreateQueueRequest(name=name, settings={"topics": [name]}, progress=progress)
+    assert stubs.status(basic(stubs.user(*owner)), create) is DENIED
+    assert stubs.call(basic(stubs.user(*owner, f"read topic {name}.dead")), create).created
+
+
+def test_the_stream_of_an_administrator_ends_when_it_is_one_no_longer(stubs, name):
+    stubs.topic(name)
+    stubs.call(stubs.admin, pb.CreateQueueRequest(name=name, settings={"topics": [name]}))
+    user = stubs.user("admin cluster", f"read queue {name}")
+    _, replies = stubs.open(basic(user), pb.WorkRequest(worker={"queue": name}))
+    next(replies)
+    stubs.revoke(user, "admin cluster")
+    with pytest.raises(grpc.RpcError, match="PERMISSION_DENIED"):
+        next(replies)

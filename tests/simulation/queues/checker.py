@@ -321,7 +321,10 @@ class QueueChecker:
             both = f"{_name(task)} has {after} after {before}"
             if before.took_effect and before.outcome in (pb.OUTCOME_ACKNOWLEDGE, pb.OUTCOME_REJECT):
                 raise Violation("resurrected", both)
-            if after.number < before.number + (before.outcome != pb.OUTCOME_RELEASE):
+            is_last = before.number == self.settings.attempts  # If its lease ran out in company, it is made again.
+            if after.number < before.number + (
+                before.outcome != pb.OUTCOME_RELEASE and (before.took_effect or not is_last)
+            ):
                 raise Violation("miscounted", both)
             if before.is_live(after.granted_at):
                 raise Violation("two holders", both)

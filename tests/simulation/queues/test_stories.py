@@ -8,10 +8,13 @@ from skidway.coordinator.queues import Budgets
 from skidway.v1 import queue_pb2 as pb
 from skidway.wire.errors import Code
 from tests.simulation.cluster import Cluster
+from tests.simulation.gateway.peer import serve_work
+from tests.simulation.network import CLIENTS
 from tests.simulation.queues.clients import ask
 from tests.simulation.queues.stage import Stage, new_queue, offsets
 from tests.simulation.queues.workload import TOMORROW, create_queue
 from tests.simulation.story import CONTROLLER, code_of, story
+from tests.simulation.streams import Stream
 from tests.simulation.transactions.stage import names_in, transaction_story
 
 
@@ -142,6 +145,27 @@ async def test_a_hundred_workers_with_one_slot_share_one_partition(cluster):
     began = cluster.now
     await asyncio.gather(*map(work, range(100)))
     assert cluster.now - began < 10.5
+
+
+@story
+async def test_verdicts_that_wait_behind_a_slow_write_count_and_are_answered_with_their_requests(cluster):
+    q = await new_queue(cluster, page_offsets=1024, lease_ms=2000)
+    await q.write(*[None] * 300)
+    (lease,) = await q.take(300)
+    stream = Stream(cluster.network, cluster.scheduler.world, CLIENTS, CONTROLLER, serve_work)
+    await stream.send(pb.WorkRequest(worker={"queue": "q"}))
+    await stream.receive()
+    stall = q.state.stall(q.state.replicas[1])
+    for offset in range(300):
+        verdicts = [q.checker.verdict(lease, [offset], pb.OUTCOME_ACKNOWLEDGE)] * 2
+        await stream.send(pb.WorkRequest(sequence=offset + 1, verdicts=verdicts))
+    await asyncio.sleep(3)
+    stall.release()
+    repeats = []
+    while len(repeats) < 300:
+        reply = await stream.receive()
+        repeats += [offset for stale in reply.stale for offset in stale.finished]
+        assert repeats == list(range(reply.confirmed_sequence))
 
 
 @story

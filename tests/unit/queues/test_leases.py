@@ -124,3 +124,48 @@ def test_a_paused_queue_leases_nothing_and_still_takes_verdicts():
     assert (h.take(), h.settle(grant)) == ([], ([], []))
     h.shard.alter(pb.AlterQueueRequest(name="q", paused=False), {}, {})
     assert h.drain() == [1]
+
+
+@pytest.mark.parametrize("attempts", [1, 3])
+def test_a_last_attempt_that_meets_a_crash_in_company_is_made_again_alone(attempts):
+    h = filled(3, attempts=attempts, backoff_ms=0)
+    for _ in range(attempts - 1):
+        h.settle(*h.take(), RETRY)
+    h.take()
+    h.wait(30)
+    h.fail_over()
+    (poison,) = h.take(worker="second")
+    assert (offsets([poison]), poison.attempt) == ([0], attempts)
+    h.wait(30)
+    assert (h.drain(), [letter["offset"] for letter in h.letters()]) == ([1, 2], ["0"])
+
+
+def test_last_attempts_take_turns_with_new_records():
+    h = filled(10, attempts=2, backoff_ms=0)
+    h.take()
+    h.wait(30)
+    h.log.append(batch([None] * 5))
+    h.settle(*h.take())
+    assert offsets(h.take()) == [10, 11, 12, 13, 14]
+
+
+def test_an_acknowledgement_that_comes_after_the_record_died_is_not_taken_for_a_repeat():
+    h = filled(1, attempts=1)
+    (grant,) = h.take()
+    h.takes_letters = False
+    h.wait(30)
+    assert h.settle(grant) == ([], [0])
+    h.takes_letters = True
+    h.wait(1)
+    assert (len(h.letters()), h.settle(grant)) == (1, ([], [0]))
+
+
+def test_a_lease_keeps_its_duration_when_the_setting_is_lowered():
+    h = filled(1)
+    (grant,) = h.take()
+    h.shard.alter(pb.AlterQueueRequest(name="q", settings={"lease_ms": 1000}), {}, {})
+    h.queue.extend([grant.lease_id], h.seconds)
+    h.wait(29)
+    h.fail_over()
+    h.wait(29)
+    assert h.settle(grant) == ([], [])

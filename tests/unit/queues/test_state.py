@@ -4,6 +4,7 @@ import pytest
 
 from skidway.coordinator.queues import Budgets, QueueShard, TopicInfo, Usage, progress
 from skidway.coordinator.state_machine import StateRecord
+from skidway.v1 import queue_pb2 as pb
 from skidway.wire.batch import assemble, read_header
 from skidway.wire.errors import Fault
 from skidway.wire.records import encode_record
@@ -125,3 +126,27 @@ def test_a_queue_that_is_made_from_an_export_has_the_same_work_left():
     assert sorted((offsets([grant]), grant.attempt) for grant in copy.take()) == [([1], 2), ([3], 1)]
     copy.wait(5)
     assert copy.drain() == [6]
+
+
+def test_a_late_dead_letter_of_a_deleted_queue_leaves_its_successor_alone():
+    h = Harness()
+    h.log.append(batch([None]))
+    h.settle(*h.take(), REJECT)
+    old, (letters,) = h.queue, h.shard.advance(h.now, None).letters
+    h.shard.delete("q")
+    h.shard.create(pb.CreateQueueRequest(name="q", settings={"topics": ["t"]}), {}, {}, {})
+    h.stored += h.shard.take().records
+    h.shard.touch(old).letters_written(letters)
+    h.run()
+    h.fail_over()
+    assert list(h.shard.queues) == ["q"]
+
+
+def test_a_redrive_leaves_out_the_letters_of_a_topic_that_the_queue_no_longer_has():
+    h = Harness()
+    h.log.append(batch([None]))
+    h.settle(*h.take(), REJECT)
+    h.run()
+    h.shard.alter(pb.AlterQueueRequest(name="q", add_topics=["other"], remove_topics=["t"]), {}, {})
+    h.queue.redrive("id-dead", [h.dead.end], 1)
+    assert (h.dead.end, h.take()) == (1, [])

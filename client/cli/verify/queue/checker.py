@@ -16,7 +16,7 @@ from skidway.wire.queue_headers import as_first_written
 VIOLATIONS = {
     "lost": "acknowledged records that were neither finished nor made dead letters",
     "out_of_order": "records that were handed out before an earlier one of their key was finished",
-    "miscounted": "attempts that had the number of an earlier one, or were over the limit",
+    "miscounted": "attempts before the last that had the number of an earlier one, or were over the limit",
     "early": "delayed records that were handed out too soon",
     "bad_dead_letter": "dead letters with other bytes, place or error than their record's",
     "corrupt": "tasks that are not what was sent",
@@ -64,7 +64,9 @@ class Checker:
         if (number := self._number(event.value)) is None:
             return self.report.add("corrupt", f"a task has {event.value!r:.60}")
         where = f"record {number}, attempt {event.attempt}"
-        if not 1 <= event.attempt <= ATTEMPTS or self._attempts[number] & 1 << event.attempt:
+        # A last attempt that meets a crash in company is made again, alone.
+        is_repeat = 0 < event.attempt < ATTEMPTS and self._attempts[number] & 1 << event.attempt
+        if is_repeat or not 1 <= event.attempt <= ATTEMPTS:
             self.report.add("miscounted", where)
         self.report.add("early", f"{where}, by {event.early_ms} ms", event.early_ms > _CLOCK_ERROR_MS)
         is_first = not self._attempts[number]

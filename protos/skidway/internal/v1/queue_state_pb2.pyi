@@ -263,7 +263,9 @@ class StoredRun(_message.Message):
     lease_id: _builtins.int
     worker_id: _builtins.str
     retry_ms: _builtins.int
-    """When the wait ends, and how long it is, which bounds the harm that a wrong clock can do."""
+    """When the wait ends, and how long it is, which bounds the harm that a wrong clock can do. A lease has only
+    wait_ms, which is its duration.
+    """
     wait_ms: _builtins.int
     error: _builtins.str
     def __init__(
