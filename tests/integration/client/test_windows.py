@@ -4,7 +4,7 @@ from tests.integration.client.support import program, run
 
 # The standard library and gRPC choose their own code by platform, so they are imported before it is changed.
 WINDOWS = """
-import asyncio, importlib.metadata, os, select, signal, ssl, subprocess, sys, uuid
+import asyncio, importlib.metadata, multiprocessing.connection, os, select, signal, ssl, subprocess, sys, uuid
 import cyclopts, grpc, pytest, rich.console, rich.progress
 for module in ("fcntl", "resource", "termios", "pwd", "grp"):
     sys.modules[module] = None

@@ -68,7 +68,7 @@ def test_a_batch_of_the_largest_size_is_readable_and_one_byte_more_is_refused(br
 
 
 def test_no_topic_may_allow_more_than_32_mebibytes(broker):
-    with pytest.raises(SkidwayError, match=f"max.message.bytes.* to {32 * MIB}"):
+    with pytest.raises(SkidwayError, match=f"max.message.bytes.* at most {32 * MIB}"):
         create(broker, "too-generous", max_message_bytes=32 * MIB + 1)
 
 
