@@ -46,7 +46,9 @@ def follow(log: ReplicaLog, update: pb.ReplicaUpdate, batches: Bytes, now_ms: in
         cut(log, min(update.divergence.end_offset, own_end if own_end >= 0 else log.end_offset))
         return True
     missed_tombstones = update.purged_below > max(log.end_offset, log.purged_below)
-    if update.log_start_offset > log.end_offset or missed_tombstones:
+    # A copy that began under a leader which had purged more could now take values whose tombstones that leader lacks.
+    may_miss_tombstones = log.purged_below > max(log.end_offset, update.purged_below)
+    if update.log_start_offset > log.end_offset or missed_tombstones or may_miss_tombstones:
         log.reset(update.log_start_offset, update.purged_below)
         return True
     try:

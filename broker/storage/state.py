@@ -302,6 +302,7 @@ class LogState:
             del self.segments[number + 1 :]
             end_offset = segment.next_offset
         self._forget_from(end_offset)
+        self.purged_below = min(self.purged_below, end_offset)
         if end_offset < self.start_offset:
             self._restart_at(min(offset, self.start_offset))
 

@@ -5,7 +5,9 @@ import asyncio
 import pytest
 from kafka.record import MemoryRecords
 
+from skidway.broker.replication.following import follow
 from skidway.broker.storage import compaction, key_map, store
+from skidway.v1.replication_pb2 import ReplicaUpdate
 from skidway.wire.batch import read_header, seal_batch
 from skidway.wire.compression import Codec
 from skidway.wire.errors import Code
@@ -168,6 +170,28 @@ def test_a_tombstone_waits_for_a_replica_that_has_not_seen_it(table):
     table.log.keep_tombstones_from = 2
     table.maintain(1000)
     assert (table.offsets(), table.log.purged_below) == ([], 2)
+
+
+def test_a_copy_under_changing_leaders_keeps_no_value_whose_tombstone_it_missed(new_rig, table):
+    def fetch_from(leader):
+        log = copy.log
+        update = ReplicaUpdate(leader_epoch=1, high_watermark=3, purged_below=leader.log.purged_below)
+        answered = follow(log, update, leader.read(log.end_offset, 1), copy.now)
+        copy.flush()
+        return answered
+
+    uncompacted, copy = new_rig(), new_rig()
+    for record in ((b"k", b"v"), (b"k", None), (b"other", b"v")):
+        table.append(record)
+    uncompacted.follow(table)
+    table.maintain(1000)
+    table.maintain(5000)
+    fetch_from(table)
+    while not copy.log.end_offset:
+        fetch_from(uncompacted)
+    while fetch_from(table):
+        pass
+    assert copy.pairs() == table.pairs() == [(b"other", b"v")]
 
 
 def test_a_follower_built_from_a_compacted_log_learns_its_epochs_end_and_producers(new_rig, table):
