@@ -113,7 +113,13 @@ class Admin:
         dry_run: bool = False,
         request_id: str = "",
     ) -> None:
-        check_topic_name(name)
+        if name not in internal_topics.INTERNAL_TOPICS:
+            check_topic_name(name)
+        elif partitions or replicas or assignments or not {*settings, *reset} <= internal_topics.ALTERABLE:
+            allowed = " and ".join(sorted(internal_topics.ALTERABLE))
+            raise Fault(
+                Code.INVALID_TOPIC, f"{name!r} is reserved for Skidway's own use: only {allowed} can be changed"
+            )
         for setting in reset:
             check_setting_name(setting)
         settings = await self._storable(settings, deadline)

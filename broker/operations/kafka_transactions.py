@@ -13,6 +13,7 @@ from typing import NamedTuple
 from skidway.broker.node.node import Node
 from skidway.broker.node.pacing import paced, paced_map
 from skidway.broker.node.transactions.verification import VERIFY_SECONDS
+from skidway.broker.operations.audit import AuditLog
 from skidway.broker.operations.authorizer import Authorizer
 from skidway.broker.operations.classic_groups import ClassicGroupOperations
 from skidway.broker.operations.parts import with_refusals, without
@@ -48,7 +49,8 @@ class ProducerView(NamedTuple):
 
 
 class KafkaTransactionOperations:
-    def __init__(self, node: Node, authorizer: Authorizer, groups: ClassicGroupOperations) -> None:
+    def __init__(self, node: Node, authorizer: Authorizer, audit: AuditLog, groups: ClassicGroupOperations) -> None:
+        self._audit = audit
         self._node = node
         self._coordinator = node.transactions.coordinator
         self._authorizer = authorizer
@@ -133,8 +135,16 @@ class KafkaTransactionOperations:
                 Code.INVALID_TRANSACTION_STATE, f"group {member.group!r} is not part of an open transaction of {name!r}"
             )
         verification = Verification(transaction.producer_id, transaction.epoch, verified.number)
-        stage = partial(node.groups.classic.stage, verification, member, without(offsets, refusals), deadline)
-        return await with_refusals(await self._when_loaded(stage), refusals, lambda fault: fault)
+        allowed = without(offsets, refusals)
+        stage = partial(node.groups.classic.stage, verification, member, allowed, deadline)
+        if member.generation >= 0 or member.member_id or member.instance_id:
+            results = await self._when_loaded(stage)
+        else:
+            texts = (f"{o.topic}:{o.partition}={o.offset}" for o in allowed)
+            with self._audit.outside_commit(caller, member.group, texts) as change:
+                results = await self._when_loaded(stage)
+                change.is_real &= None in results
+        return await with_refusals(results, refusals, lambda fault: fault)
 
     async def end(
         self,

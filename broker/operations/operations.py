@@ -39,7 +39,7 @@ class Operations:
         self.classic_groups = ClassicGroupOperations(node, authorizer, audit, self.groups)
         self.consumer_groups = ConsumerGroupOperations(node, authorizer, self.classic_groups, self.this_broker.compute)
         self.transactions = TransactionOperations(gateway, authorizer, audit)
-        self.kafka_transactions = KafkaTransactionOperations(node, authorizer, self.classic_groups)
+        self.kafka_transactions = KafkaTransactionOperations(node, authorizer, audit, self.classic_groups)
         self.queues = QueueOperations(node, gateway, authorizer, audit)
         self.share_groups = ShareGroupOperations(node, authorizer, self.queues)
         self.cluster = ClusterOperations(node, gateway, authorizer, audit)

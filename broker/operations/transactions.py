@@ -6,6 +6,8 @@ Replies leave out the ids, topics and groups that the caller may not see.
 
 from __future__ import annotations
 
+from contextlib import ExitStack
+
 from skidway.broker.gateway import Gateway
 from skidway.broker.operations.audit import AuditLog
 from skidway.broker.operations.authorizer import Authorizer
@@ -36,7 +38,12 @@ class TransactionOperations:
         for commit in request.commits:
             self._authorizer.check(caller, Action.READ, Resource.GROUP, commit.group)
             await self._authorizer.check_topics(caller, Action.READ, (offset.topic for offset in commit.offsets))
-        return await self._requests.commit(request, deadline)
+        with ExitStack() as audited:
+            for commit in request.commits:
+                if commit.offsets and not commit.member_id:
+                    offsets = (f"{o.topic}:{o.partition}={o.offset}" for o in commit.offsets)
+                    audited.enter_context(self._audit.outside_commit(caller, commit.group, offsets))
+            return await self._requests.commit(request, deadline)
 
     async def abort(
         self, caller: Caller, request: pb.AbortTransactionRequest, deadline: float

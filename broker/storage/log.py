@@ -116,6 +116,10 @@ class Log:
         return self.durability.sync_failure is not None
 
     @property
+    def disk_is_full(self) -> bool:
+        return self._shared.reserve.is_full
+
+    @property
     def needs_restoring(self) -> bool:
         return self.failed or self.unchecked_from != _NOWHERE
 

@@ -22,12 +22,15 @@ class Reserve:
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
         self._allowance = 0
+        self.is_full = False
+        """Whether the latest claim that asked the disk was refused."""
 
     def claim(self, size: int) -> None:
         if size > self._allowance:
             space = self._disk.space()
             spare = space.free_bytes - reserve_bytes(space)
-            if size > spare and space.total_bytes:  # Some network file systems report no size at all.
+            self.is_full = size > spare and space.total_bytes > 0  # Some network file systems report no size at all.
+            if self.is_full:
                 self._allowance = 0
                 raise OSError(errno.ENOSPC, f"the disk is full, with {space.free_bytes} bytes left")
             self._allowance = min(spare, size + _MAX_UNCHECKED_BYTES)

@@ -1,4 +1,4 @@
-"""Closes segments by age and drops old ones: whole, oldest first, and only those wholly below the last stable offset.
+"""Closes segments by age and drops old ones: whole, oldest first, and only those wholly below the high watermark.
 
 Only a leader decides what is too old or too much. A follower drops what lies below the start that its leader gave it.
 A segment is as old as the later of its newest timestamp and its last write, so records with old timestamps are kept
@@ -10,6 +10,7 @@ from __future__ import annotations
 from skidway.broker.storage.log import Log
 from skidway.broker.storage.segment import Segment
 from skidway.coordinator.metadata.topic_config import TopicConfig
+from skidway.coordinator.transactions.limits import MAX_TIMEOUT_MS
 
 _FUTURE_MS = 60_000
 """A write that is dated this far ahead was dated by a wrong clock."""
@@ -53,11 +54,17 @@ def _first_offset_to_keep(log: Log, config: TopicConfig, expiry_ms: int) -> int:
     for segment in log.state.segments:
         too_old = _is_too_old(segment, config, expiry_ms)
         unwanted = too_old or excess >= segment.size or segment.next_offset <= log.start_offset
-        if segment.next_offset > log.stable_offset or not unwanted:
+        if not unwanted or segment.next_offset > log.high_watermark or _awaits_transaction(log, segment, expiry_ms):
             break
         excess -= segment.size
         offset = segment.next_offset
     return offset
+
+
+def _awaits_transaction(log: Log, segment: Segment, expiry_ms: int) -> bool:
+    """Not for ever: a transaction can hang, and on a full disk its marker needs the room that retention makes."""
+    may_end_in_time = expiry_ms - segment.last_write_ms <= MAX_TIMEOUT_MS and not log.disk_is_full
+    return segment.next_offset > log.stable_offset and may_end_in_time
 
 
 def _is_too_old(segment: Segment, config: TopicConfig, expiry_ms: int) -> bool:

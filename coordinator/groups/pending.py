@@ -27,6 +27,13 @@ _BYTES_PER_COMMIT = 80
 _EXPIRIES_AT_ONCE = 500
 
 
+class AlreadyEnded(Fault):
+    """Trying again helps only after verifying again, which may find the producer's next transaction."""
+
+    def __init__(self, group: str) -> None:
+        super().__init__(Code.TRANSACTION_BUSY, f"the transaction ended while its offsets went to group {group!r}")
+
+
 def stability_key(group: str) -> tuple[str, str]:
     """Reported as changed when some of the group's commits may have become stable. No member has this id."""
     return group, ""
@@ -71,7 +78,7 @@ class PendingCommits:
         producer_id, epoch, number = transaction
         pending, ended = self._open.get(group, {}).get(producer_id), self._ended.get((group, producer_id))
         if (ended and not is_later(number, ended[0])) or (pending and is_later(pending.number, number)):
-            raise Fault(Code.TRANSACTION_BUSY, f"the transaction ended while its offsets went to group {group!r}")
+            raise AlreadyEnded(group)
         if pending is None or pending.number != number:  # One with an earlier number hangs, and is given up.
             pending = Pending(epoch, number, opened_ms=wall_ms)
         together = {**{partition: commit for partition, (commit, _) in pending.commits.items()}, **commits}

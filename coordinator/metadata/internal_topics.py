@@ -13,6 +13,7 @@ PARTITIONS = 12
 REPLICAS = 3
 """A smaller cluster gives them fewer, and they grow with it."""
 SETTINGS = {"cleanup.policy": "compact", "segment.bytes": str(1024 * 1024)}
+ALTERABLE = frozenset({"flush.messages", "flush.ms"})
 
 
 class InternalTopic(NamedTuple):

@@ -14,10 +14,14 @@ MAX_PARTITIONS = 5000
 MAX_GROUPS = 100
 LAST_EPOCH = 32766
 """That a producer is given. Epochs have 16 bits, and its transaction's markers need the one after it."""
+SKIP_AFTER_LOAD = 4096
+"""By how much an id's epoch and transaction number first rise under a new coordinator. A power cut may have taken its
+latest records, and the partitions would refuse a transaction that is not later than those which they have seen."""
 IDLE_SECONDS = 7 * 86_400.0
 
 DEFAULT_TIMEOUT_MS = 60_000
-_TIMEOUTS_MS = range(100, 900_001)
+MAX_TIMEOUT_MS = 900_000
+_TIMEOUTS_MS = range(100, MAX_TIMEOUT_MS + 1)
 
 
 def check_transactional_id(name: str) -> None:

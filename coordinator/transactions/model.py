@@ -98,7 +98,10 @@ class Entry:
     changed_ms: int = 0
     takeovers: tuple[int, ...] = ()
     abort_reason: str = ""
-    connection: int = 0  # Not stored.
+    # The rest is not stored.
+    connection: int = 0
+    epoch_step: int = 1
+    number_step: int = 1
 
     @property
     def committed(self) -> bool | None:

@@ -80,6 +80,7 @@ class Shard:
     def start(self, now: float, wall_ms: int) -> None:
         self._wall_ms_at_zero = wall_ms - round(now * 1000)
         for name, entry in sorted(self._entries.items(), key=lambda item: (item[1].changed_ms, item[0])):
+            entry.epoch_step = entry.number_step = limits.SKIP_AFTER_LOAD
             idle = max(0, wall_ms - entry.changed_ms) / 1000
             self._expires_at[name] = now + max(limits.IDLE_SECONDS - idle, _LEAST_IDLE_AFTER_LOAD)
             if entry.state is State.OPEN:
@@ -155,8 +156,9 @@ class Shard:
         elif entry.outcome is not None:
             raise Busy(name)
         elif claimed is None or claimed == entry.producer:
-            exhausted = entry.producer.epoch >= limits.LAST_EPOCH
-            entry.producer = _first_epoch_of(fresh_id) if exhausted else _next_epoch_of(entry.producer)
+            raised = Producer(entry.producer.id, entry.producer.epoch + entry.epoch_step)
+            entry.producer = _first_epoch_of(fresh_id) if raised.epoch > limits.LAST_EPOCH else raised
+            entry.epoch_step = 1
             entry.previous, entry.timeout_ms, entry.state, entry.abort_reason = claimed, timeout_ms, State.EMPTY, ""
             entry.takeovers = (*(earlier for earlier in entry.takeovers if earlier), takeover)[-_TAKEOVERS_KEPT:]
             self._store(name, entry, now)
@@ -174,7 +176,8 @@ class Shard:
         if not participants <= entry.participants:
             limits.check_participants(together := entry.participants | participants)
             if entry.state is not State.OPEN:
-                entry.state, entry.number, entry.previous = State.OPEN, (entry.number + 1) % NUMBERS, None
+                entry.number, entry.number_step = (entry.number + entry.number_step) % NUMBERS, 1
+                entry.state, entry.previous = State.OPEN, None
                 entry.opened_ms, entry.abort_reason = self._wall_ms(now), ""
                 self._aborts_at[name] = now + entry.timeout_ms / 1000
                 self._unfinished[name] = None

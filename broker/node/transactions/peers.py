@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from skidway.broker.node.rpc import Method, Reply, Request
 from skidway.coordinator.groups import Offset, Verification
+from skidway.coordinator.groups.pending import AlreadyEnded
 from skidway.coordinator.metadata.internal_topics import TRANSACTIONS_TOPIC
 from skidway.coordinator.transactions import Outcome, Participant, Protocol, Transaction, Verified, records
 from skidway.internal.v1 import transaction_peer_pb2 as pb
@@ -163,9 +164,12 @@ class TransactionPeers:
         commit = request.commit
         transaction = Verification(request.transaction.producer_id, request.transaction.epoch, request.number)
         offsets = [Offset(o.topic, o.partition, o.offset, o.topic_id, o.metadata) for o in commit.offsets]
-        await self._node.groups.stage(
-            transaction, commit.group, commit.member_id, commit.member_epoch, offsets, deadline
-        )
+        try:
+            await self._node.groups.stage(
+                transaction, commit.group, commit.member_id, commit.member_epoch, offsets, deadline
+            )
+        except AlreadyEnded as ended:  # A repeat would carry the same number.
+            raise Fault(Code.INVALID_TRANSACTION_STATE, ended.message) from None
         return pb.StageOffsetsResponse()
 
     async def _find_owners(self, request: pb.FindOwnersRequest, deadline: float) -> pb.FindOwnersResponse:

@@ -79,6 +79,9 @@ class Verifier:
             if key not in self._unasked:  # The rest of the request's partitions join before the task begins.
                 self._node.tasks.spawn(self._verify(*key))
             self._unasked.setdefault(key, []).append(queue)
+        if claim.sequence_gaps and any(each.header.base_sequence == header.base_sequence for each in queue.batches):
+            # Whether it repeats that one's records is checked against the log.
+            raise _busy("an earlier request with this sequence is still waiting for that")
         if claim.protocol is Protocol.V2 and not claim.sequence_gaps:
             sequences = SequenceRule(0)
         queue.batches.append(_Waiting(batch, header, sequences, Write(leader.name, -1, -1)))

@@ -5,7 +5,7 @@ import json
 import grpc
 
 from skidway.coordinator.groups.consumer_protocol import subscribed_topics
-from skidway.v1 import access_pb2, admin_pb2, group_pb2
+from skidway.v1 import access_pb2, admin_pb2, group_pb2, transaction_pb2
 from tests.integration.security.support import SECRET, basic, permission, produce
 from tests.integration.security.test_kafka import GROUP, connect
 from tests.waiting import wait_for
@@ -63,6 +63,30 @@ def test_each_change_leaves_one_line_that_says_who_made_it(cluster, stubs, name)
     assert found[0]["settings"] == {"retention.ms": "600000"}
     assert found[4]["offsets"] == [f"{name}:0=0", f"{name}:1=0"]
     assert found[7]["permissions"] == [f"read on topic {name!r}"]
+
+
+def test_a_commit_from_outside_is_logged_when_a_transaction_carries_it(cluster, stubs, name):
+    user = stubs.user("admin cluster")
+    stubs.call(basic(user), admin_pb2.CreateTopicRequest(name=name))
+    first = stubs.call(basic(user), transaction_pb2.InitTransactionsRequest(transactional_id=name)).transaction
+    commit = {"group": name, "offsets": [{"topic": name}]}
+    following = stubs.call(basic(user), transaction_pb2.CommitTransactionRequest(transaction=first, commits=[commit]))
+    with to_coordinator(cluster, user, f"{name}-kafka") as connection:
+        reply = connection.call(
+            "TxnOffsetCommit",
+            5,
+            transactional_id=name,
+            group_id=f"{name}-kafka",
+            producer_id=following.next.producer_id,
+            producer_epoch=following.next.epoch,
+            topics=[{"name": name, "partitions": [{"partition_index": 0, "committed_offset": 0}]}],
+        )
+        assert reply.topics[0].partitions[0].error_code == 0
+    found = [line for line in lines(cluster, user) if line["operation"] == "commit from outside"]
+    assert sorted((line["api"], line["group"], line["offsets"]) for line in found) == [
+        ("grpc", name, [f"{name}:0=0"]),
+        ("kafka", f"{name}-kafka", [f"{name}:0=0"]),
+    ]
 
 
 def test_a_refusal_says_who_was_refused_what_and_its_text_stays_text(cluster, stubs, name):

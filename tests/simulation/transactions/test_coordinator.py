@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 
 from skidway.coordinator.transactions import OldConnection, limits
+from skidway.internal.v1.transaction_peer_pb2 import StageOffsetsRequest
 from skidway.v1 import group_pb2
 from skidway.v1 import transaction_pb2 as pb
 from skidway.wire.errors import Code
@@ -40,6 +41,27 @@ async def test_no_partition_hears_of_a_decision_that_dies_with_its_coordinator(s
     for hold in holds:
         hold.drop()
     assert isinstance(await answer, Exception)
+
+
+@transaction_story
+async def test_with_flush_messages_1_on_the_internal_topic_a_decision_survives_a_power_cut_of_all(stage):
+    def alter(settings):
+        name = stage.coordinator.ledger.topic.name
+        return stage.send(lambda node: node.admin.alter_topic(name, settings, (), None, node.env.now() + 2))
+
+    synced = {"flush.messages": "1"}
+    assert code_of(await alter({"cleanup.policy": "delete"})) is Code.INVALID_TOPIC
+    assert await alter(synced) is None
+    a, b = await stage.topic("c", (3, 4, 5), synced), await stage.topic("d", (4, 5, 3), synced)
+    producer = await stage.producer()
+    attempt = await stage.write(producer, a, b)
+    held = stage.hold_markers(b)
+    assert await producer.commit(attempt)
+    for machine in dict.fromkeys([*stage.coordinator.replicas, *a.replicas]):
+        machine.cut_power(lose_everything_unsynced=True)
+    held.drop()
+    await stage.cluster.recover()
+    assert await stage.read(b, seconds=1.9) == names_in(b, attempt)
 
 
 @transaction_story
@@ -147,6 +169,20 @@ async def test_a_partition_waits_for_its_pending_offsets_before_it_goes_to_its_n
         await coming.beat()
     attempt = await stage.write(second, stage.b)
     assert await second.commit(attempt, coming.take(attempt, 3))
+
+
+@transaction_story
+async def test_a_commit_whose_offsets_reach_the_group_after_the_timeout_is_told_of_the_abort(stage):
+    producer = await stage.producer(timeout_ms=500)
+    member = CopyingMember(producer, stage.a.ledger.topic.name)
+    await member.beat()
+    attempt = await stage.write(producer, stage.b)
+    held = stage.cluster.network.hold("call", where=lambda body: isinstance(body, StageOffsetsRequest))
+    answer = stage.send(producer.commit_step(attempt, member.take(attempt, 3)), stage.coordinator.leader.node_id)
+    await asyncio.sleep(1)
+    held.release()
+    await asyncio.sleep(0.1)
+    assert answer.done() and code_of(answer.result()) is Code.TRANSACTION_ABORTED
 
 
 @transaction_story

@@ -1,6 +1,7 @@
 """Stories about what partitions do with transactions: verification, markers, cuts, reads and compaction."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
@@ -43,6 +44,21 @@ async def test_a_batch_that_was_verified_before_the_abort_is_refused_after_it(st
     await producer.abort(attempt)
     held.release()
     assert await answer == 1 or code_of(await answer) is Code.TRANSACTION_BUSY  # If it was stored, it hangs.
+
+
+@transaction_story
+async def test_other_records_under_a_sequence_that_is_being_verified_are_not_acknowledged(stage):
+    producer, leader = await stage.producer(unary=True), stage.a.leader.node_id
+    attempt = producer.begin()
+    first, second = (producer.batch(attempt, stage.a.ledger) for _ in range(2))
+    held = stage.cluster.network.hold("call reply", where=lambda body: isinstance(body, VerifyResponse))
+    answer = stage.send(first, leader)
+    await stage.cluster.until(lambda: held.packets)
+    reused = stage.send(partial(second.func, second.args[0], *first.args[1:]), leader)
+    await asyncio.sleep(0.1)
+    held.release()
+    assert await answer == 0 and isinstance(await reused, Exception)
+    await producer.abort(attempt)
 
 
 @transaction_story

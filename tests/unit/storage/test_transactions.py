@@ -163,6 +163,27 @@ def test_retention_stops_at_the_last_stable_offset(new_rig):
     assert rig.log.start_offset == 4 and rig.paths(".aborts") == []
 
 
+def test_retention_waits_no_longer_than_the_longest_timeout_for_a_transaction(new_rig):
+    rig = new_rig(retention_ms=1000)
+    write(rig, 7, b"hangs")
+    rig.log.roll()
+    rig.maintain(890_000)
+    assert rig.log.start_offset == 0
+    rig.maintain(20_000)
+    assert (rig.log.start_offset, rig.log.stable_offset) == (1, 1)
+
+
+def test_retention_makes_room_for_the_marker_of_a_transaction_that_has_filled_the_disk(new_rig):
+    rig = new_rig(retention_ms=1000)
+    write(rig, 7, bytes(100_000))
+    rig.disk.capacity = rig.disk.used_bytes + 1000
+    rig.store._shared.reserve.look_again()
+    assert code_of(end, rig, 7, False) is Code.STORAGE_FAILED
+    rig.maintain(5000)
+    rig.maintain(5000)
+    assert end(rig, 7, False) == 1 and rig.log.stable_offset == 2
+
+
 def test_a_producer_with_an_open_transaction_is_never_forgotten(rig, monkeypatch):
     monkeypatch.setattr(producers, "MAX_PRODUCERS", 3)
     monkeypatch.setattr(transactions, "MAX_PRODUCERS", 3)

@@ -36,7 +36,21 @@ def test_the_next_transaction_waits_until_every_participant_knows_the_last():
     with pytest.raises(Busy):
         shard.enlist(second, ONE, 0)
     shard.note_told(ending, [Participant(group="g")], 0)
-    assert shard.enlist(second, ONE, 0).number == ending.outcome.number + 1
+    assert shard.enlist(second, ONE, 0).number > ending.outcome.number
+
+
+@pytest.mark.parametrize("protocol", Protocol)
+def test_an_id_whose_latest_records_were_lost_goes_on_after_all_that_its_partitions_have_seen(protocol):
+    shard = loaded()
+    transaction = shard.init("p", 1000, 0, fresh_id=7)
+    survivors = shard.take().records
+    for _ in range(1000):
+        number = shard.enlist(transaction, ONE, 0).number
+        transaction = shard.end(transaction, True, protocol, 0)
+        finish(shard)
+    shard = loaded(survivors)
+    restarted = shard.init("p", 1000, 0)
+    assert restarted.epoch > transaction.epoch and shard.enlist(restarted, ONE, 0).number > number
 
 
 @pytest.mark.parametrize(("clock_moves_ms", "left"), [(400, 0.6), (-(10**9), 1.0), (10**9, 0.0)])
