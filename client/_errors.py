@@ -40,6 +40,10 @@ class UnknownTopicError(SkidwayError):
     """The topic or partition does not exist, or the topic was deleted while in use."""
 
 
+class TopicMirroredError(SkidwayError):
+    """The topic is a mirror's copy, and takes no other writes until it is promoted."""
+
+
 class TopicExistsError(SkidwayError):
     """A topic with this name exists."""
 
@@ -196,6 +200,9 @@ _CLASSES: dict[Code, type[SkidwayError]] = {
     Code.INVALID_TRANSACTION_TIMEOUT: InvalidArgumentError,
     Code.UNKNOWN_QUEUE: UnknownQueueError,
     Code.QUEUE_EXISTS: QueueExistsError,
+    Code.TOPIC_MIRRORED: TopicMirroredError,
+    Code.NOT_MIRRORED: InvalidArgumentError,
+    Code.MIRROR_FENCED: FencedError,
     Code.UNAUTHENTICATED: AuthenticationError,
     Code.PERMISSION_DENIED: PermissionDeniedError,
     Code.UNKNOWN_USER: UnknownUserError,

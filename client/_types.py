@@ -56,6 +56,20 @@ class PartitionDescription:
 
 
 @dataclass(frozen=True, slots=True)
+class TopicMirror:
+    """Where a topic is, or was, copied from.
+
+    `lag` is how many of the source's offsets were missing when the mirror last reported, `silent_seconds` ago. Both
+    are None once the topic is promoted, and until the mirror has reported to the leader of every partition.
+    """
+
+    source: str
+    promoted: bool
+    lag: int | None
+    silent_seconds: float | None
+
+
+@dataclass(frozen=True, slots=True)
 class TopicDescription:
     """A topic in full. `config` has every setting in force, and `overridden` names those that are not defaults.
 
@@ -68,6 +82,7 @@ class TopicDescription:
     config: dict[str, str]
     overridden: list[str]
     without_effect: list[str] = field(default_factory=list)
+    mirror: TopicMirror | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -73,10 +73,15 @@ async def produce_stream(
             check_count(len(request.batches), "batches")
             deadline = now() + min(request.timeout_ms / 1000 or DEFAULT_TIMEOUT, MAX_TIMEOUT)
             batches = await _batches_of(request, beside and beside())
-            acks = acks_from(request.acks)
-            writes = await records.produce_batches(
-                caller, batches, acks, deadline, leader_only=request.leader_only, claim=claim_from(request)
-            )
+            acks, leader_only = acks_from(request.acks), request.leader_only
+            if request.mirror_ranges:
+                writes = await operations.mirrors.write(
+                    caller, batches, request.mirror_ranges, deadline, leader_only=leader_only
+                )
+            else:
+                writes = await records.produce_batches(
+                    caller, batches, acks, deadline, leader_only=leader_only, claim=claim_from(request)
+                )
             replies.create_task(answer(request.request_id, writes, deadline))
             del request, batches  # It may be long until the next.
             for _ in range(_places(writes)):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from skidway.broker.gateway.forwarding.partitions import PartitionRouter
 from skidway.broker.gateway.groups.requests import GroupRequests
+from skidway.broker.gateway.mirrored_commits import MirroredCommits
 from skidway.broker.gateway.queues.requests import QueueRequests
 from skidway.broker.gateway.records.requests import RecordRequests
 from skidway.broker.gateway.subscribe.subscriptions import Subscriptions
@@ -26,3 +27,4 @@ class Gateway:
         self.subscriptions = Subscriptions(node, self.partitions, self.groups)
         self.queues = QueueRequests(node, self.partitions)
         self.transactions = TransactionRequests(node)
+        self.mirrored_commits = MirroredCommits(node, self.partitions, self.groups)

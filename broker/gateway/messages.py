@@ -121,6 +121,7 @@ def offsets_message(offsets: Offsets) -> pb.PartitionOffsets:
         timestamp_ms=timestamp_ms,
         error=error_message(offsets.fault),
         follower_end_offsets=offsets.follower_ends,
+        mirror=offsets.mirror,
     )
 
 
@@ -133,4 +134,5 @@ def offsets_from(message: pb.PartitionOffsets) -> Offsets:
         (message.offset, message.timestamp_ms) if message.HasField("offset") else None,
         Fault.from_proto(message.error) if message.HasField("error") else None,
         dict(message.follower_end_offsets),
+        message.mirror if message.HasField("mirror") else None,
     )

@@ -16,6 +16,7 @@ from skidway.broker.grpc_api.broker_service import BrokerServicer
 from skidway.broker.grpc_api.budgeted import BudgetedServer
 from skidway.broker.grpc_api.capacity import Capacity
 from skidway.broker.grpc_api.group_service import GroupServicer
+from skidway.broker.grpc_api.mirror_service import MirrorServicer
 from skidway.broker.grpc_api.peer_service import PeerServicer
 from skidway.broker.grpc_api.queue_service import QueueServicer
 from skidway.broker.grpc_api.tls import server_credentials
@@ -27,6 +28,7 @@ from skidway.v1 import (
     admin_pb2_grpc,
     broker_pb2_grpc,
     group_pb2_grpc,
+    mirror_pb2_grpc,
     queue_pb2_grpc,
     replication_pb2_grpc,
     transaction_pb2_grpc,
@@ -40,6 +42,7 @@ _CLIENT_SERVICES = (
     "skidway.v1.GroupService",
     "skidway.v1.TransactionService",
     "skidway.v1.QueueService",
+    "skidway.v1.MirrorService",
     "skidway.v1.AdminService",
     "skidway.v1.AccessService",
 )
@@ -72,6 +75,7 @@ class GrpcServer:
             (group_pb2_grpc.add_GroupServiceServicer_to_server, GroupServicer(operations)),
             (transaction_pb2_grpc.add_TransactionServiceServicer_to_server, TransactionServicer(operations)),
             (queue_pb2_grpc.add_QueueServiceServicer_to_server, QueueServicer(operations)),
+            (mirror_pb2_grpc.add_MirrorServiceServicer_to_server, MirrorServicer(operations)),
             (admin_pb2_grpc.add_AdminServiceServicer_to_server, AdminServicer(operations)),
             (access_pb2_grpc.add_AccessServiceServicer_to_server, AccessServicer(operations)),
             (replication_pb2_grpc.add_ReplicationServiceServicer_to_server, peers),

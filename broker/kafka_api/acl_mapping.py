@@ -63,7 +63,7 @@ KINDS = {
         4, {Action.DESCRIBE: {Operation.DESCRIBE}, Action.READ: {Operation.DESCRIBE}, Action.ADMIN: {Operation.ALL}}
     ),
 }
-"""A resource that is left out has no ACLs. The actions are in the order in which they are tried, narrowest first."""
+"""A resource or an action that is left out has no ACLs. The actions are tried in this order, narrowest first."""
 
 _ONLY_WITH = {(Resource.GROUP, Action.ADMIN): {Operation.READ}}
 """Admin on a group can move its commits, which Kafka counts as Read."""
@@ -90,7 +90,7 @@ def acls_of(permissions: Iterable[Permission]) -> set[Acl]:
     acls = set()
     for resource, pattern, action in permissions:
         if resource in KINDS:
-            acls |= {Acl(resource, pattern, operation) for operation in KINDS[resource].operations[action]}
+            acls |= {Acl(resource, pattern, operation) for operation in KINDS[resource].operations.get(action, ())}
         if resource is Resource.CLUSTER and action is not Action.DESCRIBE:  # These reach every other resource too.
             everywhere = Operation.ALL if action is Action.ADMIN else Operation.DESCRIBE
             acls |= _written_out(Acl(other, "*", everywhere) for other in KINDS if other is not resource)

@@ -145,6 +145,28 @@ class Admin:
         await self._ask(request, f"deleting topic {name!r}", deadline)
         await self._spread(deadline)
 
+    async def mirror_topic(self, mirror: pb.MirrorTopic, deadline: float, *, request_id: str = "") -> int:
+        """Returns the epoch of the mirror that asked."""
+        name = mirror.name
+        check_topic_name(name)
+        await self.joined(deadline)
+        self.require_level(2, "mirroring")
+        before = self._membership.image.topics.get(name)
+        epoch = await self._ask(pb.Request(id=request_id, mirror_topic=mirror), f"mirroring topic {name!r}", deadline)
+        await self._started(name, len(before.partitions) if before else 0, deadline)
+        await self._spread(deadline)
+        return epoch
+
+    async def promote_topic(self, name: str, deadline: float, *, request_id: str = "") -> bool:
+        """Returns False if it had been promoted before."""
+        check_topic_name(name)
+        await self.joined(deadline)
+        self.require_level(2, "mirroring")
+        request = pb.Request(id=request_id, promote_topic=pb.PromoteTopic(name=name))
+        promoted = await self._ask(request, f"promoting topic {name!r}", deadline)
+        await self._spread(deadline)
+        return bool(promoted)
+
     async def force_election(self, topic: str, partition: int, deadline: float, *, request_id: str = "") -> int:
         await self.find_topic(topic, deadline)
         request = pb.Request(id=request_id, force_election=pb.ForceElection(topic=topic, partition=partition))

@@ -25,6 +25,7 @@ from skidway.broker.node.groups import Groups
 from skidway.broker.node.health import Health
 from skidway.broker.node.membership import Membership
 from skidway.broker.node.memory import MemoryBudget
+from skidway.broker.node.mirrors import Mirrors
 from skidway.broker.node.pacing import LimitedOffload
 from skidway.broker.node.partitions import Partitions
 from skidway.broker.node.replicas import Replicas
@@ -67,6 +68,7 @@ class Node:
         self.replicas = Replicas(config.node_id, log_env, self.membership, self.tasks)
         self.partitions = Partitions(config.node_id, env, self.membership, self.replicas.leaders, self.memory.replies)
         self.meters = self.partitions.meters
+        self.mirrors = Mirrors(env, self.partitions)
         self.admin = Admin(config, env, self.membership)
         self._disk_offload = offload = LimitedOffload(env.offload, _DISK_THREADS)
         self.disk = DiskMonitor(config.node_id, disk, offload, env.now, self.health, self.membership, self.replicas)

@@ -22,6 +22,7 @@ from skidway.broker.node.writes import Acks, Write
 from skidway.broker.storage.producers import USUAL_SEQUENCES, SequenceRule
 from skidway.coordinator.metadata.image import Partition, PartitionKey, Topic
 from skidway.coordinator.metadata.topic_config import is_internal
+from skidway.v1.broker_pb2 import MirrorProgress
 from skidway.wire.bad_records import find_bad_records
 from skidway.wire.batch import CODEC_MASK, HEADER_BYTES, TRANSACTIONAL, BatchHeader, read_header
 from skidway.wire.errors import Code, Fault
@@ -47,6 +48,7 @@ class Offsets:
     """The offset and timestamp of the first record at or after the time asked for."""
     fault: Fault | None = None
     follower_ends: Mapping[int, int] = field(default_factory=dict)
+    mirror: MirrorProgress | None = None
 
 
 class Partitions:
@@ -244,7 +246,13 @@ class Partitions:
     def _writable(self, topic: str, partition: int, internal: bool, topic_id: str = "") -> LeaderReplica:
         if not internal and is_internal(topic):
             raise Fault(Code.INVALID_TOPIC, f"only Skidway itself writes to {topic[:300]!r}: use another topic")
-        return self.leader(topic, partition, topic_id)
+        leader = self.leader(topic, partition, topic_id)
+        if leader.topic.is_mirrored:
+            raise Fault(
+                Code.TOPIC_MIRRORED,
+                f"topic {topic!r} is mirrored: write to its source, or end that with `skidway topic promote`",
+            )
+        return leader
 
     def _validation(self, leader: LeaderReplica, batch: bytes) -> Callable[[], tuple[bytes, BatchHeader]]:
         return partial(admit, batch, leader.topic.config, self._latest_ms())

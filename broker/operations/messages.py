@@ -32,6 +32,12 @@ async def describe_topic_in(message: pb.TopicMetadata, topic: Topic, pacer: Pace
     message.max_message_bytes, message.compacted = topic.config.max_message_bytes, topic.config.compacts
     if topic.config.timestamp_bounds != DEFAULT_BOUNDS:
         message.timestamp_behind_ms, message.timestamp_ahead_ms = topic.config.timestamp_bounds
+    if (mirror := topic.mirror) is not None:
+        source = pb.MirrorSource(
+            name=mirror.source, cluster_id=mirror.source_cluster_id, topic_id=mirror.source_topic_id
+        )
+        message.mirror_source.CopyFrom(source)
+        message.promoted = mirror.promoted
     for p in topic.partitions:
         if pacer.spend():
             await pacer.give_way()

@@ -50,6 +50,7 @@ async def render_metrics(node: Node, activity: Activity, gateway: Gateway) -> by
         _raft(node),
         _memory(node),
         _transactions(node),
+        _mirrors(node),
         lags,
         queues,
         process,
@@ -133,6 +134,19 @@ def _transactions(node: Node) -> Iterator[Metric]:
     now_ms = node.env.wall_ms()
     oldest_ms = max([0, *(now_ms - each.opened_ms for each in unfinished)])
     yield _gauge("oldest_transaction_seconds", "How long the oldest of them has been open.", oldest_ms / 1000)
+
+
+def _mirrors(node: Node) -> Iterator[Metric]:
+    lags: Counter[tuple[str, ...]] = Counter()
+    silences: dict[tuple[str, ...], float] = {}
+    for leader in node.replicas.leaders.values():
+        if leader.topic.is_mirrored:
+            key, progress = (leader.topic.name,), node.mirrors.progress(leader)
+            lags[key] += max(0, (progress.source_end or 0) - leader.log.high_watermark)
+            silences[key] = max(silences.get(key, 0), node.env.now() - progress.heard_at)
+    text = "Offsets of the source that mirrored partitions led here lack, as their mirror last reported."
+    yield _gauge("mirror_lag_records", text, lags, "topic")
+    yield _gauge("mirror_silent_seconds", "The longest that one of them has not heard from it.", silences, "topic")
 
 
 def _replication(node: Node, activity: Activity) -> Iterator[Metric]:

@@ -13,6 +13,7 @@ from skidway.broker.operations.groups import GroupOperations
 from skidway.broker.operations.kafka_transactions import KafkaTransactionOperations
 from skidway.broker.operations.logins import Logins
 from skidway.broker.operations.lookups import Lookups
+from skidway.broker.operations.mirrors import MirrorOperations
 from skidway.broker.operations.monitoring import MonitoringOperations
 from skidway.broker.operations.nodes import NodeOperations
 from skidway.broker.operations.placement import PlacementOperations
@@ -42,6 +43,7 @@ class Operations:
         self.kafka_transactions = KafkaTransactionOperations(node, authorizer, audit, self.classic_groups)
         self.queues = QueueOperations(node, gateway, authorizer, audit)
         self.share_groups = ShareGroupOperations(node, authorizer, self.queues)
+        self.mirrors = MirrorOperations(node, gateway, authorizer, audit)
         self.cluster = ClusterOperations(node, gateway, authorizer, audit)
         self.placement = PlacementOperations(node, authorizer, audit)
         self.users = UserOperations(node, authorizer, audit, has_tls=guard.tls is not None)

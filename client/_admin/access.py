@@ -20,6 +20,7 @@ _ACTIONS = {
     "admin": pb.ACTION_ADMIN,
     "describe": pb.ACTION_DESCRIBE,
     "create": pb.ACTION_CREATE,
+    "mirror": pb.ACTION_MIRROR,
 }
 _RESOURCES = {
     "topic": pb.RESOURCE_TOPIC,
@@ -32,6 +33,7 @@ _MEANINGLESS_ON = {
     "read": {pb.RESOURCE_TRANSACTIONAL_ID},
     "write": set(_RESOURCES.values()) - {pb.RESOURCE_TOPIC, pb.RESOURCE_TRANSACTIONAL_ID},
     "create": set(_RESOURCES.values()) - {pb.RESOURCE_TOPIC},
+    "mirror": set(_RESOURCES.values()) - {pb.RESOURCE_TOPIC},
 }
 
 
@@ -85,7 +87,7 @@ class AccessCore(Calls):
     ) -> None:
         """Allows each action on each topic, group, queue and transactional id, and on the cluster if asked.
 
-        The actions are "read", "write", "admin", "describe" and "create". Each applies where it means something.
+        The actions are "read", "write", "admin", "describe", "create" and "mirror". Each applies where it can.
         A name that ends in `*` is a prefix. This returns once every live broker has the change.
         """
         request = pb.GrantRequest(
@@ -132,7 +134,7 @@ def _messages(actions: Names, cluster: bool, **patterns: Names) -> list[pb.Permi
     names = check.texts("An action", actions)
     if not names or not set(names) <= _ACTIONS.keys():
         raise InvalidArgumentError(
-            f"The actions are read, write, admin, describe and create, not {', '.join(names)!r}."
+            f"The actions are read, write, admin, describe, create and mirror, not {', '.join(names)!r}."
         )
     if not targets:
         raise InvalidArgumentError(

@@ -31,7 +31,7 @@ from skidway.client._types import (
     TopicSummary,
 )
 from skidway.v1 import admin_pb2 as pb
-from skidway.v1 import group_pb2
+from skidway.v1 import group_pb2, mirror_pb2
 
 
 def _settings(config: Mapping[str, str | int] | None) -> dict[str, str]:
@@ -154,6 +154,14 @@ class AdminCore(AccessCore, QueueCalls, TransactionCalls):
         """Deletes a topic with its records and the commits on it."""
         request = pb.DeleteTopicRequest(name=check.text("A topic's name", name), request_id=uuid.uuid4().hex)
         await self._call(request, pb.DeleteTopicResponse, writes=True)
+
+    async def promote_topic(self, name: str) -> bool:
+        """Ends the mirroring of a topic for good, so that it takes writes. Returns False if that was done before.
+
+        What the mirror has not copied by now stays behind.
+        """
+        request = mirror_pb2.PromoteTopicRequest(name=check.text("A topic's name", name), request_id=uuid.uuid4().hex)
+        return (await self._call(request, mirror_pb2.PromoteTopicResponse, writes=True)).promoted
 
     async def list_topics(self, *, include_internal: bool = False) -> list[TopicSummary]:
         """The topics, by name."""
@@ -313,6 +321,7 @@ class Admin:
     create_topic = blocking(AdminCore.create_topic)
     alter_topic = blocking(AdminCore.alter_topic)
     delete_topic = blocking(AdminCore.delete_topic)
+    promote_topic = blocking(AdminCore.promote_topic)
     list_topics = blocking(AdminCore.list_topics)
     describe_topic = blocking(AdminCore.describe_topic)
     describe_cluster = blocking(AdminCore.describe_cluster)
@@ -365,6 +374,7 @@ class AsyncAdmin:
     create_topic = awaitable(AdminCore.create_topic)
     alter_topic = awaitable(AdminCore.alter_topic)
     delete_topic = awaitable(AdminCore.delete_topic)
+    promote_topic = awaitable(AdminCore.promote_topic)
     list_topics = awaitable(AdminCore.list_topics)
     describe_topic = awaitable(AdminCore.describe_topic)
     describe_cluster = awaitable(AdminCore.describe_cluster)

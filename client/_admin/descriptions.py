@@ -45,6 +45,17 @@ def topic(reply: admin_pb2.DescribeTopicResponse) -> types.TopicDescription:
         config=dict(sorted(reply.config.items())),
         overridden=sorted(reply.overridden),
         without_effect=list(reply.without_effect),
+        mirror=_mirror(reply) if reply.topic.HasField("mirror_source") else None,
+    )
+
+
+def _mirror(reply: admin_pb2.DescribeTopicResponse) -> types.TopicMirror:
+    known = all(offsets.mirror.HasField("source_end_offset") for offsets in reply.offsets)
+    return types.TopicMirror(
+        source=reply.topic.mirror_source.name,
+        promoted=reply.topic.promoted,
+        lag=sum(max(0, o.mirror.source_end_offset - o.high_watermark) for o in reply.offsets) if known else None,
+        silent_seconds=max(offsets.mirror.silent_ms for offsets in reply.offsets) / 1000 if known else None,
     )
 
 

@@ -35,7 +35,7 @@ from skidway.client._producer.settings import Settings
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.batch import HEADER_BYTES, MAX_DECOMPRESSED_BYTES
 from skidway.wire.compression import compress
-from skidway.wire.partitioner import partition_for_key
+from skidway.wire.partitioner import crc32_partition, partition_for_key
 from skidway.wire.records import Headers, encode_record
 from skidway.wire.timestamps import DEFAULT_BOUNDS, LATEST_TIMESTAMP, TimestampBounds
 
@@ -157,7 +157,9 @@ class Accumulator(Appender, Generic[Handle]):
         if callable(partitioner):
             chosen = partitioner(buffer.topic, key, value, buffer.count)
             return check.integer("The partitioner's result", chosen, 0, buffer.count - 1)
-        if key is not None and partitioner != "round_robin":
+        if key and partitioner == "crc32":
+            return crc32_partition(key, buffer.count)
+        if key is not None and partitioner not in ("round_robin", "crc32"):
             return partition_for_key(key, buffer.count)
         if partitioner != "sticky":
             return buffer.take_turns(1) % buffer.count

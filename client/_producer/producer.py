@@ -216,9 +216,9 @@ class Producer(_Producer[Delivery, Sent]):
         linger: The seconds that a record waits for others to join its batch. It also waits for earlier batches.
         batch_bytes: The size, before compression, at which a batch goes at once.
         compression: "gzip", "snappy", "lz4", "zstd" or None.
-        partitioner: None hashes the key as Kafka does, and without a key takes each partition in turn. "round_robin"
-            does so even with a key. "sticky" keeps records without a key together for a batch. Or a function
-            (topic, key, value, partition_count) -> partition.
+        partitioner: None hashes the key as Kafka's Java client does, and without a key takes each partition in turn.
+            "crc32" hashes it as librdkafka does. "round_robin" takes turns even with a key. "sticky" keeps records
+            without a key together for a batch. Or a function (topic, key, value, partition_count) -> partition.
         timeout: The most seconds from `send` to the acknowledgement, retries included.
         buffer_bytes: The most record bytes held before `send` waits.
         security: TLS, and how to log in.

@@ -14,7 +14,7 @@ from skidway.wire.compression import Codec
 
 Acks = Literal[0, 1, "0", "1", "all"]
 Compression = Literal["gzip", "snappy", "lz4", "zstd"] | None
-Partitioner = Literal["round_robin", "sticky"] | Callable[[str, bytes | None, bytes | None, int], int] | None
+Partitioner = Literal["crc32", "round_robin", "sticky"] | Callable[[str, bytes | None, bytes | None, int], int] | None
 
 _ACKS = {"all": pb.ACKS_ALL, "-1": pb.ACKS_ALL, "1": pb.ACKS_LEADER, "0": pb.ACKS_NONE}
 
@@ -58,10 +58,10 @@ def checked_settings(
     codec = Codec.__members__.get(str(compression).upper())
     if codec is None:
         raise InvalidArgumentError(f'compression must be "gzip", "snappy", "lz4", "zstd" or None, not {compression!r}.')
-    if not callable(partitioner) and partitioner not in (None, "round_robin", "sticky"):
+    if not callable(partitioner) and partitioner not in (None, "crc32", "round_robin", "sticky"):
         raise InvalidArgumentError(
-            'partitioner must be None, "round_robin", "sticky" or a function of (topic, key, value, partition_count), '
-            f"not {partitioner!r}."
+            'partitioner must be None, "crc32", "round_robin", "sticky" or a function of '
+            f"(topic, key, value, partition_count), not {partitioner!r}."
         )
     timeout = check.seconds("timeout", timeout, 0.001)
     return Settings(

@@ -64,10 +64,21 @@ SIGTERM or Ctrl-C lets the running tasks finish and gives back the rest. A secon
 skidway worker jobs:worker --processes 4
 ```
 """
+_MIRROR = """Copy topics from Kafka or another Skidway, with their offsets and their groups' commits.
+
+Runs until it is stopped or every topic is promoted, unless `--to-end` ends it. The next run goes on where it stopped.
+
+```
+skidway mirror kafka://kafka-1:9092 --topic 'orders-*'
+skidway mirror kafka://kafka-1:9093 --source-user mirror --source-secret-file secret.txt
+skidway mirror 10.0.0.5:7400 --to-end
+```
+"""
 _COMMANDS = {
     "topic": ("topic:app", "Create, inspect, change and delete topics."),
     "produce": ("produce:produce", _PRODUCE),
     "consume": ("consume:consume", _CONSUME),
+    "mirror": ("mirror:mirror", _MIRROR),
     "verify": ("verify.command:verify", _VERIFY),
     "bench": ("bench:bench", "Measure a cluster's throughput and latency, from this machine."),
     "group": ("group:app", "Inspect consumer groups, and move their commits."),

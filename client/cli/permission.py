@@ -57,7 +57,7 @@ def grant(
 
     Args:
         user: The user.
-        actions: read, write, admin, describe or create, or several joined by commas.
+        actions: read, write, admin, describe, create or mirror, or several joined by commas.
     """
     names = _actions(actions, on)
     with connection.admin() as admin:
@@ -77,7 +77,7 @@ def revoke(
 
     Args:
         user: The user.
-        actions: read, write, admin, describe or create, or several joined by commas.
+        actions: read, write, admin, describe, create or mirror, or several joined by commas.
     """
     names = _actions(actions, on)
     with connection.admin() as admin:
@@ -114,9 +114,9 @@ def list_permissions(
 
 def _actions(text: str, on: Targets) -> list[str]:
     names = [name.strip().lower() for name in text.split(",")]
-    if not set(names) <= {"read", "write", "admin", "describe", "create"}:
+    if not set(names) <= {"read", "write", "admin", "describe", "create", "mirror"}:
         raise UsageError(
-            f"{text!r} is no action: use read, write, admin, describe or create, or several joined by commas"
+            f"{text!r} is no action: use read, write, admin, describe, create or mirror, or several joined by commas"
         )
     if not str(on):
         raise UsageError("name what the permission is for: --topic, --group, --queue, --transactional-id or --cluster")

@@ -11,6 +11,7 @@ from cyclopts import App, Parameter
 from skidway.client import TopicDescription, UnknownTopicError
 from skidway.client.cli.elections import force_election
 from skidway.client.cli.errors import UsageError
+from skidway.client.cli.mirror import describe_mirror, promote
 from skidway.client.cli.moves import move, node_ids
 from skidway.client.cli.options import DEFAULT_CONNECTION, Connection, Flag, Json, at_least, parse_settings
 from skidway.client.cli.output import count, note, show, show_json, show_table
@@ -110,6 +111,8 @@ def describe(name: str, /, *, json: Json = False, connection: Connection = DEFAU
         show_json(asdict(topic))
         return
     show(f"Topic {topic.name}: {_shape(topic)}")
+    if mirrored := describe_mirror(topic):
+        show(mirrored)
     show()
     show_table(
         ("partition", "leader", "replicas", "isr", "log-start", "high-watermark", "log-end", "size"),
@@ -216,6 +219,7 @@ def delete(
         note(f"Deleted topic {name}." if deleted else f"There is no topic {name}.")
 
 
+app.command(promote)
 app.command(move)
 app.command(force_election)
 

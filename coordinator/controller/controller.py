@@ -10,7 +10,16 @@ import random
 from collections.abc import Mapping
 from dataclasses import replace
 
-from skidway.coordinator.controller import access, assignments, brokers, forced_elections, plans, topics, upgrades
+from skidway.coordinator.controller import (
+    access,
+    assignments,
+    brokers,
+    forced_elections,
+    mirrors,
+    plans,
+    topics,
+    upgrades,
+)
 from skidway.coordinator.controller.reports import Reports
 from skidway.coordinator.controller.sessions import Sessions
 from skidway.coordinator.metadata.changes import change_between, decode_snapshot
@@ -148,6 +157,10 @@ class Controller:
                 return (image if request.alter_topic.dry_run else altered), 0
             case "delete_topic":
                 return topics.delete_topic(image, request.delete_topic), 0
+            case "mirror_topic":
+                return mirrors.mirror_topic(image, request.mirror_topic, self._random_id())
+            case "promote_topic":
+                return mirrors.promote_topic(image, request.promote_topic)
             case "allocate_producer_ids":
                 first = image.next_producer_id
                 return replace(image, next_producer_id=first + request.allocate_producer_ids.count), first

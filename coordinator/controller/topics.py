@@ -91,6 +91,8 @@ def _check_replicas(image: Image, name: str, replicas: int) -> None:
 
 
 def _grow(image: Image, topic: Topic, partitions: int, replicas: int, assignments: Sequence[pb.Assignment]) -> Topic:
+    if topic.is_mirrored and partitions > len(topic.partitions):
+        raise Fault(Code.TOPIC_MIRRORED, f"topic {topic.name!r} is mirrored: add partitions at its source instead")
     added = partitions - len(topic.partitions)
     present = sum(len(other.partitions) for other in image.topics.values())
     if present + added > MAX_PARTITIONS:

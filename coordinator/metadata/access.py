@@ -30,11 +30,14 @@ class Action(IntEnum):
     """To know that it exists, and its settings and offsets. It comes with each of the three above."""
     CREATE = 5
     """Of a topic. It comes with admin."""
+    MIRROR = 6
+    """Of a topic. It does not come with admin, because it writes records and moves any group's commits."""
 
 
 _INCLUDED = {
     Action.READ: (Action.DESCRIBE,),
     Action.WRITE: (Action.DESCRIBE,),
+    Action.MIRROR: (Action.DESCRIBE,),
     Action.ADMIN: (Action.DESCRIBE, Action.CREATE),
 }
 
@@ -129,6 +132,8 @@ def checked_permission(resource: int, pattern: str, action: int) -> Permission:
     if action not in tuple(Action) or resource not in tuple(Resource):
         raise refuse("a permission needs an action (such as read) and a resource (such as a topic)")
     kind = Resource(resource)
+    if action == Action.MIRROR and kind is not Resource.TOPIC:
+        raise refuse("mirror applies only to topics, and covers the commits of every group on them")
     if kind is Resource.TRANSACTIONAL_ID:
         if action in (Action.READ, Action.CREATE):
             raise refuse(f"{Action(action).name.lower()} does not apply to a transactional id: use write or describe")

@@ -9,9 +9,11 @@ A change's format is the feature level of the image that it leads to, so a relea
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import asdict
 
 from skidway.coordinator.metadata.image import Broker, BrokerState, Image, Outcome, Partition, Topic
 from skidway.coordinator.metadata.levels import LATEST_LEVEL, beyond_level
+from skidway.coordinator.metadata.mirror import Mirror
 from skidway.coordinator.metadata.user_records import user_from, user_record
 from skidway.internal.v1 import metadata_pb2 as pb
 from skidway.v1 import errors_pb2
@@ -160,8 +162,9 @@ def _broker(record: pb.BrokerRecord) -> Broker:
 
 def _topic_record(topic: Topic, old: Topic | None) -> pb.TopicRecord:
     record = pb.TopicRecord(id=topic.id)
-    if old is None or old.overrides != topic.overrides:
-        record = pb.TopicRecord(id=topic.id, name=topic.name, overrides=topic.overrides)
+    if old is None or old.overrides != topic.overrides or old.mirror != topic.mirror:
+        mirror = None if topic.mirror is None else pb.MirrorRecord(**asdict(topic.mirror))
+        record = pb.TopicRecord(id=topic.id, name=topic.name, overrides=topic.overrides, mirror=mirror)
     before = old.partitions if old else ()
     for p in topic.partitions:
         if p.index >= len(before) or p is not before[p.index]:
@@ -196,5 +199,10 @@ def _topic(record: pb.TopicRecord, old: Topic | None) -> Topic:
             target=tuple(p.target),
         )
     if old is not None and not record.name:
-        return Topic(old.name, old.id, old.overrides, tuple(partitions.values()))
-    return Topic(record.name, record.id, dict(sorted(record.overrides.items())), tuple(partitions.values()))
+        return Topic(old.name, old.id, old.overrides, tuple(partitions.values()), old.mirror)
+    mirror = _mirror(record.mirror) if record.HasField("mirror") else None
+    return Topic(record.name, record.id, dict(sorted(record.overrides.items())), tuple(partitions.values()), mirror)
+
+
+def _mirror(record: pb.MirrorRecord) -> Mirror:
+    return Mirror(record.source, record.source_cluster_id, record.source_topic_id, record.epoch, record.promoted)

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from skidway.coordinator.metadata.access import User
 from skidway.coordinator.metadata.levels import FIRST_LEVEL
+from skidway.coordinator.metadata.mirror import Mirror
 from skidway.coordinator.metadata.topic_config import TopicConfig, default_min_isr, effective_config
 from skidway.wire.errors import Code, Fault
 
@@ -74,6 +75,12 @@ class Topic:
     id: str
     overrides: Mapping[str, str]
     partitions: tuple[Partition, ...]
+    mirror: Mirror | None = None
+
+    @cached_property
+    def is_mirrored(self) -> bool:
+        """Whether only a mirror may write to it."""
+        return self.mirror is not None and not self.mirror.promoted
 
     @cached_property
     def replica_count(self) -> int:

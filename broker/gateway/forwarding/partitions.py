@@ -53,18 +53,25 @@ class PartitionRouter:
         *,
         leader_only: bool = False,
         claim: TransactionClaim | None = None,
+        ranges: Sequence[pb.MirrorRange] = (),
     ) -> list[Write]:
-        """Hand the batches to their leaders, in order. Pass the result to `settle` for the outcomes."""
-        if leader_only:  # The usual case, in which there is nothing to sort.
+        """Hand the batches to their leaders, in order. Pass the result to `settle` for the outcomes.
+
+        A mirror gives `ranges`, one for each.
+        """
+        if leader_only and not ranges:  # The usual case, in which there is nothing to sort.
             produce = self._node.partitions.produce
             return [
                 await produce(b.topic, b.partition, b.data, acks, b.topic_id, b.may_carry_on, claim) for b in batches
             ]
         writes: dict[int, Write] = {}
-        for leader, indexes in self._by_leader(batches, leader_only=False).items():
+        for leader, indexes in self._by_leader(batches, leader_only).items():
             if leader == self._node.node_id:
                 for index in indexes:
-                    writes[index] = await self._node.partitions.produce(*batches[index][:3], acks, claim=claim)
+                    if ranges:
+                        writes[index] = await self._node.mirrors.write(*batches[index][:3], ranges[index])
+                    else:
+                        writes[index] = await self._node.partitions.produce(*batches[index][:3], acks, claim=claim)
                 continue
             forwarder = self._forwarder(leader)
             if not await forwarder.wait_for_room(deadline):
@@ -83,6 +90,8 @@ class PartitionRouter:
                 topic, partition, data = batches[index][:3]
                 size += len(data)
                 request.batches.add(topic=topic, partition=partition, batch=data)
+                if ranges:
+                    request.mirror_ranges.append(ranges[index])
                 writes[index] = Write(f"partition {partition} of {topic!r}", -1, -1)
             forwarder.send(request, [writes[index] for index in indexes], size)
         return [writes[index] for index in range(len(batches))]
@@ -132,6 +141,8 @@ class PartitionRouter:
                 await self._node.partitions.confirm_leadership()
                 offsets_at = self._node.partitions.offsets_at
                 found = [await offsets_at(*query, committed=committed) async for query in paced(wanted)]
+                async for query, offsets in paced(zip(wanted, found, strict=True)):
+                    await self._node.mirrors.describe(query.topic, query.partition, offsets)
             else:
                 found = await self._forward_list_offsets(leader, wanted, committed)
             for index, offsets in zip(indexes, found, strict=True):

@@ -130,6 +130,9 @@ class Participants:
     def _write_marker(self, participant: Participant, outcome: Outcome) -> Write:
         try:
             leader = self._leader(participant)
+            if leader.topic.is_mirrored:
+                # It has refused the records, and a marker would take one of the source's offsets.
+                return leader.replication_of(-1)
             transactions = leader.log.state.transactions
             last, opened = transactions.markers.get(outcome.producer_id), transactions.open.get(outcome.producer_id)
             if last is not None and not is_later(outcome.number, last.number):

@@ -39,6 +39,10 @@ class _ActionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Action.ValueTy
     """
     ACTION_CREATE: _Action.ValueType  # 5
     """Topic: create it, and nothing else. From feature level 2."""
+    ACTION_MIRROR: _Action.ValueType  # 6
+    """Topic: create it as a mirrored topic, write its records and any group's commits on it, and promote it. From
+    feature level 2.
+    """
 
 class Action(_Action, metaclass=_ActionEnumTypeWrapper):
     """What a permission allows. Read, write and admin each include describe, and none includes another of the three. Admin
@@ -59,6 +63,10 @@ From feature level 2.
 """
 ACTION_CREATE: Action.ValueType  # 5
 """Topic: create it, and nothing else. From feature level 2."""
+ACTION_MIRROR: Action.ValueType  # 6
+"""Topic: create it as a mirrored topic, write its records and any group's commits on it, and promote it. From
+feature level 2.
+"""
 Global___Action: _TypeAlias = Action  # noqa: Y015
 
 class _Resource:

@@ -501,6 +501,7 @@ class ProduceStreamRequest(_message.Message):
     LEADER_ONLY_FIELD_NUMBER: _builtins.int
     TRANSACTIONAL_ID_FIELD_NUMBER: _builtins.int
     SEQUENCE_GAPS_FIELD_NUMBER: _builtins.int
+    MIRROR_RANGES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """Any number; the reply repeats it."""
     acks: Global___Acks.ValueType
@@ -518,6 +519,12 @@ class ProduceStreamRequest(_message.Message):
     """
     @_builtins.property
     def batches(self) -> _containers.RepeatedCompositeFieldContainer[Global___PartitionBatch]: ...
+    @_builtins.property
+    def mirror_ranges(self) -> _containers.RepeatedCompositeFieldContainer[Global___MirrorRange]:
+        """For a mirror: one for each of `batches`, which may then hold any number of batches, or none. They are stored at
+        their own offsets, and the write waits as with ACKS_ALL. See MirrorService.
+        """
+
     def __init__(
         self,
         *,
@@ -528,14 +535,67 @@ class ProduceStreamRequest(_message.Message):
         leader_only: _builtins.bool = ...,
         transactional_id: _builtins.str = ...,
         sequence_gaps: _builtins.bool = ...,
+        mirror_ranges: _abc.Iterable[Global___MirrorRange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acks", b"acks", "batches", b"batches", "leader_only", b"leader_only", "request_id", b"request_id", "sequence_gaps", b"sequence_gaps", "timeout_ms", b"timeout_ms", "transactional_id", b"transactional_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acks", b"acks", "batches", b"batches", "leader_only", b"leader_only", "mirror_ranges", b"mirror_ranges", "request_id", b"request_id", "sequence_gaps", b"sequence_gaps", "timeout_ms", b"timeout_ms", "transactional_id", b"transactional_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ProduceStreamRequest: _TypeAlias = ProduceStreamRequest  # noqa: Y015
+
+@_typing.final
+class MirrorRange(_message.Message):
+    """The offsets of a source's partition that one write covers. Those without a record stay without one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOPIC_ID_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    FIRST_OFFSET_FIELD_NUMBER: _builtins.int
+    NEXT_OFFSET_FIELD_NUMBER: _builtins.int
+    SOURCE_EPOCH_FIELD_NUMBER: _builtins.int
+    SOURCE_START_OFFSET_FIELD_NUMBER: _builtins.int
+    SOURCE_END_OFFSET_FIELD_NUMBER: _builtins.int
+    topic_id: _builtins.str
+    """These two are from the reply of MirrorTopic."""
+    epoch: _builtins.int
+    first_offset: _builtins.int
+    """The write fails with MIRROR_OUT_OF_STEP if the log ends before this. What the log has already is skipped."""
+    next_offset: _builtins.int
+    """The offset after the range."""
+    source_epoch: _builtins.int
+    """The source's leader epoch at the end of the range, if that is known."""
+    source_start_offset: _builtins.int
+    """The source's oldest offset. Records before it are deleted here too."""
+    source_end_offset: _builtins.int
+    """The source's high watermark, from which the lag is shown."""
+    def __init__(
+        self,
+        *,
+        topic_id: _builtins.str = ...,
+        epoch: _builtins.int = ...,
+        first_offset: _builtins.int = ...,
+        next_offset: _builtins.int = ...,
+        source_epoch: _builtins.int | None = ...,
+        source_start_offset: _builtins.int = ...,
+        source_end_offset: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_source_end_offset", b"_source_end_offset", "_source_epoch", b"_source_epoch", "source_end_offset", b"source_end_offset", "source_epoch", b"source_epoch"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_source_end_offset", b"_source_end_offset", "_source_epoch", b"_source_epoch", "epoch", b"epoch", "first_offset", b"first_offset", "next_offset", b"next_offset", "source_end_offset", b"source_end_offset", "source_epoch", b"source_epoch", "source_start_offset", b"source_start_offset", "topic_id", b"topic_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__source_end_offset: _TypeAlias = _typing.Literal["source_end_offset"]  # noqa: Y015
+    _WhichOneofArgType__source_end_offset: _TypeAlias = _typing.Literal["_source_end_offset", b"_source_end_offset"]  # noqa: Y015
+    _WhichOneofReturnType__source_epoch: _TypeAlias = _typing.Literal["source_epoch"]  # noqa: Y015
+    _WhichOneofArgType__source_epoch: _TypeAlias = _typing.Literal["_source_epoch", b"_source_epoch"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__source_end_offset) -> _WhichOneofReturnType__source_end_offset | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__source_epoch) -> _WhichOneofReturnType__source_epoch | None: ...
+
+Global___MirrorRange: _TypeAlias = MirrorRange  # noqa: Y015
 
 @_typing.final
 class ProduceStreamResponse(_message.Message):
@@ -954,6 +1014,8 @@ class TopicMetadata(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     TIMESTAMP_BEHIND_MS_FIELD_NUMBER: _builtins.int
     TIMESTAMP_AHEAD_MS_FIELD_NUMBER: _builtins.int
+    MIRROR_SOURCE_FIELD_NUMBER: _builtins.int
+    PROMOTED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     topic_id: _builtins.str
     """Random; a topic that is deleted and created again gets another."""
@@ -965,10 +1027,16 @@ class TopicMetadata(_message.Message):
     """How far a record's timestamp may be behind the broker's clock. Unset: any distance."""
     timestamp_ahead_ms: _builtins.int
     """How far it may be ahead. Unset: an hour."""
+    promoted: _builtins.bool
+    """With mirror_source: the mirroring has ended, and the topic takes producers' writes."""
     @_builtins.property
     def partitions(self) -> _containers.RepeatedCompositeFieldContainer[Global___PartitionMetadata]: ...
     @_builtins.property
     def error(self) -> _errors_pb2.Error: ...
+    @_builtins.property
+    def mirror_source(self) -> Global___MirrorSource:
+        """Set if the topic is, or was, a copy of another cluster's."""
+
     def __init__(
         self,
         *,
@@ -980,10 +1048,12 @@ class TopicMetadata(_message.Message):
         error: _errors_pb2.Error | None = ...,
         timestamp_behind_ms: _builtins.int | None = ...,
         timestamp_ahead_ms: _builtins.int | None = ...,
+        mirror_source: Global___MirrorSource | None = ...,
+        promoted: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_timestamp_ahead_ms", b"_timestamp_ahead_ms", "_timestamp_behind_ms", b"_timestamp_behind_ms", "error", b"error", "timestamp_ahead_ms", b"timestamp_ahead_ms", "timestamp_behind_ms", b"timestamp_behind_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timestamp_ahead_ms", b"_timestamp_ahead_ms", "_timestamp_behind_ms", b"_timestamp_behind_ms", "error", b"error", "mirror_source", b"mirror_source", "timestamp_ahead_ms", b"timestamp_ahead_ms", "timestamp_behind_ms", b"timestamp_behind_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timestamp_ahead_ms", b"_timestamp_ahead_ms", "_timestamp_behind_ms", b"_timestamp_behind_ms", "compacted", b"compacted", "error", b"error", "max_message_bytes", b"max_message_bytes", "name", b"name", "partitions", b"partitions", "timestamp_ahead_ms", b"timestamp_ahead_ms", "timestamp_behind_ms", b"timestamp_behind_ms", "topic_id", b"topic_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timestamp_ahead_ms", b"_timestamp_ahead_ms", "_timestamp_behind_ms", b"_timestamp_behind_ms", "compacted", b"compacted", "error", b"error", "max_message_bytes", b"max_message_bytes", "mirror_source", b"mirror_source", "name", b"name", "partitions", b"partitions", "promoted", b"promoted", "timestamp_ahead_ms", b"timestamp_ahead_ms", "timestamp_behind_ms", b"timestamp_behind_ms", "topic_id", b"topic_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timestamp_ahead_ms: _TypeAlias = _typing.Literal["timestamp_ahead_ms"]  # noqa: Y015
     _WhichOneofArgType__timestamp_ahead_ms: _TypeAlias = _typing.Literal["_timestamp_ahead_ms", b"_timestamp_ahead_ms"]  # noqa: Y015
@@ -995,6 +1065,35 @@ class TopicMetadata(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timestamp_behind_ms) -> _WhichOneofReturnType__timestamp_behind_ms | None: ...
 
 Global___TopicMetadata: _TypeAlias = TopicMetadata  # noqa: Y015
+
+@_typing.final
+class MirrorSource(_message.Message):
+    """The topic that a mirrored one is a copy of."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    CLUSTER_ID_FIELD_NUMBER: _builtins.int
+    TOPIC_ID_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """For people, such as the cluster's address. The two ids decide whether a source is the same."""
+    cluster_id: _builtins.str
+    topic_id: _builtins.str
+    """Empty if that cluster's topics have no ids."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        cluster_id: _builtins.str = ...,
+        topic_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster_id", b"cluster_id", "name", b"name", "topic_id", b"topic_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MirrorSource: _TypeAlias = MirrorSource  # noqa: Y015
 
 @_typing.final
 class PartitionMetadata(_message.Message):
@@ -1153,6 +1252,7 @@ class PartitionOffsets(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     FOLLOWER_END_OFFSETS_FIELD_NUMBER: _builtins.int
+    MIRROR_FIELD_NUMBER: _builtins.int
     log_start_offset: _builtins.int
     """The offset of the oldest record kept."""
     high_watermark: _builtins.int
@@ -1173,6 +1273,10 @@ class PartitionOffsets(_message.Message):
     def follower_end_offsets(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """The log end offset of each follower that has fetched from this leader, by node id."""
 
+    @_builtins.property
+    def mirror(self) -> Global___MirrorProgress:
+        """Set while the topic is mirrored."""
+
     def __init__(
         self,
         *,
@@ -1184,16 +1288,58 @@ class PartitionOffsets(_message.Message):
         size_bytes: _builtins.int = ...,
         error: _errors_pb2.Error | None = ...,
         follower_end_offsets: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        mirror: Global___MirrorProgress | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "error", b"error", "offset", b"offset"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "error", b"error", "mirror", b"mirror", "offset", b"offset"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "error", b"error", "follower_end_offsets", b"follower_end_offsets", "high_watermark", b"high_watermark", "log_end_offset", b"log_end_offset", "log_start_offset", b"log_start_offset", "offset", b"offset", "size_bytes", b"size_bytes", "timestamp_ms", b"timestamp_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "error", b"error", "follower_end_offsets", b"follower_end_offsets", "high_watermark", b"high_watermark", "log_end_offset", b"log_end_offset", "log_start_offset", b"log_start_offset", "mirror", b"mirror", "offset", b"offset", "size_bytes", b"size_bytes", "timestamp_ms", b"timestamp_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__offset: _TypeAlias = _typing.Literal["offset"]  # noqa: Y015
     _WhichOneofArgType__offset: _TypeAlias = _typing.Literal["_offset", b"_offset"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__offset) -> _WhichOneofReturnType__offset | None: ...
 
 Global___PartitionOffsets: _TypeAlias = PartitionOffsets  # noqa: Y015
+
+@_typing.final
+class MirrorProgress(_message.Message):
+    """What a partition's leader knows of its mirror."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_END_OFFSET_FIELD_NUMBER: _builtins.int
+    SILENT_MS_FIELD_NUMBER: _builtins.int
+    SOURCE_EPOCH_FIELD_NUMBER: _builtins.int
+    source_end_offset: _builtins.int
+    """The source's high watermark as the mirror last reported it. Unset until it has, to this leader."""
+    silent_ms: _builtins.int
+    """How long ago the mirror last wrote or reported. Unset likewise."""
+    source_epoch: _builtins.int
+    """The source's leader epoch at the offset before log_end_offset, if that is known."""
+    def __init__(
+        self,
+        *,
+        source_end_offset: _builtins.int | None = ...,
+        silent_ms: _builtins.int | None = ...,
+        source_epoch: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_silent_ms", b"_silent_ms", "_source_end_offset", b"_source_end_offset", "_source_epoch", b"_source_epoch", "silent_ms", b"silent_ms", "source_end_offset", b"source_end_offset", "source_epoch", b"source_epoch"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_silent_ms", b"_silent_ms", "_source_end_offset", b"_source_end_offset", "_source_epoch", b"_source_epoch", "silent_ms", b"silent_ms", "source_end_offset", b"source_end_offset", "source_epoch", b"source_epoch"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__silent_ms: _TypeAlias = _typing.Literal["silent_ms"]  # noqa: Y015
+    _WhichOneofArgType__silent_ms: _TypeAlias = _typing.Literal["_silent_ms", b"_silent_ms"]  # noqa: Y015
+    _WhichOneofReturnType__source_end_offset: _TypeAlias = _typing.Literal["source_end_offset"]  # noqa: Y015
+    _WhichOneofArgType__source_end_offset: _TypeAlias = _typing.Literal["_source_end_offset", b"_source_end_offset"]  # noqa: Y015
+    _WhichOneofReturnType__source_epoch: _TypeAlias = _typing.Literal["source_epoch"]  # noqa: Y015
+    _WhichOneofArgType__source_epoch: _TypeAlias = _typing.Literal["_source_epoch", b"_source_epoch"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__silent_ms) -> _WhichOneofReturnType__silent_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__source_end_offset) -> _WhichOneofReturnType__source_end_offset | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__source_epoch) -> _WhichOneofReturnType__source_epoch | None: ...
+
+Global___MirrorProgress: _TypeAlias = MirrorProgress  # noqa: Y015
 
 @_typing.final
 class CreateProducerRequest(_message.Message):

@@ -121,6 +121,14 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     """No queue has this name."""
     ERROR_CODE_QUEUE_EXISTS: _ErrorCode.ValueType  # 81
     """A queue with this name exists."""
+    ERROR_CODE_TOPIC_MIRRORED: _ErrorCode.ValueType  # 90
+    """The topic is a mirror's copy, and takes no other writes until it is promoted. This try wrote nothing."""
+    ERROR_CODE_NOT_MIRRORED: _ErrorCode.ValueType  # 91
+    """The topic never was mirrored, or has been promoted."""
+    ERROR_CODE_MIRROR_FENCED: _ErrorCode.ValueType  # 92
+    """Another mirror has taken over the topic. Stop."""
+    ERROR_CODE_MIRROR_OUT_OF_STEP: _ErrorCode.ValueType  # 93
+    """The log does not end where the range begins. Send again all that has not been acknowledged."""
     ERROR_CODE_INVALID_ASSIGNMENT: _ErrorCode.ValueType  # 100
     """The brokers that were named cannot hold the partition."""
 
@@ -231,6 +239,14 @@ ERROR_CODE_UNKNOWN_QUEUE: ErrorCode.ValueType  # 80
 """No queue has this name."""
 ERROR_CODE_QUEUE_EXISTS: ErrorCode.ValueType  # 81
 """A queue with this name exists."""
+ERROR_CODE_TOPIC_MIRRORED: ErrorCode.ValueType  # 90
+"""The topic is a mirror's copy, and takes no other writes until it is promoted. This try wrote nothing."""
+ERROR_CODE_NOT_MIRRORED: ErrorCode.ValueType  # 91
+"""The topic never was mirrored, or has been promoted."""
+ERROR_CODE_MIRROR_FENCED: ErrorCode.ValueType  # 92
+"""Another mirror has taken over the topic. Stop."""
+ERROR_CODE_MIRROR_OUT_OF_STEP: ErrorCode.ValueType  # 93
+"""The log does not end where the range begins. Send again all that has not been acknowledged."""
 ERROR_CODE_INVALID_ASSIGNMENT: ErrorCode.ValueType  # 100
 """The brokers that were named cannot hold the partition."""
 Global___ErrorCode: _TypeAlias = ErrorCode  # noqa: Y015

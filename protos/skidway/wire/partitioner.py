@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Final
@@ -39,6 +40,11 @@ def _fastest_hash() -> Callable[[bytes], int]:
 
 
 _hash: Final = _fastest_hash()
+
+
+def crc32_partition(key: bytes, count: int) -> int:
+    """As librdkafka's default, `consistent_random`, which takes an empty key for none."""
+    return zlib.crc32(key) % count
 
 
 def partition_for_key(key: bytes, count: int) -> int:

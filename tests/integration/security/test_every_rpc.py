@@ -15,6 +15,7 @@ from skidway.v1 import access_pb2 as access
 from skidway.v1 import admin_pb2 as admin
 from skidway.v1 import broker_pb2 as broker
 from skidway.v1 import group_pb2 as group
+from skidway.v1 import mirror_pb2 as mirror
 from skidway.v1 import queue_pb2 as queue
 from skidway.v1 import transaction_pb2 as transaction
 from tests.integration.security.support import METHODS, basic, path_of, permission, produce
@@ -34,6 +35,7 @@ READ, WRITE, MEMBER, OWNER = "read topic walk", "write topic walk", "read group 
 CLUSTER = ["admin cluster"]
 WORKER, QUEUE_OWNER = "read queue walk", "admin queue walk*"
 TRANSACT, WALK = "write transactional_id walk", {"transactional_id": "walk"}
+MIRROR = "mirror topic walk"
 NEEDS = [
     (produce("walk", b"v"), [WRITE]),
     (broker.FetchRequest(topic="walk"), [READ]),
@@ -69,6 +71,9 @@ NEEDS = [
     (queue.RedriveQueueRequest(name="walk"), [QUEUE_OWNER]),
     (queue.DeleteQueueRequest(name="walk-absent"), [QUEUE_OWNER]),
     (queue.ExportQueueRequest(name="walk"), [WORKER, READ, "describe topic walk.dead"]),
+    (mirror.MirrorTopicRequest(name="walk"), [MIRROR]),
+    (mirror.MirrorCommitsRequest(group="walk", commits=[{"topic": "walk"}]), [MIRROR]),
+    (mirror.PromoteTopicRequest(name="walk"), [MIRROR]),
     (admin.CreateTopicRequest(name="walk"), ["admin topic walk*"]),
     (admin.AlterTopicRequest(name="walk-absent"), ["admin topic walk*"]),
     (admin.DeleteTopicRequest(name="walk-absent"), ["admin topic walk*"]),
@@ -104,6 +109,7 @@ ALL_BUT = {
     READ: ["write topic walk", "admin topic walk*", "read cluster"],
     WRITE: [READ, "admin topic walk*", "read cluster"],
     "admin topic walk*": [READ, WRITE, "read cluster"],
+    MIRROR: [READ, WRITE, OWNER, "admin topic walk*", "mirror topic other*", "read cluster"],
     MEMBER: [OWNER, READ, "read cluster"],
     OWNER: [MEMBER, READ, "read cluster"],
     WORKER: [QUEUE_OWNER, MEMBER, READ, "read cluster"],
@@ -211,3 +217,12 @@ def test_a_transaction_needs_its_id_to_write_and_shows_only_what_the_caller_may_
 def test_health_checks_need_no_credentials(stubs):
     reply = health_pb2_grpc.HealthStub(stubs.channels[1]).Check(health_pb2.HealthCheckRequest(), timeout=30)
     assert reply.status == reply.SERVING
+
+
+def test_a_mirrors_ranges_need_the_permission_to_mirror_which_allows_no_other_write_or_read(stubs, holder):
+    plain = {"batches": [{"topic": "walk"}], "leader_only": True}
+    mirrored = broker.ProduceStreamRequest(**plain, mirror_ranges=[{}])
+    assert is_denied(stubs, holder(*ALL_BUT[MIRROR]), mirrored)
+    assert not is_denied(stubs, holder(MIRROR), mirrored)
+    assert is_denied(stubs, holder(MIRROR), broker.ProduceStreamRequest(**plain))
+    assert is_denied(stubs, holder(MIRROR), broker.FetchRequest(topic="walk"))

@@ -14,6 +14,7 @@ from skidway.client.cli.output import show_json, show_table
 
 COMMANDS = [
     *(f"topic {name}" for name in ("create", "list", "describe", "alter", "delete", "move", "force-election")),
+    *("topic promote", "mirror"),
     *(f"group {name}" for name in ("list", "describe", "seek", "delete")),
     *(f"user {name}" for name in ("create", "alter", "delete", "list")),
     *(f"permission {name}" for name in ("grant", "revoke", "list")),

@@ -192,6 +192,7 @@ class TopicRecord(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     OVERRIDES_FIELD_NUMBER: _builtins.int
     PARTITIONS_FIELD_NUMBER: _builtins.int
+    MIRROR_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     """Empty if the settings have not changed, which keeps a change to every topic within one Raft entry."""
@@ -201,6 +202,10 @@ class TopicRecord(_message.Message):
     def partitions(self) -> _containers.RepeatedCompositeFieldContainer[Global___PartitionRecord]:
         """Only those that are new or changed, in order."""
 
+    @_builtins.property
+    def mirror(self) -> Global___MirrorRecord:
+        """Goes with the name, as the overrides do."""
+
     def __init__(
         self,
         *,
@@ -208,14 +213,46 @@ class TopicRecord(_message.Message):
         name: _builtins.str = ...,
         overrides: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         partitions: _abc.Iterable[Global___PartitionRecord] | None = ...,
+        mirror: Global___MirrorRecord | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["mirror", b"mirror"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "name", b"name", "overrides", b"overrides", "partitions", b"partitions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "mirror", b"mirror", "name", b"name", "overrides", b"overrides", "partitions", b"partitions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TopicRecord: _TypeAlias = TopicRecord  # noqa: Y015
+
+@_typing.final
+class MirrorRecord(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    SOURCE_CLUSTER_ID_FIELD_NUMBER: _builtins.int
+    SOURCE_TOPIC_ID_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    PROMOTED_FIELD_NUMBER: _builtins.int
+    source: _builtins.str
+    source_cluster_id: _builtins.str
+    source_topic_id: _builtins.str
+    epoch: _builtins.int
+    promoted: _builtins.bool
+    def __init__(
+        self,
+        *,
+        source: _builtins.str = ...,
+        source_cluster_id: _builtins.str = ...,
+        source_topic_id: _builtins.str = ...,
+        epoch: _builtins.int = ...,
+        promoted: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "promoted", b"promoted", "source", b"source", "source_cluster_id", b"source_cluster_id", "source_topic_id", b"source_topic_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MirrorRecord: _TypeAlias = MirrorRecord  # noqa: Y015
 
 @_typing.final
 class PartitionRecord(_message.Message):

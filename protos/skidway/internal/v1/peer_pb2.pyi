@@ -470,6 +470,8 @@ class Request(_message.Message):
     REASSIGN_FIELD_NUMBER: _builtins.int
     ELECT_LEADERS_FIELD_NUMBER: _builtins.int
     SET_THROTTLE_FIELD_NUMBER: _builtins.int
+    MIRROR_TOPIC_FIELD_NUMBER: _builtins.int
+    PROMOTE_TOPIC_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     @_builtins.property
     def create_topic(self) -> Global___CreateTopic: ...
@@ -497,6 +499,12 @@ class Request(_message.Message):
     def elect_leaders(self) -> Global___ElectLeaders: ...
     @_builtins.property
     def set_throttle(self) -> Global___SetThrottle: ...
+    @_builtins.property
+    def mirror_topic(self) -> Global___MirrorTopic:
+        """So are these two."""
+
+    @_builtins.property
+    def promote_topic(self) -> Global___PromoteTopic: ...
     def __init__(
         self,
         *,
@@ -512,12 +520,14 @@ class Request(_message.Message):
         reassign: Global___Reassign | None = ...,
         elect_leaders: Global___ElectLeaders | None = ...,
         set_throttle: Global___SetThrottle | None = ...,
+        mirror_topic: Global___MirrorTopic | None = ...,
+        promote_topic: Global___PromoteTopic | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "change_user", b"change_user", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "elect_leaders", b"elect_leaders", "force_election", b"force_election", "force_elections", b"force_elections", "kind", b"kind", "move", b"move", "reassign", b"reassign", "set_throttle", b"set_throttle"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "change_user", b"change_user", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "elect_leaders", b"elect_leaders", "force_election", b"force_election", "force_elections", b"force_elections", "kind", b"kind", "mirror_topic", b"mirror_topic", "move", b"move", "promote_topic", b"promote_topic", "reassign", b"reassign", "set_throttle", b"set_throttle"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "change_user", b"change_user", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "elect_leaders", b"elect_leaders", "force_election", b"force_election", "force_elections", b"force_elections", "id", b"id", "kind", b"kind", "move", b"move", "reassign", b"reassign", "set_throttle", b"set_throttle"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate_producer_ids", b"allocate_producer_ids", "alter_topic", b"alter_topic", "change_user", b"change_user", "create_topic", b"create_topic", "delete_topic", b"delete_topic", "elect_leaders", b"elect_leaders", "force_election", b"force_election", "force_elections", b"force_elections", "id", b"id", "kind", b"kind", "mirror_topic", b"mirror_topic", "move", b"move", "promote_topic", b"promote_topic", "reassign", b"reassign", "set_throttle", b"set_throttle"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["create_topic", "alter_topic", "delete_topic", "allocate_producer_ids", "force_election", "move", "force_elections", "change_user", "reassign", "elect_leaders", "set_throttle"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["create_topic", "alter_topic", "delete_topic", "allocate_producer_ids", "force_election", "move", "force_elections", "change_user", "reassign", "elect_leaders", "set_throttle", "mirror_topic", "promote_topic"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -656,6 +666,96 @@ class AlterTopic(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__replicas) -> _WhichOneofReturnType__replicas | None: ...
 
 Global___AlterTopic: _TypeAlias = AlterTopic  # noqa: Y015
+
+@_typing.final
+class MirrorTopic(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class SettingsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    SOURCE_CLUSTER_ID_FIELD_NUMBER: _builtins.int
+    SOURCE_TOPIC_ID_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    TOPIC_ID_FIELD_NUMBER: _builtins.int
+    PARTITIONS_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    SETTINGS_FIELD_NUMBER: _builtins.int
+    RESET_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    source: _builtins.str
+    source_cluster_id: _builtins.str
+    source_topic_id: _builtins.str
+    epoch: _builtins.int
+    """0 creates the topic or takes it over. Otherwise it and topic_id must be the topic's."""
+    topic_id: _builtins.str
+    partitions: _builtins.int
+    replicas: _builtins.int
+    @_builtins.property
+    def settings(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def reset(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        source: _builtins.str = ...,
+        source_cluster_id: _builtins.str = ...,
+        source_topic_id: _builtins.str = ...,
+        epoch: _builtins.int = ...,
+        topic_id: _builtins.str = ...,
+        partitions: _builtins.int = ...,
+        replicas: _builtins.int | None = ...,
+        settings: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        reset: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_replicas", b"_replicas", "replicas", b"replicas"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replicas", b"_replicas", "epoch", b"epoch", "name", b"name", "partitions", b"partitions", "replicas", b"replicas", "reset", b"reset", "settings", b"settings", "source", b"source", "source_cluster_id", b"source_cluster_id", "source_topic_id", b"source_topic_id", "topic_id", b"topic_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__replicas: _TypeAlias = _typing.Literal["replicas"]  # noqa: Y015
+    _WhichOneofArgType__replicas: _TypeAlias = _typing.Literal["_replicas", b"_replicas"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__replicas) -> _WhichOneofReturnType__replicas | None: ...
+
+Global___MirrorTopic: _TypeAlias = MirrorTopic  # noqa: Y015
+
+@_typing.final
+class PromoteTopic(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PromoteTopic: _TypeAlias = PromoteTopic  # noqa: Y015
 
 @_typing.final
 class Assignment(_message.Message):

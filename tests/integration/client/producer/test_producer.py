@@ -65,6 +65,8 @@ def test_each_partitioner_spreads_records_as_it_says(admin, address, name):
         return Counter(receipt.partition for receipt in [*(d.result() for d in singly), *together.result()])
 
     assert spread(None, None) == spread("round_robin", b"k") == {0: 3, 1: 3, 2: 3}
+    assert spread("crc32", b"") == {0: 3, 1: 3, 2: 3}
+    assert spread("crc32", b"123456789") == {0xCBF43926 % 3: 9}
     assert list(spread("sticky", None).values()) == [9]
     assert spread(lambda topic, key, value, count: count - len(key), b"k") == {2: 9}
     with pytest.raises(InvalidArgumentError, match="partitioner's result"):
