@@ -19,6 +19,7 @@ from tests.simulation.loop import Violation
 from tests.simulation.machine import EPOCH_MS, MAX_CLOCK_SKEW_MS
 
 TRANSACTIONAL_PREFIX = "txn-"
+MIRRORED_PREFIX = "mirrored-"
 
 
 @dataclass(slots=True, eq=False)
@@ -68,9 +69,11 @@ class Ledger:
 
     @property
     def is_plain(self) -> bool:
-        """Its records are judged here. Internal topics, transactions and dead letters have checkers of their own."""
+        """Its records are judged here. Internal topics, transactions, mirrors and dead letters have other checkers."""
         name = self.topic.name
-        return not (is_internal(name) or name.startswith(TRANSACTIONAL_PREFIX) or name.endswith(".dead"))
+        return not (
+            is_internal(name) or name.startswith((TRANSACTIONAL_PREFIX, MIRRORED_PREFIX)) or name.endswith(".dead")
+        )
 
     @property
     def expires(self) -> bool:

@@ -16,6 +16,7 @@ from skidway.coordinator.raft.timing import Timing
 from skidway.coordinator.transactions import limits
 from tests.simulation.cluster import Cluster
 from tests.simulation.faults import Faults
+from tests.simulation.mirrors.workload import MirrorWorkload
 from tests.simulation.queues.workload import QueueWorkload
 from tests.simulation.transactions.workload import TransactionWorkload
 from tests.simulation.upgrades import RollingUpgrade
@@ -26,6 +27,7 @@ _SHAPES = ((3, 3), (3, 3), (3, 3), (3, 3), (3, 3), (3, 3), (5, 3), (5, 5))
 UPGRADE_EVERY = 5
 """One seed in this many begins with brokers of an earlier release."""
 TRANSACTIONS_EVERY = 3
+MIRRORS_EVERY = 7
 
 
 def has_queue(seed: int) -> bool:
@@ -53,6 +55,8 @@ class Run:
             self._workload.queue = QueueWorkload(self.cluster, CLIENT_HOSTS)
         # A crash can then fall between any two records of a coordinator's state.
         self._state_batch_bytes = 1 if has_queue(seed) and seed % 2 else state_log._BATCH_BYTES
+        if seed % MIRRORS_EVERY == MIRRORS_EVERY - 1 and not has_queue(seed):  # A queue would read its topic too.
+            self._workload.mirror = MirrorWorkload(self.cluster, CLIENT_HOSTS[0])
         mixed = seed % UPGRADE_EVERY == UPGRADE_EVERY - 1
         self._upgrade = RollingUpgrade(self.cluster, random.Random(f"upgrade {seed}")) if mixed else None
 

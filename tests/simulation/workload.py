@@ -12,6 +12,7 @@ from tests.simulation.gateway.workload import GroupWorkload
 from tests.simulation.gateway.writer import PlainProducer
 from tests.simulation.ledger import Ledger
 from tests.simulation.loop import Violation
+from tests.simulation.mirrors.workload import MirrorWorkload
 from tests.simulation.queues.workload import QueueWorkload
 from tests.simulation.transactions.workload import TransactionWorkload
 
@@ -41,6 +42,7 @@ class Workload:
         self._tasks: dict[Ledger, list[asyncio.Task]] = {}
         self._ticker: asyncio.Task | None = None
         self.transactions: TransactionWorkload | None = None
+        self.mirror: MirrorWorkload | None = None
 
     async def start(self) -> None:
         cluster, rng = self._cluster, self._rng
@@ -62,6 +64,8 @@ class Workload:
             await self.transactions.start()
         if self.queue:
             await self.queue.start(self.transactions and self.transactions.history)
+        if self.mirror:
+            self.mirror.start()
         self._ticker = cluster.spawn(self._tick())
 
     def surge(self) -> None:
@@ -79,6 +83,8 @@ class Workload:
             self.queue.surge()
         if self.transactions:
             self.transactions.surge()
+        if self.mirror:
+            self.mirror.surge()
 
     def wind_down(self) -> None:
         self._ticker.cancel()
@@ -88,6 +94,8 @@ class Workload:
             self.queue.wind_down()
         if self.transactions:
             self.transactions.wind_down()
+        if self.mirror:
+            self.mirror.wind_down()
 
     def unfinished(self) -> str | None:
         self._follow_topics()
@@ -114,9 +122,12 @@ class Workload:
             await self.transactions.check()
         if self.queue:
             await self.queue.check_drained()
+        if self.mirror:
+            await self.mirror.check()
 
     def totals(self) -> Counter[str]:
-        return sum((part.totals() for part in (self._gateway_groups, self.transactions, self.queue) if part), Counter())
+        parts = (self._gateway_groups, self.transactions, self.queue, self.mirror)
+        return sum((part.totals() for part in parts if part), Counter())
 
     def _draw_topic(self, kind: str) -> tuple[int, dict[str, str]]:
         rng, nodes = self._rng, len(self._cluster.machines)

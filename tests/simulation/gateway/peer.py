@@ -121,7 +121,12 @@ async def _serve_writes(node: Node, requests, write) -> None:
         batches = [Batch(sent.topic, sent.partition, sent.batch) for sent in request.batches]
         acks = messages.acks_from(request.acks)
         writes = await gateway_of(node).partitions.produce(
-            batches, acks, deadline, leader_only=request.leader_only, claim=messages.claim_from(request)
+            batches,
+            acks,
+            deadline,
+            leader_only=request.leader_only,
+            claim=messages.claim_from(request),
+            ranges=request.mirror_ranges,
         )
         node.tasks.spawn(answer(request.request_id, writes, deadline))
 
