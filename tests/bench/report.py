@@ -120,6 +120,7 @@ def _tenfold(what, unit, metric):
 THREE_BROKERS = [
     *_three_brokers("skidway", (2.5, 3.5, 1.7, 4, 1.4), same_client=1.1, latency=0.25),
     *_transactions("skidway", copy=2, singly=1),
+    _against_kafka("Mirroring from Kafka, against MirrorMaker 2", "records/s", "mirror/3", "per_s", 2),
     _against_kafka("7. Stall after killing a leader", "s", "kill-leader/3", "stall_s", 0.15, True),
     _against_kafka("7. The same if it is the controller", "s", "kill-controller/3", "stall_s", 0.15, True),
     _against_kafka("8. Launch of one broker to first record", "s", "launch/1", "launch_s", 0.25, True),
