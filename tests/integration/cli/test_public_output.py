@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from skidway.broker.testing import Cluster
 from skidway.client import Admin, Consumer, Producer, Queue
 from skidway.v1 import queue_pb2
 from tests.integration.client.support import take
@@ -77,6 +78,13 @@ def output(broker, directory):
     run("bench --json", "--duration", "200ms", "--partitions", 1)
     with QueueStubs(broker.address) as stubs:
         stubs.queues.CreateQueue(queue_pb2.CreateQueueRequest(name="measured", settings={"topics": ["t"]}))
+
+    with Cluster(directory / "source", brokers=1) as source, Admin(source.address) as admin:
+        for name in ("mirrored", "promoted"):
+            admin.create_topic(name)
+        run("mirror --json", source.address, "--to-end")
+    run("topic describe --json", "mirrored")
+    run("topic promote --json", "promoted")
 
     get(f"{broker.console_url}/api/DescribeTopic?request=%7B%7D")  # So that there is an error to count.
     for sample in wait_for(lambda: total(seen := samples(broker), "group_lag_complete") and seen, "the group's lag"):

@@ -24,7 +24,7 @@ from skidway.client import Admin, Consumer, Producer, Security, TopicExistsError
 from skidway.coordinator.groups.consumer_protocol import write_assignment
 from skidway.coordinator.groups.records import idle_record
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
-from tests.integration.formats import queues, transactions
+from tests.integration.formats import mirrors, queues, transactions
 from tests.integration.formats.fixtures import BROKERS, FIXTURES, SECRET, decipher, observe
 from tests.integration.groups import stubs
 from tests.integration.kafka.consumer_member import ConsumerMember
@@ -69,6 +69,7 @@ def fill(broker, admin):
     admin.create_user("ada", certificate=True)
     admin.grant("ada", "read", topic="orders", group="billing")
     admin.grant("bob", "write", topic="ord*")
+    admin.grant("ada", "mirror", topic="mirrored")
     for n in range(520):  # Raft takes a snapshot every 500 entries.
         admin.alter_topic("empty", config={"flush.ms": 1000 + n})
     admin.create_topic("after-the-snapshot", partitions=3, config=_FOR_EVER)
@@ -225,6 +226,7 @@ def main(name):
             _second_broker(cluster, admin)
             _standing_throttle(broker)
             members = _groups(broker, admin)
+            mirrors.fill(broker, admin, _LONG_AGO_MS)
             members["lease"] = queues.fill(broker, admin, _LONG_AGO_MS)
             members["transactional"] = transactions.fill(broker, admin, _LONG_AGO_MS)
             with Producer(broker.address) as producer:

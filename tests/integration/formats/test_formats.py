@@ -23,7 +23,7 @@ from skidway.internal.v1.metadata_pb2 import Change
 from skidway.internal.v1.transaction_state_pb2 import StoredTransaction
 from skidway.v1 import admin_pb2
 from tests.integration.broker.serving import refusal
-from tests.integration.formats import queues, transactions
+from tests.integration.formats import mirrors, queues, transactions
 from tests.integration.formats.fixtures import (
     BROKERS,
     NAMES,
@@ -74,8 +74,10 @@ def test_a_stored_directory_opens_whole_and_carries_on(tmp_path, name, state):
         cluster.kill()
         cluster.start()
         assert observe(broker.address) == seen
-        with Producer(broker.address) as producer:
+        with Producer(broker.address) as producer, Admin(broker.address) as admin:
             for topic, described in seen["topics"].items():
+                if topic == "mirrored":
+                    assert admin.promote_topic(topic)
                 receipt = producer.send(topic, b"new", key=b"new", partition=0).result()
                 assert receipt.offset == described["partitions"][0]["end"]
     assert [line for line in broker.log().splitlines() if json.loads(line)["level"] in ("error", "critical")] == []
@@ -111,6 +113,7 @@ def test_stored_members_carry_on_where_they_were(tmp_path, name):
                 assert {topic.topic_name for topic in shown.assignment.topic_partitions} == {"orders", "profiles"}
                 with Admin(cluster.address) as admin:
                     queues.check(cluster.nodes[1], admin, members["lease"])
+                    mirrors.check(cluster.nodes[1], admin)
         with closing(stubs.Stubs(cluster.address)) as api:
             revoking = stubs.Member(api, "rebalancing", "orders")
             revoking.id, revoking.reply.member_epoch = members["rebalancing"]

@@ -18,7 +18,7 @@ from skidway.internal.v1.users_pb2 import ChangeUser
 from skidway.v1 import access_pb2
 from skidway.wire.errors import Code, Fault
 
-READ, WRITE, ADMIN, DESCRIBE, CREATE = Action
+READ, WRITE, ADMIN, DESCRIBE, CREATE, MIRROR = Action
 TOPIC, GROUP, CLUSTER = Resource.TOPIC, Resource.GROUP, Resource.CLUSTER
 
 
@@ -34,6 +34,8 @@ TOPIC, GROUP, CLUSTER = Resource.TOPIC, Resource.GROUP, Resource.CLUSTER
         ((TOPIC, "orders", ADMIN), (CREATE, TOPIC, "orders"), True),
         ((TOPIC, "orders", CREATE), (DESCRIBE, TOPIC, "orders"), False),
         ((TOPIC, "orders", DESCRIBE), (READ, TOPIC, "orders"), False),
+        ((TOPIC, "orders", ADMIN), (MIRROR, TOPIC, "orders"), False),
+        ((TOPIC, "orders", MIRROR), (DESCRIBE, TOPIC, "orders"), True),
         ((CLUSTER, "", DESCRIBE), (DESCRIBE, TOPIC, "any"), False),
         ((CLUSTER, "", READ), (DESCRIBE, CLUSTER, ""), True),
         ((TOPIC, "orders.*", READ), (READ, TOPIC, "orders.eu"), True),
@@ -60,7 +62,7 @@ def test_a_permission_allows_just_what_it_names(held, asked, allowed):
     [
         *[(0, "a", 1), (1, "a", 0), (1, "a", 100), (1, "", 1), (1, "a*b", 1), (1, "a b", 1), (1, COMMITS_TOPIC, 1)],
         *[(2, "", 1), (2, "**", 1), (2, "g", 2), (3, "", 2), (3, "x", 1), (2, "g", 5)],
-        *[(4, "", 2), (4, "a*b", 2), (4, "id", 1), (4, "id", 5)],
+        *[(4, "", 2), (4, "a*b", 2), (4, "id", 1), (4, "id", 5), (2, "g", 6)],
     ],
 )
 def test_a_permission_that_could_never_apply_is_refused(permission):
