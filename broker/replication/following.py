@@ -27,6 +27,7 @@ class ReplicaLog(Protocol):
     def append_as_follower(self, batches: Bytes, max_epoch: int, now_ms: int, written_ms: int) -> object: ...
     def truncate(self, offset: int) -> None: ...
     def reset(self, offset: int, purged_below: int = 0) -> None: ...
+    def lower_purged_below(self, offset: int) -> None: ...
     def advance_start(self, offset: int) -> None: ...
 
 
@@ -46,10 +47,12 @@ def follow(log: ReplicaLog, update: pb.ReplicaUpdate, batches: Bytes, now_ms: in
         cut(log, min(update.divergence.end_offset, own_end if own_end >= 0 else log.end_offset))
         return True
     missed_tombstones = update.purged_below > max(log.end_offset, log.purged_below)
-    # A copy that began under a leader which had purged more could now take values whose tombstones that leader lacks.
-    may_miss_tombstones = log.purged_below > max(log.end_offset, update.purged_below)
-    if update.log_start_offset > log.end_offset or missed_tombstones or may_miss_tombstones:
+    if update.log_start_offset > log.end_offset or missed_tombstones:
         log.reset(update.log_start_offset, update.purged_below)
+        return True
+    if log.purged_below > (purged_below := max(log.end_offset, update.purged_below)):
+        # This copy began under a leader that had purged more. It may now take values whose tombstones that one lacks.
+        log.lower_purged_below(purged_below)
         return True
     try:
         if batches:

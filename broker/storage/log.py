@@ -404,6 +404,12 @@ class Log:
         self.state.reset(offset, purged_below)
         self._note_cut()
 
+    def lower_purged_below(self, offset: int) -> None:
+        """It drops nothing, but is durable as `truncate` is."""
+        self._raise_if_retired()
+        self.state.lower_purged_below(offset)
+        self._note_cut()
+
     def _note_cut(self) -> None:
         self.reader.forget_positions()
         self.durability.note_cut()

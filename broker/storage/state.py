@@ -302,7 +302,6 @@ class LogState:
             del self.segments[number + 1 :]
             end_offset = segment.next_offset
         self._forget_from(end_offset)
-        self.purged_below = min(self.purged_below, end_offset)
         if end_offset < self.start_offset:
             self._restart_at(min(offset, self.start_offset))
 
@@ -323,6 +322,10 @@ class LogState:
         self.epochs, self.purged_below = Epochs(), purged_below
         if not keep_producers:
             self.producers = Producers()
+
+    def lower_purged_below(self, offset: int) -> None:
+        self.cuts += 1
+        self.purged_below = offset
 
     def begin_before_start(self, segment: Segment) -> None:
         """Gives an empty log a new segment, whose first batch will hold the log's start somewhere in its middle."""

@@ -194,6 +194,15 @@ def test_a_copy_under_changing_leaders_keeps_no_value_whose_tombstone_it_missed(
     assert copy.pairs() == table.pairs() == [(b"other", b"v")]
 
 
+def test_a_partial_copy_that_was_elected_by_force_keeps_its_log_when_it_follows_again(table):
+    table.reset(0, purged_below=22)
+    table.append((b"k", b"acknowledged"))
+    follow(table.log, ReplicaUpdate(leader_epoch=2, high_watermark=1, purged_below=1), b"", table.now)
+    table.flush()
+    table.power_cut()
+    assert (table.pairs(), table.log.purged_below) == ([(b"k", b"acknowledged")], 1)
+
+
 def test_a_follower_built_from_a_compacted_log_learns_its_epochs_end_and_producers(new_rig, table):
     table.append((b"k", b"1"), (b"k", b"2"), epoch=1, producer=(7, 0, 0))
     behind = new_rig()
