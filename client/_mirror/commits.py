@@ -78,12 +78,12 @@ class CommitCopier:
         self.left_out.intersection_update(self._groups)
         names = list(self._groups)
         for first in range(0, len(names), _AT_ONCE):
-            some = map(self._store, names[first : first + _AT_ONCE])
+            some = [self._store(name, settled) for name in names[first : first + _AT_ONCE]]
             for outcome in await asyncio.gather(*some, return_exceptions=True):
                 if outcome is not None:
                     raise outcome
 
-    async def _store(self, group: str) -> None:
+    async def _store(self, group: str, is_last_round: bool) -> None:
         copies = self._copies
         due = [(f, copies[key]) for key, f in self._groups[group].items() if key in copies and f.is_due(copies[key])]
         if not due:
@@ -95,7 +95,7 @@ class CommitCopier:
             return self._leave_out(group, "it has members here")
         except InvalidArgumentError as error:
             return self._leave_out(group, str(error))
-        faults = [result for result in results if isinstance(result, Fault) and result.code not in _END_OF_MIRRORING]
+        faults = [r for r in results if isinstance(r, Fault) and (is_last_round or r.code not in _END_OF_MIRRORING)]
         for (followed, _), result in zip(due, results, strict=True):
             if isinstance(result, int):
                 followed.stored, followed.stored_at, followed.was_rewound = result, monotonic(), False

@@ -126,7 +126,8 @@ class Copier:
             return
         copy.reported_at = now
         writer.write(
-            fetched.pieces,
+            # A piece keeps its whole reply in memory, which is too long while its partition cannot be written.
+            fetched.pieces if writer.failing_since is None else list(map(bytes, fetched.pieces)),
             fetched.next_offset,
             source_epoch=fetched.last_epoch,
             source_start=fetched.start_offset,
@@ -154,7 +155,10 @@ class Copier:
 
     def _pass_deleted(self, copy: Copy, start: int) -> SkidwayError | None:
         writer, offset = copy.writer, copy.writer.next_offset
-        if offset:  # Otherwise the copy is new, and simply begins where the source does.
+        if not offset and copy.source_end is None:  # A new copy simply begins where the source does.
+            if writer.topic.epoch > 1:
+                self._note(f"The copy of {writer} begins at offset {start}: the source has deleted all before it.")
+        else:
             gone = f"Offsets {offset} to {start - 1} of {writer} were deleted at the source before they were copied"
             if not self._skip_deleted:
                 error = RecordsDeletedError(

@@ -90,6 +90,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Group {{ $labels.group }} has no live member, and its lag on {{ $labels.topic }} is growing."
+      - alert: SkidwayMirrorIsSilent
+        expr: max by (topic) (skidway_mirror_silent_seconds) > 300
+        labels: {severity: warning}
+        annotations:
+          summary: "No mirror has reported on topic {{ $labels.topic }} for five minutes. Start it again, or promote the topic."
       - alert: SkidwayQueueFallingBehind
         expr: >-
           max by (queue) (skidway_queue_oldest_age_seconds) > 600

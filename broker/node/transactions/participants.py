@@ -131,6 +131,8 @@ class Participants:
         try:
             leader = self._leader(participant)
             if leader.topic.is_mirrored:
+                if self._node.partitions.may_be_replaced(leader):  # Its successor may have been promoted.
+                    raise Fault(Code.UNAVAILABLE, f"another node may lead {leader.name} by now: try again")
                 # It has refused the records, and a marker would take one of the source's offsets.
                 return leader.replication_of(-1)
             transactions = leader.log.state.transactions

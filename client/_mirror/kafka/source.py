@@ -29,7 +29,7 @@ _BUILT_IN_DEFAULT = 5
 _DEFAULTS_IN_HOURS = {"retention.ms": "604800000", "segment.ms": "604800000"}
 """Kafka calls these defaults even if log.retention.hours or log.roll.hours has changed them."""
 _LAST_FETCH_BY_NAME = 12
-_CONSUMERS = ("consumer", "")
+_CONSUMERS = ("consumer", "streams", "")
 """The protocol types of groups that commit. One whose consumers choose their own partitions has none."""
 
 _Key = tuple[str, int]

@@ -59,10 +59,14 @@ def adopt(batches: bytes, first_offset: int, next_offset: int, max_batch_bytes: 
                 f"{max_batch_bytes}",
             )
         verify_checksum(batches, position, header)
-        _check(batches, position, header)
+        data, at = batches, position
+        if header.attributes & DELETE_HORIZON and abs(header.base_timestamp) > LATEST_TIMESTAMP // 2:
+            data, at = _without_horizon(batches, position, header), 0
+            header = read_header(data)
+        _check(data, at, header)
         if header.count:
             own = _as_own(header)
-            adopted.append((assemble(own, batches[position + HEADER_BYTES : position + header.size]), own))
+            adopted.append((assemble(own, data[at + HEADER_BYTES : at + header.size]), own))
         offset = header.next_offset
     return adopted
 
@@ -97,6 +101,24 @@ def within(batch: Bytes, first_offset: int, next_offset: int) -> bytes:
         raise _malformed(header, error) from None
     header = header._replace(base_offset=base, last_offset_delta=end - base - 1, count=len(records))
     return assemble(header, compress(header.codec, b"".join(records)))
+
+
+def _without_horizon(batches: bytes, position: int, header: BatchHeader) -> bytes:
+    """With delete.retention.ms at its largest, the base timestamp is no date at all, and in Kafka it overflows."""
+    body, at, stop = locate_body(batches, position, header)
+    records = []
+    try:
+        while at < stop:
+            length, start = read_varint(body, at)
+            delta, after_delta = read_varint(body, start + 1, 10)
+            if (at := start + length) < after_delta or len(records) >= MAX_RECORDS_PER_BATCH:
+                raise ValueError("the length of a record does not match its fields")
+            rebased = (header.base_timestamp + delta - header.max_timestamp + 2**63) % 2**64 - 2**63
+            record = body[start : start + 1] + encode_varint(rebased) + body[after_delta:at]
+            records.append(encode_varint(len(record)) + record)
+    except (IndexError, ValueError) as error:
+        raise _malformed(header, error) from None
+    return assemble(header._replace(base_timestamp=header.max_timestamp), compress(header.codec, b"".join(records)))
 
 
 def _as_own(header: BatchHeader) -> BatchHeader:

@@ -7,7 +7,7 @@ import pytest
 
 from skidway.broker.testing import Cluster
 from skidway.broker.testing._ports import reserve_port
-from skidway.client import Admin, DeliveryError, Producer, Security, TopicMirroredError
+from skidway.client import Admin, Consumer, DeliveryError, Producer, Security, TopicMirroredError
 from skidway.client._connection import io_thread
 from skidway.client._mirror.writer import Commit, MirrorWriter
 from skidway.v1.broker_pb2 import MirrorSource
@@ -166,6 +166,20 @@ def test_it_stops_if_the_source_was_cut_back_even_though_it_has_grown_again(tmp_
         for port in ("grpc", "kafka"):
             assert "The source was cut back" in skidway("mirror", address(source, port), "--to-end", code=1)[1]
     assert bounds(here, name) == [(0, 6)]
+
+
+@pytest.mark.slow
+def test_it_says_where_an_empty_copy_begins_and_fails_if_a_group_is_left_out(source, target, there, skidway, name):
+    words = ("mirror", source.address, "--topic", name, "--to-end")
+    there.create_topic(name, 1)
+    skidway(*words)
+    write(source, name, 10)
+    delete_before(source, name, 7)
+    assert "begins at offset 7" in skidway(*words)[1]
+    there.seek_group(name, name, 9)
+    with Consumer(target.address, name, group=name, auto_commit=False) as member:
+        wait_for(lambda: member.poll(0.1), "the member to join")
+        assert "it has members here" in skidway(*words, code=1)[1]
 
 
 @pytest.mark.slow
