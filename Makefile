@@ -39,7 +39,7 @@ chaos: .venv/dev.stamp
 	$(BIN)/python -m tests.chaos.run $(ARGS)
 
 # Needs Go, Node, Java and Maven. As root it takes kcat, Chromium, nftables and promtool from apt, and with micromamba
-# it takes grpcurl, actionlint and Kubernetes from conda-forge. Kafka's jars go to ~/.cache/skidway-tests.
+# it takes grpcurl, actionlint, SeaweedFS and Kubernetes from conda-forge. Kafka's jars go to ~/.cache/skidway-tests.
 # Go compiles without optimising, which a first build would spend most of its time on.
 INTEROP := test-interop interop-tools
 $(INTEROP): export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin
@@ -50,8 +50,9 @@ test-interop: interop-tools
 	$(BIN)/pytest $(PARALLEL) tests/interop
 
 interop-tools: .venv/dev.stamp system-packages
-	test -x build/tools/bin/actionlint || ! command -v micromamba || micromamba create --quiet --yes \
-		--prefix $(CURDIR)/build/tools --channel conda-forge grpcurl kubernetes-server kubernetes-client etcd docker-compose actionlint
+	test -x build/tools/bin/weed || ! command -v micromamba || micromamba create --quiet --yes \
+		--prefix $(CURDIR)/build/tools --channel conda-forge grpcurl kubernetes-server kubernetes-client etcd docker-compose actionlint \
+		seaweedfs
 	@# Only unpacked, since installing Debian's package would start a Prometheus server.
 	command -v promtool || [ "$$(id -u)" != 0 ] || { mkdir -p build/tools/bin && cd build/tools && apt-get update -qq && \
 		apt-get download -qq prometheus && dpkg --extract prometheus_*.deb prometheus && mv prometheus/usr/bin/promtool bin; }

@@ -58,6 +58,7 @@ from skidway.client._types import (
     TopicMirror,
     TopicPartition,
     TopicSummary,
+    Truncation,
 )
 from skidway.wire.records import Record
 
@@ -124,6 +125,7 @@ __all__ = [
     "TransactionAbortedError",
     "TransactionDescription",
     "TransactionSummary",
+    "Truncation",
     "UnavailableError",
     "UnfinishedRecord",
     "UnknownGroupError",

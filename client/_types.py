@@ -204,6 +204,15 @@ class GroupDescription:
 
 
 @dataclass(frozen=True, slots=True)
+class Truncation:
+    """How the start of one partition's log moved."""
+
+    partition: int
+    old_start: int
+    new_start: int
+
+
+@dataclass(frozen=True, slots=True)
 class SeekResult:
     """How a group's commit on one partition moved. `old_offset` is None if there was no commit."""
 

@@ -30,3 +30,11 @@ class AccessServicer(Servicer):
     @handler
     async def Revoke(self, request: pb.RevokeRequest, context: Context) -> pb.RevokeResponse:
         return await self.operations.users.revoke(caller_of(context), request, deadline_of(context))
+
+    @handler
+    async def ExportUsers(self, request: pb.ExportUsersRequest, context: Context) -> pb.ExportUsersResponse:
+        return await self.operations.users.export(caller_of(context), deadline_of(context))
+
+    @handler
+    async def ImportUser(self, request: pb.ImportUserRequest, context: Context) -> pb.ImportUserResponse:
+        return await self.operations.users.import_user(caller_of(context), request, deadline_of(context))

@@ -57,6 +57,10 @@ class AdminServicer(Servicer):
         return pb.DeleteTopicResponse()
 
     @handler
+    async def DeleteRecords(self, request: pb.DeleteRecordsRequest, context: Context) -> pb.DeleteRecordsResponse:
+        return await self.operations.records.truncate(caller_of(context), request, deadline_of(context))
+
+    @handler
     async def ListTopics(self, request: pb.ListTopicsRequest, context: Context) -> pb.ListTopicsResponse:
         return await self.operations.topics.list_topics(caller_of(context), request, deadline_of(context))
 

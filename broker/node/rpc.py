@@ -45,6 +45,9 @@ SEEK_GROUP = Method("AdminService", "SeekGroup", admin_pb2.SeekGroupRequest, adm
 DELETE_GROUP = Method(
     "AdminService", "DeleteGroup", admin_pb2.DeleteGroupRequest, admin_pb2.DeleteGroupResponse.FromString
 )
+DELETE_RECORDS = Method(
+    "AdminService", "DeleteRecords", admin_pb2.DeleteRecordsRequest, admin_pb2.DeleteRecordsResponse.FromString
+)
 TAKE = Method("QueueService", "Take", queue_pb2.TakeRequest, queue_pb2.TakeResponse.FromString)
 SETTLE = Method("QueueService", "Settle", queue_pb2.SettleRequest, queue_pb2.SettleResponse.FromString)
 CREATE_QUEUE = Method(

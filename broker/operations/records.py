@@ -12,6 +12,7 @@ from functools import partial
 from skidway.broker.gateway import Gateway
 from skidway.broker.gateway.forwarding.partitions import Batch, OffsetQuery
 from skidway.broker.gateway.messages import is_committed, offsets_message
+from skidway.broker.gateway.records import deletion
 from skidway.broker.gateway.records.requests import in_doubt_if_repeatable
 from skidway.broker.node.leader import LeaderReplica
 from skidway.broker.node.log_bounds import delete_records_before, epoch_at
@@ -28,6 +29,7 @@ from skidway.broker.operations.topics import TopicOperations
 from skidway.broker.security.caller import Caller
 from skidway.coordinator.metadata.access import Action, Resource
 from skidway.coordinator.metadata.image import Topic
+from skidway.v1 import admin_pb2
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.errors import Code, Fault
 
@@ -201,6 +203,19 @@ class RecordOperations:
                 self._node, topic, partition, before, deadline
             )
         return start
+
+    async def truncate(
+        self, caller: Caller, request: admin_pb2.DeleteRecordsRequest, deadline: float
+    ) -> admin_pb2.DeleteRecordsResponse:
+        """As `delete_records`, for several partitions and through any broker."""
+        self._authorizer.check(caller, Action.ADMIN, Resource.TOPIC, request.topic)
+        check_count(len(request.partitions), "partitions")
+        starts = (f"{each.partition}={each.offset}" for each in request.partitions)
+        with self._audit.change(caller, "delete records", topic=request.topic, before=starts) as change:
+            response = await deletion.delete_records(self._node, request, deadline)
+            faults = (Fault.from_proto(r.error) if r.HasField("error") else None for r in response.results)
+            change.is_real = any(fault is None or fault.outcome_unknown for fault in faults)
+        return response
 
     def _leader(self, caller: Caller, topic: str, partition: int, leader_epoch: int) -> LeaderReplica:
         self._authorizer.check(caller, Action.DESCRIBE, Resource.TOPIC, topic)

@@ -7,14 +7,17 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict
 from functools import partial
 
 from skidway.broker.node.node import Node
+from skidway.broker.node.pacing import paced
 from skidway.broker.operations.audit import AuditLog
 from skidway.broker.operations.authorizer import Authorizer
+from skidway.broker.operations.parts import check_count
 from skidway.broker.security.caller import Caller
 from skidway.coordinator.metadata.access import Action, Permission, Resource, User, check_user_name, checked_permission
-from skidway.coordinator.metadata.scram import SaltedSecret, hash_secret
+from skidway.coordinator.metadata.scram import SaltedSecret, Verifier, hash_secret
 from skidway.coordinator.metadata.user_records import permission_records, verifier_records
 from skidway.internal.v1.users_pb2 import ChangeUser
 from skidway.v1 import access_pb2 as pb
@@ -82,6 +85,46 @@ class UserOperations:
             await self._apply(change, request.request_id, deadline)
         return pb.RevokeResponse()
 
+    async def export(self, caller: Caller, deadline: float) -> pb.ExportUsersResponse:
+        users = await self.current(caller, deadline)
+        if any(user.verifiers for user in users.values()):
+            self._require_tls()
+        response = pb.ExportUsersResponse()
+        with self._audit.change(caller, "export users"):
+            async for name in paced(sorted(users)):
+                user = _user_message(users[name])
+                hashes = [pb.SecretHash(**asdict(verifier)) for verifier in users[name].verifiers]
+                response.users.add(name=name, certificate=user.certificate, permissions=user.permissions, hashes=hashes)
+        return response
+
+    async def import_user(
+        self, caller: Caller, request: pb.ImportUserRequest, deadline: float
+    ) -> pb.ImportUserResponse:
+        self._authorizer.check(caller, Action.ADMIN, Resource.CLUSTER)
+        user = request.user
+        check_count(len(user.permissions), "permissions")
+        if len({each.hash for each in user.hashes}) < len(user.hashes):
+            raise Fault(
+                Code.INVALID_ARGUMENT, "the user has two hashes of the same kind: pass on what ExportUsers gave"
+            )
+        verifiers = [Verifier(h.hash, h.salt, h.iterations, h.stored_key, h.server_key).checked() for h in user.hashes]
+        if verifiers:
+            self._require_tls()
+        permissions = [checked_permission(p.resource, p.pattern, p.action) async for p in paced(user.permissions)]
+        await self._node.admin.joined(deadline)
+        self._node.admin.require_level(2, "importing a user")
+        change = ChangeUser(
+            name=user.name,
+            create=True,
+            implicit=True,  # A user that was made through the Kafka port may have permissions and no login.
+            certificate=user.certificate,
+            add_verifiers=verifier_records(verifiers),
+            grant=permission_records(permissions),
+        )
+        with self._audit.change(caller, "import user", name=user.name, permissions=map(str, permissions)):
+            await self._apply(change, request.request_id, deadline)
+        return pb.ImportUserResponse()
+
     # Kafka has no call that creates or deletes a user. In these, one exists while it has a login or a permission.
 
     async def current(self, caller: Caller, deadline: float) -> Mapping[str, User]:
@@ -118,7 +161,9 @@ class UserOperations:
 
     def _require_tls(self) -> None:
         if not self._has_tls:
-            raise Fault(Code.INVALID_ARGUMENT, "a secret is taken only over TLS: start the brokers with --tls-cert")
+            raise Fault(
+                Code.INVALID_ARGUMENT, "a secret is taken or given only over TLS: start the brokers with --tls-cert"
+            )
 
     async def _apply(self, change: ChangeUser, request_id: str, deadline: float, secret: str | None = None) -> None:
         node = self._node

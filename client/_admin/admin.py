@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 
 from skidway.client import _checks as check
 from skidway.client._admin import descriptions as describe
+from skidway.client._admin import truncation
 from skidway.client._admin.access import AccessCore
 from skidway.client._admin.queues import QueueCalls
 from skidway.client._admin.transactions import TransactionCalls
@@ -29,6 +30,7 @@ from skidway.client._types import (
     SeekResult,
     TopicDescription,
     TopicSummary,
+    Truncation,
 )
 from skidway.v1 import admin_pb2 as pb
 from skidway.v1 import group_pb2, mirror_pb2
@@ -86,10 +88,13 @@ class AdminCore(AccessCore, QueueCalls, TransactionCalls):
         io_thread.when_dropped(self, self._cluster.close)
 
     async def _call(self, request: Message, reply: type[Reply], *, writes: bool = False) -> Reply:
+        self._begin_call()
+        return await self._run(self._cluster.call(request, reply, self._timeout, writes=writes))
+
+    def _begin_call(self) -> None:
         if self._closed:
             raise ClosedError("This admin client is closed. Make a new one.")
         self._used = True
-        return await self._run(self._cluster.call(request, reply, self._timeout, writes=writes))
 
     async def close(self) -> None:
         """Closes the connections."""
@@ -149,6 +154,23 @@ class AdminCore(AccessCore, QueueCalls, TransactionCalls):
         )
         _assign(request, assignments)
         await self._call(request, pb.AlterTopicResponse, writes=True)
+
+    async def truncate_topic(
+        self,
+        name: str,
+        before: Literal["earliest", "latest"] | int | datetime,
+        *,
+        partitions: Iterable[int] | None = None,
+        dry_run: bool = False,
+    ) -> list[Truncation]:
+        """Deletes the records before an offset or a time, or with "latest" all of them. The others keep their offsets.
+
+        An offset applies to each of `partitions`, by default to all. Nothing is deleted if one of them ends before it.
+        """
+        asked = check.text("A topic's name", name), check.place("before", before)
+        numbers = truncation.checked_partitions(partitions)
+        self._begin_call()
+        return await self._run(truncation.truncate(self._cluster, *asked, numbers, bool(dry_run), self._timeout))
 
     async def delete_topic(self, name: str) -> None:
         """Deletes a topic with its records and the commits on it."""
@@ -321,6 +343,7 @@ class Admin:
     create_topic = blocking(AdminCore.create_topic)
     alter_topic = blocking(AdminCore.alter_topic)
     delete_topic = blocking(AdminCore.delete_topic)
+    truncate_topic = blocking(AdminCore.truncate_topic)
     promote_topic = blocking(AdminCore.promote_topic)
     list_topics = blocking(AdminCore.list_topics)
     describe_topic = blocking(AdminCore.describe_topic)
@@ -374,6 +397,7 @@ class AsyncAdmin:
     create_topic = awaitable(AdminCore.create_topic)
     alter_topic = awaitable(AdminCore.alter_topic)
     delete_topic = awaitable(AdminCore.delete_topic)
+    truncate_topic = awaitable(AdminCore.truncate_topic)
     promote_topic = awaitable(AdminCore.promote_topic)
     list_topics = awaitable(AdminCore.list_topics)
     describe_topic = awaitable(AdminCore.describe_topic)

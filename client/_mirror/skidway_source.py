@@ -6,7 +6,10 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
+from google.protobuf.message import Message
+
 from skidway.client._connection.cluster import Cluster
+from skidway.client._connection.link import Reply
 from skidway.client._credentials import Credentials
 from skidway.client._errors import UnavailableError, UnknownTopicError, from_fault, worth_retrying
 from skidway.client._mirror.source import (
@@ -47,6 +50,9 @@ class SkidwaySource:
         self._streams.close()
         await self._cluster.close()
 
+    async def call(self, request: Message, reply: type[Reply]) -> Reply:
+        return await self._cluster.call(request, reply, self._timeout)
+
     async def topics(self, is_wanted: Callable[[str], bool]) -> list[SourceTopic]:
         cluster = self._cluster
         if not self.cluster_id:
@@ -73,9 +79,13 @@ class SkidwaySource:
                 for setting in known.difference(OF_THE_CLUSTER)
             }
 
-        return {name: found for name, found in (await _each(topics, describe)).items() if found is not None}
+        return {name: found for name, found in (await ask_each(topics, describe)).items() if found is not None}
 
     async def ends(self, topics: Collection[SourceTopic]) -> dict[tuple[str, int], int]:
+        return {key: end for key, (_, end) in (await self.bounds(topics)).items()}
+
+    async def bounds(self, topics: Collection[SourceTopic]) -> dict[tuple[str, int], tuple[int, int]]:
+        """The start and the high watermark of every partition."""
         keys = [(topic.name, index) for topic in topics for index in range(topic.partitions)]
         queries = [pb.OffsetQuery(topic=name, partition=index) for name, index in keys]
         request = pb.ListOffsetsRequest(queries=queries, isolation=pb.ISOLATION_UNCOMMITTED)
@@ -83,7 +93,7 @@ class SkidwaySource:
         for result in reply.results:
             if result.HasField("error"):
                 raise from_fault(Fault.from_proto(result.error))
-        return {key: result.high_watermark for key, result in zip(keys, reply.results, strict=True)}
+        return {key: (r.log_start_offset, r.high_watermark) for key, r in zip(keys, reply.results, strict=True)}
 
     def leader(self, topic: str, partition: int) -> int | None:
         return self._cluster.leader(topic, partition)[0]
@@ -138,10 +148,10 @@ class SkidwaySource:
 
         listed = await cluster.call(admin_pb2.ListGroupsRequest(), admin_pb2.ListGroupsResponse, self._timeout)
         names = [g.name for g in listed.groups if is_wanted(g.name) and not cluster.topics.keys().isdisjoint(g.topics)]
-        return await _each(names, of_group)
+        return await ask_each(names, of_group)
 
 
-async def _each(names: Iterable[str], ask: Callable[[str], Awaitable[_Result]]) -> dict[str, _Result]:
+async def ask_each(names: Iterable[str], ask: Callable[[str], Awaitable[_Result]]) -> dict[str, _Result]:
     ordered, found = list(names), dict[str, _Result]()
     for first in range(0, len(ordered), _AT_ONCE):
         some = ordered[first : first + _AT_ONCE]

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
+from skidway.client.cli import completion
 from skidway.client.cli.errors import CommandFailed, UsageError
 from skidway.client.cli.output import note
 
@@ -21,7 +22,7 @@ INTERRUPTED = 130
 PIPE_CLOSED = 141
 
 # Help that is given with a lazy command replaces its docstring's, so the examples have to be here.
-_PRODUCE = """Write lines, JSON Lines or CSV to a topic.
+_PRODUCE = """Write lines, JSON Lines, CSV or Parquet to a topic.
 
 Exits with an error unless every record was written.
 
@@ -74,11 +75,30 @@ skidway mirror kafka://kafka-1:9093 --source-user mirror --source-secret-file se
 skidway mirror 10.0.0.5:7400 --to-end
 ```
 """
+_BACKUP = """Back up a running cluster to a folder or to S3, with its settings, commits and queues.
+
+Each run adds only what is new. One that is interrupted leaves the last backup whole.
+
+```
+skidway backup /backups/skidway
+skidway backup s3://backups/skidway --topic 'orders-*' --follow
+skidway backup /backups/skidway --check
+```
+"""
+_RESTORE = """Restore a backup into a running cluster. Records keep their offsets, and no topic is overwritten.
+
+```
+skidway restore /backups/skidway
+skidway restore s3://backups/skidway --topic orders --rename orders=orders-old --until "2h ago"
+```
+"""
 _COMMANDS = {
     "topic": ("topic:app", "Create, inspect, change and delete topics."),
     "produce": ("produce:produce", _PRODUCE),
     "consume": ("consume:consume", _CONSUME),
     "mirror": ("mirror:mirror", _MIRROR),
+    "backup": ("backup:backup", _BACKUP),
+    "restore": ("backup:restore", _RESTORE),
     "verify": ("verify.command:verify", _VERIFY),
     "bench": ("bench:bench", "Measure a cluster's throughput and latency, from this machine."),
     "group": ("group:app", "Inspect consumer groups, and move their commits."),
@@ -114,6 +134,7 @@ def build_app() -> App:
     )
     for name, (target, help_text) in _COMMANDS.items():
         app.command(f"skidway.client.cli.{target}", name=name, help=help_text)
+    app.command(completion.command_for(app), name="completion", help=completion.HELP)
     return app
 
 

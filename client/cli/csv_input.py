@@ -1,7 +1,8 @@
 """CSV as spreadsheets and people save it. Each row becomes a JSON object of text, by column name.
 
 The delimiter and the header are found from the first lines. A cell is never dropped or put under another column's
-name: a row that does not fit the header is an error.
+name: a row that does not fit the header is an error. Spaces are part of a cell, unless the header shows that the file
+pads its cells.
 """
 
 from __future__ import annotations
@@ -77,7 +78,7 @@ def read_rows(
         if text.strip().strip(layout.delimiter):
             note(f"line {lines.number} is above the header and is left out: {text.strip()[:60]}")
 
-    rows = _rows(lines, layout.delimiter)
+    rows = _rows(lines, layout.delimiter, _is_padded(lines, layout.delimiter, headless=columns is not None))
     header_at, cells = (1, list(columns)) if columns else next(rows)
     header = "--columns" if columns else f"the header on line {header_at}"
     names = _column_names(cells, header_at)
@@ -106,13 +107,24 @@ def read_rows(
             yield None
 
 
-def _rows(lines: _Lines, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Rows with the line on which each begins. Spaces around a cell are dropped unless they are inside its quotes."""
+def _is_padded(lines: _Lines, delimiter: str, *, headless: bool) -> bool:
+    """Whether the next row has a space after every delimiter or, if it is the header, before or after any."""
+    first = next((line for line in lines.waiting if line.strip()), b"").decode(errors="replace")
+    cells = re.sub(r'"[^"]*"', "x", first).rstrip("\r").split(delimiter)
+    if headless:
+        return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+    return any(cell != cell.strip() for cell in cells)
+
+
+def _rows(lines: _Lines, delimiter: str, is_padded: bool) -> Iterator[tuple[int, list[str]]]:
+    """Rows with the line on which each begins. Padding is dropped unless it is inside a cell's quotes."""
     taken = lines.taken
     taken.clear()
     try:
-        for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ", strict=True):
-            trimmed = [cell.strip() for cell in cells]
+        for cells in csv.reader(
+            lines, delimiter=delimiter, skipinitialspace=is_padded and delimiter != " ", strict=True
+        ):
+            trimmed = [cell.strip() for cell in cells] if is_padded or not "".join(cells).strip() else cells
             if trimmed != cells and '"' in (raw := "".join(taken)):
                 trimmed = [cell if '"' + cell.replace('"', '""') + '"' in raw else cell.strip() for cell in cells]
             first = lines.number - len(taken) + 1
@@ -168,7 +180,7 @@ def _find_layout(
     while True:
         more = lines.read_more()
         sample = [line.decode(errors="replace") + "\n" for line in islice(lines.waiting, skip, skip + _SAMPLE_LINES)]
-        if sample and not header_line and (told := _SEP_LINE.fullmatch(sample[0].rstrip("\n"))):
+        if sample and not header_line and (told := _SEP_LINE.fullmatch(sample[0].rstrip("\r\n"))):
             delimiter, sample[0] = delimiter or told[1], "\n"
         tables = {each: _sample_rows(sample, each, skip) for each in delimiter or _DELIMITERS}
         settled = any(bool(rows) if headless else _settled(rows, key_field) for rows in tables.values())

@@ -13,8 +13,6 @@ def decode_line(line: bytes, number: int) -> str:
     try:
         return line.decode()
     except UnicodeDecodeError as error:
-        if number == 1 and line.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
-            raise UsageError("line 1 is the start of a workbook or archive: save or unpack it as text") from None
         raise UsageError(
             f"line {number} is not UTF-8 (byte 0x{line[error.start]:02x} at column {error.start + 1}): name the "
             "encoding, as in --encoding cp1252 for a file from Excel in western Europe or the Americas"

@@ -7,19 +7,27 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Literal
 
 from skidway.client.cli import csv_input, exported
+from skidway.client.cli.containers import COMPRESSED_SUFFIXES
 from skidway.client.cli.errors import UsageError
 from skidway.client.cli.exported import Extras
 from skidway.client.cli.fields import decode_line, find_field
 
-Format = Literal["lines", "jsonl", "csv", "records"]
+Format = Literal["lines", "jsonl", "csv", "parquet", "records"]
 Row = tuple[int, bytes | None, bytes | None]  # Line, key, value.
 
-_EXTENSIONS: dict[str, Format] = {"csv": "csv", "tsv": "csv", "jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl"}
+_EXTENSIONS: dict[str, Format] = {
+    "csv": "csv",
+    "tsv": "csv",
+    "jsonl": "jsonl",
+    "ndjson": "jsonl",
+    "json": "jsonl",
+    "parquet": "parquet",
+}
 _JQ = "write one value a line, as `jq -c '.[]'` does with an array and `jq -c .` with an indented object"
 
 
@@ -33,6 +41,8 @@ class Options:
     header_line: int | None = None
     columns: tuple[str, ...] | None = None
     key: bytes | None = None
+    encoding: str | None = None
+    refuse_any_binary: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,16 +56,12 @@ class Chunk:
 
 
 def guess_format(name: str) -> Format:
-    return _EXTENSIONS.get(PurePath(name).suffix[1:].lower(), "lines")
+    path = PurePath(name.lower())
+    return _EXTENSIONS.get((PurePath(path.stem) if path.suffix in COMPRESSED_SUFFIXES else path).suffix[1:], "lines")
 
 
 def read_chunks(batches: Iterable[list[bytes]], options: Options, note: Callable[[str], None]) -> Iterator[Chunk]:
     """`note` hears of lines that are left out, other than blank ones, and of lines that may not be meant as data."""
-    chunks = _read(batches, options, note)
-    return chunks if options.key is None else (replace(c, keys=[options.key] * len(c.lines)) for c in chunks)
-
-
-def _read(batches: Iterable[list[bytes]], options: Options, note: Callable[[str], None]) -> Iterator[Chunk]:
     if options.format == "lines":
         return _plain(batches, options)
     if options.format == "records":

@@ -17,6 +17,7 @@ from skidway.client import _checks as check
 from skidway.client._connection import io_thread
 from skidway.client._credentials import credentials_for
 from skidway.client.cli.errors import CommandFailed, UsageError
+from skidway.client.cli.jobs import serve_metrics
 from skidway.client.cli.options import DEFAULT_CONNECTION, Connection, Flag, Json, at_least
 from skidway.client.cli.output import count, note, progress, show_json
 from skidway.client.cli.signals import Stop, stop_on_signals
@@ -150,6 +151,7 @@ def mirror(
         metrics_listen: Serve Prometheus metrics at this address.
     """
     from skidway.client._mirror.mirror import Mirror, Plan
+    from skidway.client._mirror.status import StatusCollector
     from skidway.client._mirror.writer import MirrorWriter
 
     at_least("--replicas", replicas, 1)
@@ -166,7 +168,7 @@ def mirror(
     writer = MirrorWriter(check.addresses(connection.bootstrap), credentials_for(connection.security), timeout)
     running = Mirror(login.open(source, timeout), writer, plan, notes.append)
     if metrics_listen is not None:
-        _serve_metrics(metrics_listen, running)
+        serve_metrics(metrics_listen).register(StatusCollector(lambda: running.status))
     with stop_on_signals(patient=True) as stop:
         job = io_thread.Job(running.run())
         try:
@@ -186,6 +188,11 @@ def mirror(
         show_json({"topics": [asdict(each) for each in status.topics], **groups})
     else:
         note(_summary(status))
+    if to_end and status.groups_left_out:
+        raise CommandFailed(
+            f"the commits of {count(len(status.groups_left_out), 'group')} were not copied: mend the cause above, or "
+            "choose the groups with --group"
+        )
 
 
 def _follow(running: Mirror, job: io_thread.Job[None], notes: deque[str], stop: Stop, *, with_bar: bool) -> None:
@@ -213,24 +220,6 @@ def _summary(status: Status) -> str:
         f"Copied {count(status.records, 'record')} ({size}) of {count(len(status.topics), 'topic')}, "
         f"and the commits of {count(len(status.groups), 'group')}. The lag is {lag}."
     )
-
-
-def _serve_metrics(address: str, running: Mirror) -> None:
-    from prometheus_client import CollectorRegistry, start_http_server
-
-    from skidway.client._mirror.status import StatusCollector
-
-    try:
-        (checked,) = check.addresses(address)
-    except ValueError:
-        raise UsageError(f"--metrics-listen is {address!r}: write HOST:PORT, such as 127.0.0.1:9400") from None
-    host, _, port = checked.rpartition(":")
-    registry = CollectorRegistry()
-    registry.register(StatusCollector(lambda: running.status))
-    try:
-        start_http_server(int(port), host.strip("[]"), registry)
-    except OSError as error:
-        raise CommandFailed(f"cannot listen on {checked}: {error.strerror}; choose another --metrics-listen") from None
 
 
 def promote(

@@ -7,29 +7,26 @@ ends after that, it says how many records were written.
 from __future__ import annotations
 
 import os
-import select
-import stat
 import sys
 import time
-from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from cyclopts import Group, Parameter
 
 from skidway.client import Producer, TopicDescription
+from skidway.client.cli.containers import is_parquet
 from skidway.client.cli.errors import CommandFailed, UsageError
-from skidway.client.cli.formats import Chunk, Format, Options, guess_format, read_chunks
+from skidway.client.cli.formats import Chunk, Format, Options, guess_format
 from skidway.client.cli.load import Load
 from skidway.client.cli.new_topics import note_if_new
 from skidway.client.cli.options import DEFAULT_CONNECTION, Acks, Connection, Flag, Json, at_least
 from skidway.client.cli.output import count, note, progress, show_json
 from skidway.client.cli.signals import stop_on_signals
-from skidway.client.cli.text import line_batches
+from skidway.client.cli.source import Source
 from skidway.client.cli.units import format_duration
 
-_BLOCK_BYTES = 256 * 1024
-_IDLE_SECONDS = 0.2
 _INTERRUPTED_SECONDS = 2.0
 _MAX_NOTES = 10
 _INPUT = Parameter(group=Group("Reading the input", sort_key=0))
@@ -38,38 +35,6 @@ _NAMED_CHARACTERS = {"tab": "\t", "\\t": "\t"}
 
 class _Failing(Exception):
     """A record has failed, so no more are read."""
-
-
-class _Source:
-    def __init__(self, descriptor: int, name: str, encoding: str | None, options: Options) -> None:
-        self.name = name
-        self.bytes_read = 0
-        self._descriptor = descriptor
-        self._encoding = encoding
-        self._options = options
-        status = os.fstat(descriptor)
-        self._start = os.lseek(descriptor, 0, os.SEEK_CUR) if stat.S_ISREG(status.st_mode) else None
-        self.size = None if self._start is None else status.st_size - self._start
-
-    def chunks(self, report: Callable[[str], None], idle: Callable[[], None]) -> Iterator[Chunk]:
-        """From the beginning. `idle` is called now and then while a pipe or a person has nothing to say."""
-        self.bytes_read = 0
-        if self._start is not None:
-            os.lseek(self._descriptor, self._start, os.SEEK_SET)
-        try:
-            yield from read_chunks(line_batches(self._blocks(idle), self._encoding), self._options, report)
-        except UsageError as error:
-            raise UsageError(f"{self.name}: {error}") from None
-
-    def _blocks(self, idle: Callable[[], None]) -> Iterator[bytes]:
-        while True:
-            while sys.platform != "win32" and not select.select([self._descriptor], [], [], _IDLE_SECONDS)[0]:
-                idle()
-            block = os.read(self._descriptor, _BLOCK_BYTES)
-            if not block:
-                return
-            self.bytes_read += len(block)
-            yield block
 
 
 def _no_option(kind: object, file: str) -> None:
@@ -100,14 +65,14 @@ def produce(
     no_check: Annotated[Flag, _INPUT] = False,
     connection: Connection = DEFAULT_CONNECTION,
 ) -> int:
-    """Write lines, JSON Lines or CSV to a topic.
+    """Write lines, JSON Lines, CSV or Parquet to a topic.
 
     Args:
         topic: The topic.
-        file: The file to read. The default, also written `-`, is standard input.
+        file: The file to read, which may be compressed. The default, also written `-`, is standard input.
         format: By default the file's extension decides, or else `lines`. `records` restores what
-            `consume --format jsonl` wrote.
-        key_field: For `csv` and `jsonl`: the column or field that gives each record's key.
+            `consume` wrote as `jsonl` or `parquet`.
+        key_field: For `csv`, `jsonl` and `parquet`: the column or field that gives each record's key.
         key_separator: For `lines`: the text between each line's key and its value, such as `:` or `tab`.
         key: One key for every record.
         partition: Write to this partition. By default the key decides, and records without one take turns.
@@ -133,15 +98,19 @@ def produce(
         header_line,
         None if columns is None else tuple(columns.split(",")),
         None if key is None else os.fsencode(key),
+        encoding,
+        refuse_any_binary=file != "-" and format != "lines" and encoding is None,
     )
+    if format is None and os.path.isfile(file) and is_parquet(file):
+        options = replace(options, format="parquet")
     _check_options(options, partition, keep_partitions)
 
     with ExitStack() as stack:
         stop = stack.enter_context(stop_on_signals(patient=False))
         if file == "-":
-            source = _Source(0, "standard input", encoding, options)
+            source = Source(0, "standard input")
         else:
-            source = _Source(stack.enter_context(open(file, "rb")).fileno(), file, encoding, options)
+            source = Source(stack.enter_context(open(file, "rb")).fileno(), file)
         codec = None if compression == "none" else compression
         producer = Producer(
             connection.bootstrap, acks=acks, compression=codec, timeout=connection.seconds, security=connection.security
@@ -151,7 +120,7 @@ def produce(
         producer.send_many(topic, [], partition=partition)  # A wrong address or topic fails before any input is read.
         if source.size is not None and not no_check:
             with connection.admin() as admin:
-                _check_file(source, admin.describe_topic(topic), keep_partitions)
+                _check_file(source, options, admin.describe_topic(topic), keep_partitions)
         typed = file == "-" and os.isatty(0)
         if typed:
             note(f"Each line that you type goes to {topic}. Ctrl-D ends.")
@@ -161,7 +130,7 @@ def produce(
         bad_input: UsageError | OSError | None = None
         try:
             try:
-                _send_all(source, load, show_progress=not typed)
+                _send_all(source, options, load, show_progress=not typed)
             except (UsageError, OSError) as error:
                 bad_input = error
             load.finish()
@@ -178,7 +147,7 @@ def produce(
 
 def _check_options(options: Options, partition: int | None, keep_partitions: bool) -> None:
     for name, given, formats in (
-        ("--key-field", options.key_field is not None, ("csv", "jsonl")),
+        ("--key-field", options.key_field is not None, ("csv", "jsonl", "parquet")),
         ("--key-separator", options.key_separator is not None, ("lines",)),
         ("--skip-blank", options.skip_blank, ("lines",)),
         ("--delimiter", options.delimiter is not None, ("csv",)),
@@ -202,11 +171,11 @@ def _check_options(options: Options, partition: int | None, keep_partitions: boo
         raise UsageError(f"--delimiter is {options.delimiter!r}: give one character, such as ';', or the word tab")
 
 
-def _check_file(source: _Source, topic: TopicDescription, keep_partitions: bool) -> None:
+def _check_file(source: Source, options: Options, topic: TopicDescription, keep_partitions: bool) -> None:
     try:
         with progress("Checking", source.size) as update:
             records = 0
-            for chunk in source.chunks(lambda message: None, lambda: None):
+            for chunk in source.chunks(options, lambda message: None, lambda: None):
                 if misfit := _misfit(chunk, topic, keep_partitions):
                     raise UsageError(f"{source.name}: {misfit}")
                 records += len(chunk.lines)
@@ -238,7 +207,7 @@ def _misfit(chunk: Chunk, topic: TopicDescription, keep_partitions: bool) -> str
     return None
 
 
-def _send_all(source: _Source, load: Load, *, show_progress: bool) -> None:
+def _send_all(source: Source, options: Options, load: Load, *, show_progress: bool) -> None:
     notes = 0
 
     def report(message: str) -> None:
@@ -256,7 +225,7 @@ def _send_all(source: _Source, load: Load, *, show_progress: bool) -> None:
                 raise _Failing
 
         with suppress(_Failing):
-            for chunk in source.chunks(report, settle):
+            for chunk in source.chunks(options, report, settle):
                 load.send(chunk)
                 settle()
 

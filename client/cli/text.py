@@ -44,10 +44,12 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def line_batches(blocks: Iterable[bytes], encoding: str | None = None) -> Iterator[list[bytes]]:
+def line_batches(
+    blocks: Iterable[bytes], encoding: str | None = None, *, keep_cr: bool = False
+) -> Iterator[list[bytes]]:
     """The lines that each block completes, without their ends. UTF-16 and the like become UTF-8; other bytes stay.
 
-    A lone carriage return ends a line only in input that has no line feed.
+    A lone carriage return ends a line only in input that has no line feed. With `keep_cr`, that of a CRLF stays.
     """
     pending = bytearray()
     count = 0
@@ -63,7 +65,8 @@ def line_batches(blocks: Iterable[bytes], encoding: str | None = None) -> Iterat
                 lines = bytes(pending[:end]).splitlines()
             else:
                 end = pending.rfind(b"\n", len(pending) - len(block)) + 1
-                lines = bytes(pending[:end]).replace(b"\r\n", b"\n").split(b"\n")[:-1]
+                whole = bytes(pending[:end])
+                lines = (whole if keep_cr else whole.replace(b"\r\n", b"\n")).split(b"\n")[:-1]
             del pending[:end]
             if lines:
                 count += len(lines)
@@ -77,6 +80,10 @@ def line_batches(blocks: Iterable[bytes], encoding: str | None = None) -> Iterat
         ) from None
     if pending:
         yield bytes(pending).splitlines() if old_mac or not count else [bytes(pending)]
+
+
+def is_wide_unicode(head: bytes) -> bool:
+    return _detect(head)[0] != "utf-8"
 
 
 def _as_utf8(blocks: Iterator[bytes], encoding: str | None) -> Iterator[bytes]:

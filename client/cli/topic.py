@@ -15,6 +15,7 @@ from skidway.client.cli.mirror import describe_mirror, promote
 from skidway.client.cli.moves import move, node_ids
 from skidway.client.cli.options import DEFAULT_CONNECTION, Connection, Flag, Json, at_least, parse_settings
 from skidway.client.cli.output import count, note, show, show_json, show_table
+from skidway.client.cli.truncate import truncate
 from skidway.client.cli.units import format_duration, format_size
 
 app = App(name="topic")
@@ -220,6 +221,7 @@ def delete(
 
 
 app.command(promote)
+app.command(truncate)
 app.command(move)
 app.command(force_election)
 

@@ -30,6 +30,14 @@ class Verifier:
         """Slow on purpose: keep it off the event loop."""
         return hmac.compare_digest(derive(self.hash, secret, self.salt, self.iterations).stored_key, self.stored_key)
 
+    def checked(self) -> Verifier:
+        """Of one that a caller has sent."""
+        if self.hash not in HASHES:
+            raise Fault(Code.INVALID_ARGUMENT, f"{self.hash[:20]!r} is not a secret's hash: use {' or '.join(HASHES)}")
+        for key in (self.stored_key, self.server_key):
+            _check(self.hash, self.salt, self.iterations, key)
+        return self
+
 
 @dataclass(frozen=True, slots=True)
 class SaltedSecret:
@@ -41,13 +49,17 @@ class SaltedSecret:
     salted: bytes = field(repr=False)
 
     def verifier(self) -> Verifier:
-        if self.iterations not in _ALLOWED_ITERATIONS:
-            lowest, highest = _ALLOWED_ITERATIONS[0], _ALLOWED_ITERATIONS[-1]
-            raise Fault(Code.INVALID_ARGUMENT, f"{self.iterations} iterations were given: use {lowest} to {highest}")
-        size = hashlib.new(self.hash).digest_size
-        if len(self.salted) != size or not 0 < len(self.salt) <= _MAX_SALT_BYTES:
-            raise Fault(Code.INVALID_ARGUMENT, f"give a salt of 1 to {_MAX_SALT_BYTES} bytes, and a hash of {size}")
+        _check(self.hash, self.salt, self.iterations, self.salted)
         return _verifier(self.hash, bytes(self.salted), bytes(self.salt), self.iterations)
+
+
+def _check(hash_name: str, salt: bytes, iterations: int, digest: bytes) -> None:
+    if iterations not in _ALLOWED_ITERATIONS:
+        lowest, highest = _ALLOWED_ITERATIONS[0], _ALLOWED_ITERATIONS[-1]
+        raise Fault(Code.INVALID_ARGUMENT, f"{iterations} iterations were given: use {lowest} to {highest}")
+    size = hashlib.new(hash_name).digest_size
+    if len(digest) != size or not 0 < len(salt) <= _MAX_SALT_BYTES:
+        raise Fault(Code.INVALID_ARGUMENT, f"give a salt of 1 to {_MAX_SALT_BYTES} bytes, and a hash of {size}")
 
 
 def derive(hash_name: str, secret: bytes, salt: bytes, iterations: int) -> Verifier:

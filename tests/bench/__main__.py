@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tests.bench import delay, mirroring, queues, report, rows, scaling, transactions
+from tests.bench import backups, delay, mirroring, queues, report, rows, scaling, transactions
 from tests.bench.results import continued, empty
 from tests.bench.session import QUICK, ROOT, Scale, Session
 
@@ -25,6 +25,7 @@ STEPS = (
     (transactions.rows, "transactions"),
     (queues.rows, "queues"),
     (mirroring.rows, "mirror"),
+    (backups.rows, "backup"),
     (rows.failover, "7"),
     (scaling.wide_writes, "partitions"),
     (scaling.old_reader, "old-reader"),

@@ -137,6 +137,14 @@ ITSELF = [
     _against_itself(
         "4. 10 KiB records on one broker, against bare gRPC", "MB/s", "large/1", "ceiling/1", "mb_per_s", 0.6
     ),
+    *(
+        Line(label, "MB/s", f"backup/3/skidway {ours}_mb_per_s", (f"backup/3/skidway {other}_mb_per_s",), 0.7)
+        for label, ours, other in (
+            ("Backing up 10 KiB records, against reading them", "backup", "read"),
+            ("Restoring them, against writing them", "restore", "write"),
+        )
+    ),
+    Line("Peak memory of either command", "MiB", "backup/3/skidway peak_mib", (), None),
     _against_itself("10. `flush.messages=1`, against row 2", "records/s", "flushed/3", "bulk/3", "per_s", 0.6),
     _against_itself(
         "One partition with 5 ms of delay each way, against none", "MB/s", "delayed/3", "undelayed/3", "mb_per_s", None

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17skidway/v1/access.proto\x12\nskidway.v1\"i\n\nPermission\x12\"\n\x06\x61\x63tion\x18\x01 \x01(\x0e\x32\x12.skidway.v1.Action\x12&\n\x08resource\x18\x02 \x01(\x0e\x32\x14.skidway.v1.Resource\x12\x0f\n\x07pattern\x18\x03 \x01(\t\"j\n\x04User\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nhas_secret\x18\x02 \x01(\x08\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x08\x12+\n\x0bpermissions\x18\x04 \x03(\x0b\x32\x16.skidway.v1.Permission\"_\n\x11\x43reateUserRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06secret\x18\x02 \x01(\tB\x03\x80\x01\x01\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"\x14\n\x12\x43reateUserResponse\"\x83\x01\n\x10\x41lterUserRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x06secret\x18\x02 \x01(\tB\x03\x80\x01\x01H\x00\x88\x01\x01\x12\x18\n\x0b\x63\x65rtificate\x18\x03 \x01(\x08H\x01\x88\x01\x01\x12\x12\n\nrequest_id\x18\x04 \x01(\tB\t\n\x07_secretB\x0e\n\x0c_certificate\"\x13\n\x11\x41lterUserResponse\"5\n\x11\x44\x65leteUserRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x14\n\x12\x44\x65leteUserResponse\"\x12\n\x10ListUsersRequest\"4\n\x11ListUsersResponse\x12\x1f\n\x05users\x18\x01 \x03(\x0b\x32\x10.skidway.v1.User\"]\n\x0cGrantRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12+\n\x0bpermissions\x18\x02 \x03(\x0b\x32\x16.skidway.v1.Permission\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x0f\n\rGrantResponse\"^\n\rRevokeRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12+\n\x0bpermissions\x18\x02 \x03(\x0b\x32\x16.skidway.v1.Permission\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x10\n\x0eRevokeResponse*\x90\x01\n\x06\x41\x63tion\x12\x16\n\x12\x41\x43TION_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x41\x43TION_READ\x10\x01\x12\x10\n\x0c\x41\x43TION_WRITE\x10\x02\x12\x10\n\x0c\x41\x43TION_ADMIN\x10\x03\x12\x13\n\x0f\x41\x43TION_DESCRIBE\x10\x04\x12\x11\n\rACTION_CREATE\x10\x05\x12\x11\n\rACTION_MIRROR\x10\x06*\x95\x01\n\x08Resource\x12\x18\n\x14RESOURCE_UNSPECIFIED\x10\x00\x12\x12\n\x0eRESOURCE_TOPIC\x10\x01\x12\x12\n\x0eRESOURCE_GROUP\x10\x02\x12\x14\n\x10RESOURCE_CLUSTER\x10\x03\x12\x1d\n\x19RESOURCE_TRANSACTIONAL_ID\x10\x04\x12\x12\n\x0eRESOURCE_QUEUE\x10\x05\x32\xbc\x03\n\rAccessService\x12K\n\nCreateUser\x12\x1d.skidway.v1.CreateUserRequest\x1a\x1e.skidway.v1.CreateUserResponse\x12H\n\tAlterUser\x12\x1c.skidway.v1.AlterUserRequest\x1a\x1d.skidway.v1.AlterUserResponse\x12K\n\nDeleteUser\x12\x1d.skidway.v1.DeleteUserRequest\x1a\x1e.skidway.v1.DeleteUserResponse\x12H\n\tListUsers\x12\x1c.skidway.v1.ListUsersRequest\x1a\x1d.skidway.v1.ListUsersResponse\x12<\n\x05Grant\x12\x18.skidway.v1.GrantRequest\x1a\x19.skidway.v1.GrantResponse\x12?\n\x06Revoke\x12\x19.skidway.v1.RevokeRequest\x1a\x1a.skidway.v1.RevokeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17skidway/v1/access.proto\x12\nskidway.v1\"i\n\nPermission\x12\"\n\x06\x61\x63tion\x18\x01 \x01(\x0e\x32\x12.skidway.v1.Action\x12&\n\x08resource\x18\x02 \x01(\x0e\x32\x14.skidway.v1.Resource\x12\x0f\n\x07pattern\x18\x03 \x01(\t\"j\n\x04User\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nhas_secret\x18\x02 \x01(\x08\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x08\x12+\n\x0bpermissions\x18\x04 \x03(\x0b\x32\x16.skidway.v1.Permission\"_\n\x11\x43reateUserRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06secret\x18\x02 \x01(\tB\x03\x80\x01\x01\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"\x14\n\x12\x43reateUserResponse\"\x83\x01\n\x10\x41lterUserRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x06secret\x18\x02 \x01(\tB\x03\x80\x01\x01H\x00\x88\x01\x01\x12\x18\n\x0b\x63\x65rtificate\x18\x03 \x01(\x08H\x01\x88\x01\x01\x12\x12\n\nrequest_id\x18\x04 \x01(\tB\t\n\x07_secretB\x0e\n\x0c_certificate\"\x13\n\x11\x41lterUserResponse\"5\n\x11\x44\x65leteUserRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x14\n\x12\x44\x65leteUserResponse\"\x12\n\x10ListUsersRequest\"4\n\x11ListUsersResponse\x12\x1f\n\x05users\x18\x01 \x03(\x0b\x32\x10.skidway.v1.User\"]\n\x0cGrantRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12+\n\x0bpermissions\x18\x02 \x03(\x0b\x32\x16.skidway.v1.Permission\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x0f\n\rGrantResponse\"^\n\rRevokeRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12+\n\x0bpermissions\x18\x02 \x03(\x0b\x32\x16.skidway.v1.Permission\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x10\n\x0eRevokeResponse\"\x86\x01\n\x0c\x45xportedUser\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x63\x65rtificate\x18\x02 \x01(\x08\x12+\n\x0bpermissions\x18\x03 \x03(\x0b\x32\x16.skidway.v1.Permission\x12&\n\x06hashes\x18\x04 \x03(\x0b\x32\x16.skidway.v1.SecretHash\"n\n\nSecretHash\x12\x0c\n\x04hash\x18\x01 \x01(\t\x12\x0c\n\x04salt\x18\x02 \x01(\x0c\x12\x12\n\niterations\x18\x03 \x01(\x05\x12\x17\n\nstored_key\x18\x04 \x01(\x0c\x42\x03\x80\x01\x01\x12\x17\n\nserver_key\x18\x05 \x01(\x0c\x42\x03\x80\x01\x01\"\x14\n\x12\x45xportUsersRequest\">\n\x13\x45xportUsersResponse\x12\'\n\x05users\x18\x01 \x03(\x0b\x32\x18.skidway.v1.ExportedUser\"O\n\x11ImportUserRequest\x12&\n\x04user\x18\x01 \x01(\x0b\x32\x18.skidway.v1.ExportedUser\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x14\n\x12ImportUserResponse*\x90\x01\n\x06\x41\x63tion\x12\x16\n\x12\x41\x43TION_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x41\x43TION_READ\x10\x01\x12\x10\n\x0c\x41\x43TION_WRITE\x10\x02\x12\x10\n\x0c\x41\x43TION_ADMIN\x10\x03\x12\x13\n\x0f\x41\x43TION_DESCRIBE\x10\x04\x12\x11\n\rACTION_CREATE\x10\x05\x12\x11\n\rACTION_MIRROR\x10\x06*\x95\x01\n\x08Resource\x12\x18\n\x14RESOURCE_UNSPECIFIED\x10\x00\x12\x12\n\x0eRESOURCE_TOPIC\x10\x01\x12\x12\n\x0eRESOURCE_GROUP\x10\x02\x12\x14\n\x10RESOURCE_CLUSTER\x10\x03\x12\x1d\n\x19RESOURCE_TRANSACTIONAL_ID\x10\x04\x12\x12\n\x0eRESOURCE_QUEUE\x10\x05\x32\xd9\x04\n\rAccessService\x12K\n\nCreateUser\x12\x1d.skidway.v1.CreateUserRequest\x1a\x1e.skidway.v1.CreateUserResponse\x12H\n\tAlterUser\x12\x1c.skidway.v1.AlterUserRequest\x1a\x1d.skidway.v1.AlterUserResponse\x12K\n\nDeleteUser\x12\x1d.skidway.v1.DeleteUserRequest\x1a\x1e.skidway.v1.DeleteUserResponse\x12H\n\tListUsers\x12\x1c.skidway.v1.ListUsersRequest\x1a\x1d.skidway.v1.ListUsersResponse\x12<\n\x05Grant\x12\x18.skidway.v1.GrantRequest\x1a\x19.skidway.v1.GrantResponse\x12?\n\x06Revoke\x12\x19.skidway.v1.RevokeRequest\x1a\x1a.skidway.v1.RevokeResponse\x12N\n\x0b\x45xportUsers\x12\x1e.skidway.v1.ExportUsersRequest\x1a\x1f.skidway.v1.ExportUsersResponse\x12K\n\nImportUser\x12\x1d.skidway.v1.ImportUserRequest\x1a\x1e.skidway.v1.ImportUserResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,10 +25,14 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_CREATEUSERREQUEST'].fields_by_name['secret']._serialized_options = b'\200\001\001'
   _globals['_ALTERUSERREQUEST'].fields_by_name['secret']._options = None
   _globals['_ALTERUSERREQUEST'].fields_by_name['secret']._serialized_options = b'\200\001\001'
-  _globals['_ACTION']._serialized_start=906
-  _globals['_ACTION']._serialized_end=1050
-  _globals['_RESOURCE']._serialized_start=1053
-  _globals['_RESOURCE']._serialized_end=1202
+  _globals['_SECRETHASH'].fields_by_name['stored_key']._options = None
+  _globals['_SECRETHASH'].fields_by_name['stored_key']._serialized_options = b'\200\001\001'
+  _globals['_SECRETHASH'].fields_by_name['server_key']._options = None
+  _globals['_SECRETHASH'].fields_by_name['server_key']._serialized_options = b'\200\001\001'
+  _globals['_ACTION']._serialized_start=1344
+  _globals['_ACTION']._serialized_end=1488
+  _globals['_RESOURCE']._serialized_start=1491
+  _globals['_RESOURCE']._serialized_end=1640
   _globals['_PERMISSION']._serialized_start=39
   _globals['_PERMISSION']._serialized_end=144
   _globals['_USER']._serialized_start=146
@@ -57,6 +61,18 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_REVOKEREQUEST']._serialized_end=885
   _globals['_REVOKERESPONSE']._serialized_start=887
   _globals['_REVOKERESPONSE']._serialized_end=903
-  _globals['_ACCESSSERVICE']._serialized_start=1205
-  _globals['_ACCESSSERVICE']._serialized_end=1649
+  _globals['_EXPORTEDUSER']._serialized_start=906
+  _globals['_EXPORTEDUSER']._serialized_end=1040
+  _globals['_SECRETHASH']._serialized_start=1042
+  _globals['_SECRETHASH']._serialized_end=1152
+  _globals['_EXPORTUSERSREQUEST']._serialized_start=1154
+  _globals['_EXPORTUSERSREQUEST']._serialized_end=1174
+  _globals['_EXPORTUSERSRESPONSE']._serialized_start=1176
+  _globals['_EXPORTUSERSRESPONSE']._serialized_end=1238
+  _globals['_IMPORTUSERREQUEST']._serialized_start=1240
+  _globals['_IMPORTUSERREQUEST']._serialized_end=1319
+  _globals['_IMPORTUSERRESPONSE']._serialized_start=1321
+  _globals['_IMPORTUSERRESPONSE']._serialized_end=1341
+  _globals['_ACCESSSERVICE']._serialized_start=1643
+  _globals['_ACCESSSERVICE']._serialized_end=2244
 # @@protoc_insertion_point(module_scope)

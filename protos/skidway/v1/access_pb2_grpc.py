@@ -49,6 +49,16 @@ class AccessServiceStub(object):
                 request_serializer=skidway_dot_v1_dot_access__pb2.RevokeRequest.SerializeToString,
                 response_deserializer=skidway_dot_v1_dot_access__pb2.RevokeResponse.FromString,
                 )
+        self.ExportUsers = channel.unary_unary(
+                '/skidway.v1.AccessService/ExportUsers',
+                request_serializer=skidway_dot_v1_dot_access__pb2.ExportUsersRequest.SerializeToString,
+                response_deserializer=skidway_dot_v1_dot_access__pb2.ExportUsersResponse.FromString,
+                )
+        self.ImportUser = channel.unary_unary(
+                '/skidway.v1.AccessService/ImportUser',
+                request_serializer=skidway_dot_v1_dot_access__pb2.ImportUserRequest.SerializeToString,
+                response_deserializer=skidway_dot_v1_dot_access__pb2.ImportUserResponse.FromString,
+                )
 
 
 class AccessServiceServicer(object):
@@ -101,6 +111,20 @@ class AccessServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExportUsers(self, request, context):
+        """As ListUsers, with the salted hashes of the secrets, for a backup. Hashes go only over TLS.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ImportUser(self, request, context):
+        """Adds a user as exported, who then logs in as before. Fails with USER_EXISTS.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AccessServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -133,6 +157,16 @@ def add_AccessServiceServicer_to_server(servicer, server):
                     servicer.Revoke,
                     request_deserializer=skidway_dot_v1_dot_access__pb2.RevokeRequest.FromString,
                     response_serializer=skidway_dot_v1_dot_access__pb2.RevokeResponse.SerializeToString,
+            ),
+            'ExportUsers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExportUsers,
+                    request_deserializer=skidway_dot_v1_dot_access__pb2.ExportUsersRequest.FromString,
+                    response_serializer=skidway_dot_v1_dot_access__pb2.ExportUsersResponse.SerializeToString,
+            ),
+            'ImportUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.ImportUser,
+                    request_deserializer=skidway_dot_v1_dot_access__pb2.ImportUserRequest.FromString,
+                    response_serializer=skidway_dot_v1_dot_access__pb2.ImportUserResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -248,5 +282,39 @@ class AccessService(object):
         return grpc.experimental.unary_unary(request, target, '/skidway.v1.AccessService/Revoke',
             skidway_dot_v1_dot_access__pb2.RevokeRequest.SerializeToString,
             skidway_dot_v1_dot_access__pb2.RevokeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ExportUsers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/skidway.v1.AccessService/ExportUsers',
+            skidway_dot_v1_dot_access__pb2.ExportUsersRequest.SerializeToString,
+            skidway_dot_v1_dot_access__pb2.ExportUsersResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ImportUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/skidway.v1.AccessService/ImportUser',
+            skidway_dot_v1_dot_access__pb2.ImportUserRequest.SerializeToString,
+            skidway_dot_v1_dot_access__pb2.ImportUserResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -50,6 +50,10 @@ class AccessServiceStub:
     """Gives a user permissions. Those that the user has already are left as they are."""
     Revoke: _grpc.UnaryUnaryMultiCallable[_access_pb2.RevokeRequest, _access_pb2.RevokeResponse]
     """Takes permissions away, on open streams too. Fails, changing nothing, unless the user has each exactly as given."""
+    ExportUsers: _grpc.UnaryUnaryMultiCallable[_access_pb2.ExportUsersRequest, _access_pb2.ExportUsersResponse]
+    """As ListUsers, with the salted hashes of the secrets, for a backup. Hashes go only over TLS."""
+    ImportUser: _grpc.UnaryUnaryMultiCallable[_access_pb2.ImportUserRequest, _access_pb2.ImportUserResponse]
+    """Adds a user as exported, who then logs in as before. Fails with USER_EXISTS."""
 
 @_typing.type_check_only
 class AccessServiceAsyncStub(AccessServiceStub):
@@ -73,6 +77,10 @@ class AccessServiceAsyncStub(AccessServiceStub):
     """Gives a user permissions. Those that the user has already are left as they are."""
     Revoke: _aio.UnaryUnaryMultiCallable[_access_pb2.RevokeRequest, _access_pb2.RevokeResponse]  # type: ignore[assignment]
     """Takes permissions away, on open streams too. Fails, changing nothing, unless the user has each exactly as given."""
+    ExportUsers: _aio.UnaryUnaryMultiCallable[_access_pb2.ExportUsersRequest, _access_pb2.ExportUsersResponse]  # type: ignore[assignment]
+    """As ListUsers, with the salted hashes of the secrets, for a backup. Hashes go only over TLS."""
+    ImportUser: _aio.UnaryUnaryMultiCallable[_access_pb2.ImportUserRequest, _access_pb2.ImportUserResponse]  # type: ignore[assignment]
+    """Adds a user as exported, who then logs in as before. Fails with USER_EXISTS."""
 
 class AccessServiceServicer(metaclass=_abc_1.ABCMeta):
     """Users and their permissions. Every call needs admin on the cluster, and a change returns once every live broker
@@ -129,5 +137,21 @@ class AccessServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_access_pb2.RevokeResponse, _abc.Awaitable[_access_pb2.RevokeResponse]]:
         """Takes permissions away, on open streams too. Fails, changing nothing, unless the user has each exactly as given."""
+
+    @_abc_1.abstractmethod
+    def ExportUsers(
+        self,
+        request: _access_pb2.ExportUsersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_access_pb2.ExportUsersResponse, _abc.Awaitable[_access_pb2.ExportUsersResponse]]:
+        """As ListUsers, with the salted hashes of the secrets, for a backup. Hashes go only over TLS."""
+
+    @_abc_1.abstractmethod
+    def ImportUser(
+        self,
+        request: _access_pb2.ImportUserRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_access_pb2.ImportUserResponse, _abc.Awaitable[_access_pb2.ImportUserResponse]]:
+        """Adds a user as exported, who then logs in as before. Fails with USER_EXISTS."""
 
 def add_AccessServiceServicer_to_server(servicer: AccessServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -30,6 +30,11 @@ class AdminServiceStub(object):
                 request_serializer=skidway_dot_v1_dot_admin__pb2.DeleteTopicRequest.SerializeToString,
                 response_deserializer=skidway_dot_v1_dot_admin__pb2.DeleteTopicResponse.FromString,
                 )
+        self.DeleteRecords = channel.unary_unary(
+                '/skidway.v1.AdminService/DeleteRecords',
+                request_serializer=skidway_dot_v1_dot_admin__pb2.DeleteRecordsRequest.SerializeToString,
+                response_deserializer=skidway_dot_v1_dot_admin__pb2.DeleteRecordsResponse.FromString,
+                )
         self.ListTopics = channel.unary_unary(
                 '/skidway.v1.AdminService/ListTopics',
                 request_serializer=skidway_dot_v1_dot_admin__pb2.ListTopicsRequest.SerializeToString,
@@ -122,6 +127,14 @@ class AdminServiceServicer(object):
 
     def DeleteTopic(self, request, context):
         """Deletes a topic with its records and the commits on it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteRecords(self, request, context):
+        """Deletes the oldest records of some partitions of one topic. Each succeeds or fails alone. Safe to repeat. Needs
+        feature level 2.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -246,6 +259,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.DeleteTopic,
                     request_deserializer=skidway_dot_v1_dot_admin__pb2.DeleteTopicRequest.FromString,
                     response_serializer=skidway_dot_v1_dot_admin__pb2.DeleteTopicResponse.SerializeToString,
+            ),
+            'DeleteRecords': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteRecords,
+                    request_deserializer=skidway_dot_v1_dot_admin__pb2.DeleteRecordsRequest.FromString,
+                    response_serializer=skidway_dot_v1_dot_admin__pb2.DeleteRecordsResponse.SerializeToString,
             ),
             'ListTopics': grpc.unary_unary_rpc_method_handler(
                     servicer.ListTopics,
@@ -376,6 +394,23 @@ class AdminService(object):
         return grpc.experimental.unary_unary(request, target, '/skidway.v1.AdminService/DeleteTopic',
             skidway_dot_v1_dot_admin__pb2.DeleteTopicRequest.SerializeToString,
             skidway_dot_v1_dot_admin__pb2.DeleteTopicResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DeleteRecords(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/skidway.v1.AdminService/DeleteRecords',
+            skidway_dot_v1_dot_admin__pb2.DeleteRecordsRequest.SerializeToString,
+            skidway_dot_v1_dot_admin__pb2.DeleteRecordsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

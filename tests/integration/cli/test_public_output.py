@@ -83,6 +83,10 @@ def output(broker, directory):
         for name in ("mirrored", "promoted"):
             admin.create_topic(name)
         run("mirror --json", source.address, "--to-end")
+    run("backup --json", directory / "backup", "--topic", "t")
+    run("restore --json", directory / "backup", "--rename", "t=restored")
+    run("backup --check --json", directory / "backup")
+    run("topic truncate --json", "restored", "--before", "latest")
     run("topic describe --json", "mirrored")
     run("topic promote --json", "promoted")
 

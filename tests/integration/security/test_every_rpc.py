@@ -77,6 +77,7 @@ NEEDS = [
     (admin.CreateTopicRequest(name="walk"), ["admin topic walk*"]),
     (admin.AlterTopicRequest(name="walk-absent"), ["admin topic walk*"]),
     (admin.DeleteTopicRequest(name="walk-absent"), ["admin topic walk*"]),
+    (admin.DeleteRecordsRequest(topic="walk", partitions=[{}]), ["admin topic walk*"]),
     (admin.DescribeTopicRequest(name="walk"), [WRITE]),
     (admin.DescribeClusterRequest(), ["read cluster"]),
     (admin.ForceElectionRequest(topic="walk"), CLUSTER),
@@ -93,6 +94,8 @@ NEEDS = [
     (access.AlterUserRequest(name="absent", certificate=True), CLUSTER),
     (access.DeleteUserRequest(name="absent"), CLUSTER),
     (access.ListUsersRequest(), CLUSTER),
+    (access.ExportUsersRequest(), CLUSTER),
+    (access.ImportUserRequest(user={"name": "imported"}), CLUSTER),
     (access.GrantRequest(user="absent", permissions=[permission(READ)]), CLUSTER),
     (access.RevokeRequest(user="absent", permissions=[permission(READ)]), CLUSTER),
 ]

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 
 from skidway.broker.gateway import Gateway, messages, transactions
 from skidway.broker.gateway.forwarding.partitions import Batch, OffsetQuery
+from skidway.broker.gateway.records.deletion import delete_records
 from skidway.broker.node import rpc
 from skidway.broker.node.node import Node
 from skidway.broker.node.partitions import FetchDeadline
@@ -93,6 +94,8 @@ async def _answer(method: rpc.Method, request, seconds: float, node: Node):
         return await node.transactions.peers.answer(method, request, deadline)
     if method in _TRANSACTION_REQUESTS:
         return await getattr(gateway.transactions, _TRANSACTION_REQUESTS[method])(request, deadline)
+    if method is rpc.DELETE_RECORDS:
+        return await delete_records(node, request, deadline)
     if method is not rpc.LIST_OFFSETS:
         return await getattr(gateway.groups, _GROUP_REQUESTS[method])(request, deadline)
     await node.admin.joined(deadline)

@@ -22,7 +22,7 @@ def test_a_script_knows_the_commands_of_client_and_broker(shell, capsys):
 def test_bash_completes_commands_options_and_choices(capsys, tmp_path):
     (tmp_path / "script").write_text(script("bash", capsys))
     press_tab = """
-        source script
+        source ./script
         for line in 'top' 'topic trun' 'consume t --for' 'consume t --format p'; do
             COMP_WORDS=(skidway $line); COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); COMPREPLY=()
             $(complete -p skidway | sed -E 's/.*-F ([^ ]+).*/\\1/')

@@ -117,7 +117,6 @@ def test_lines_that_may_not_be_data_are_pointed_out():
         ("csv", "Id,ID\n1,2\n", {"key_field": "id"}, "could be 'Id' or 'ID'"),
         ("csv", CSV, {"header_line": 9}, "line 9 .*--header-line"),
         ("csv", CSV.encode("cp1252"), {}, "line 2 is not UTF-8.*--encoding"),
-        ("csv", b"PK\x03\x04\xff\n", {}, "workbook"),
         ("jsonl", '{}\n{"a":1,}\n', {}, "line 2 is not JSON.*column 8"),
         ("jsonl", '[\n{"a":1}\n]\n', {}, "line 1 is not JSON.*jq -c"),
         ("jsonl", '[{"a":1},{"a":2}]\n', {}, "line 1 is one JSON array"),
