@@ -154,13 +154,18 @@ class Move:
 
 @dataclass(frozen=True, slots=True)
 class GroupSummary:
-    """A group in brief, with the number of its live members and the node id of its coordinator."""
+    """A group in brief, with the number of its live members and the node id of its coordinator.
+
+    `lag` and `lag_seconds` are None unless they were asked for, and are known for every partition.
+    """
 
     name: str
     state: GroupState
     members: int
     topics: list[str]
     coordinator: int
+    lag: int | None = None
+    lag_seconds: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,11 +1,11 @@
-"""A small HTTP/1.1 server for GET requests, on h11. A client costs bounded memory and time, whatever it sends."""
+"""A small HTTP/1.1 server for reading only, on h11. A client costs bounded memory and time, whatever it sends."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import parse_qsl
@@ -18,6 +18,7 @@ from skidway.broker.operations import MemoryBudget
 
 MAX_CONNECTIONS = 256
 _MAX_HEAD_BYTES = 32 * 1024
+_MAX_BODY_BYTES = 512 * 1024
 _SLICE_BYTES = 256 * 1024
 _IDLE_SECONDS = 30.0
 _HEADERS = (
@@ -35,16 +36,24 @@ class Request(NamedTuple):
     host: str
     authorization: str | None
     client_host: str
+    is_from_browser: bool
+    body: bytes
 
 
 class Response(NamedTuple):
     status: int
     body: bytes
     content_type: str = "text/plain; charset=utf-8"
+    headers: Sequence[tuple[str, str]] = ()
 
 
 class HttpServer:
-    def __init__(self, answer: Callable[[Request], Awaitable[Response]], memory: MemoryBudget) -> None:
+    """The paths in `posted` also take POST, for a question that is too long for an address."""
+
+    def __init__(
+        self, answer: Callable[[Request], Awaitable[Response]], memory: MemoryBudget, posted: Collection[str]
+    ) -> None:
+        self._posted = posted
         self._replies = memory.replies
         self._answer = answer
         self._server: asyncio.Server | None = None
@@ -95,33 +104,34 @@ class HttpServer:
         while True:
             try:
                 async with asyncio.timeout(_IDLE_SECONDS):
-                    while (event := parser.next_event()) is h11.NEED_DATA:
-                        parser.receive_data(await reader.read(16_384))
-                if not isinstance(event, h11.Request):
-                    return
-                # With a body to come this is not the end of the message, and the connection closes after the reply.
-                parser.next_event()
+                    if not isinstance(event := await _next_event(parser, reader), h11.Request):
+                        return
+                    body = await _read_body(parser, reader) if self._is_posted(event) else b""
+                if not self._is_posted(event):
+                    parser.next_event()  # If a body is to come, the connection closes after the reply.
             except h11.RemoteProtocolError as error:
                 await self._send(
                     parser, writer, Response(error.error_status_hint, b"this port speaks HTTP/1.1\n"), True
                 )
                 return
-            await self._send(parser, writer, await self._respond(event, client_host), event.method != b"HEAD")
+            await self._send(parser, writer, await self._respond(event, body, client_host), event.method != b"HEAD")
             if (parser.our_state, parser.their_state) != (h11.DONE, h11.DONE):
                 return
             parser.start_next_cycle()
 
-    async def _respond(self, event: h11.Request, client_host: str) -> Response:
-        if event.method not in (b"GET", b"HEAD"):
+    def _is_posted(self, event: h11.Request) -> bool:
+        return event.method == b"POST" and event.target.decode("latin-1").partition("?")[0] in self._posted
+
+    async def _respond(self, event: h11.Request, body: bytes | None, client_host: str) -> Response:
+        if body is None:
+            return Response(413, f"the body is over {_MAX_BODY_BYTES} bytes\n".encode())
+        if event.method not in (b"GET", b"HEAD") and not self._is_posted(event):
             return Response(405, b"this port only reads: use GET\n")
         path, _, query = event.target.decode("latin-1").partition("?")
         headers = {name: value.decode("latin-1") for name, value in event.headers}
+        sender = headers.get(b"host", ""), headers.get(b"authorization"), client_host, b"sec-fetch-mode" in headers
         try:
-            return await self._answer(
-                Request(
-                    path, dict(parse_qsl(query)), headers.get(b"host", ""), headers.get(b"authorization"), client_host
-                )
-            )
+            return await self._answer(Request(path, dict(parse_qsl(query)), *sender, body))
         except Exception:
             log.exception("HTTP request failed", path=path)
             return Response(500, b"the broker failed to answer: see its log\n")
@@ -130,8 +140,7 @@ class HttpServer:
         self, parser: h11.Connection, writer: asyncio.StreamWriter, response: Response, with_body: bool
     ) -> None:
         headers = [*_HEADERS, ("content-type", response.content_type), ("content-length", str(len(response.body)))]
-        if response.status == HTTPStatus.UNAUTHORIZED:
-            headers.append(("www-authenticate", 'Basic realm="Skidway", charset="UTF-8"'))
+        headers += response.headers
         head = h11.Response(status_code=response.status, reason=HTTPStatus(response.status).phrase, headers=headers)
         body = response.body if with_body else b""
         writer.write(parser.send(head) or b"")
@@ -144,3 +153,18 @@ class HttpServer:
                     await writer.drain()
                 writer.write(parser.send(h11.EndOfMessage()) or b"")
                 await writer.drain()
+
+
+async def _next_event(parser: h11.Connection, reader: asyncio.StreamReader) -> object:
+    while (event := parser.next_event()) is h11.NEED_DATA:
+        parser.receive_data(await reader.read(16_384))
+    return event
+
+
+async def _read_body(parser: h11.Connection, reader: asyncio.StreamReader) -> bytes | None:
+    """None if it is too long."""
+    body = bytearray()
+    while isinstance(event := await _next_event(parser, reader), h11.Data):
+        if len(body := body + event.data) > _MAX_BODY_BYTES:
+            return None
+    return bytes(body)

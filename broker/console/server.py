@@ -1,32 +1,34 @@
-"""The routes of the HTTP port. Only the two probes are open to callers who have not logged in.
+"""The routes of the HTTP port. All of them only read.
 
-`/api/NAME` runs the same operation as the RPC of that name, with its messages as JSON. All of them only read.
+The probes and the console's own files, which hold nothing of the cluster, are open to callers who have not logged in.
+`/api/NAME` runs the same operation as the RPC of that name, with its messages as JSON, or is one of the `Reports`.
 """
 
 from __future__ import annotations
 
 import asyncio
-import json
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib import resources
-from typing import Any
+from typing import Any, TypeVar
 
-from google.protobuf import json_format
 from google.protobuf.message import Message
 
 from skidway.broker.config import Address
 from skidway.broker.console.http import HttpServer, Request, Response
+from skidway.broker.console.reports import Report, Reports, as_fields, as_json, decoded_bytes, parse_request, time_in
+from skidway.broker.console.sessions import Sessions
 from skidway.broker.operations import Caller, Operations, Origin
-from skidway.v1 import admin_pb2, broker_pb2
+from skidway.v1 import admin_pb2, broker_pb2, queue_pb2, transaction_pb2
 from skidway.wire.errors import Code, Fault
 from skidway.wire.hosts import is_loopback
 
 _CALL_SECONDS = 5.0
 _GRACE_SECONDS = 0.1
-_DECODED_EXPANSION = 8  # A message of small records takes about this many times its encoded size.
+_SESSION = "Session "
 _JSON = "application/json"
-_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
+_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml", "txt": "text/plain"}
 _STATUSES = {
     Code.INVALID_ARGUMENT: 400,
     Code.INVALID_TOPIC: 400,
@@ -35,11 +37,13 @@ _STATUSES = {
     Code.UNKNOWN_TOPIC: 404,
     Code.UNKNOWN_PARTITION: 404,
     Code.UNKNOWN_GROUP: 404,
+    Code.UNKNOWN_QUEUE: 404,
     Code.OFFSET_OUT_OF_RANGE: 416,
     Code.LOG_TRUNCATED: 416,
 }
 
 _Operation = Callable[[Caller, Any, float], Awaitable[Message]]
+_T = TypeVar("_T")
 
 
 class ConsoleServer:
@@ -51,17 +55,25 @@ class ConsoleServer:
             "DescribeTopic": (admin_pb2.DescribeTopicRequest, operations.topics.describe),
             "ListGroups": (admin_pb2.ListGroupsRequest, operations.groups.list_groups),
             "DescribeGroup": (admin_pb2.DescribeGroupRequest, operations.groups.describe),
+            "ListQueues": (queue_pb2.ListQueuesRequest, operations.queues.list_queues),
+            "DescribeQueue": (queue_pb2.DescribeQueueRequest, operations.queues.describe),
+            "ListTransactions": (transaction_pb2.ListTransactionsRequest, operations.transactions.list_ids),
+            "ListOpenTransactions": (transaction_pb2.ListOpenTransactionsRequest, operations.transactions.list_open),
             "Fetch": (broker_pb2.FetchRequest, operations.records.fetch_records),
             "ListOffsets": (broker_pb2.ListOffsetsRequest, operations.records.list_offsets),
         }
-        self.reports: dict[str, Callable[[Caller], Awaitable[Response]]] = {
-            "/metrics": self._metrics,
-            "/api/traffic": self._traffic,
+        reports = Reports(operations)
+        self.reports: dict[str, Callable[[Caller, Request, float], Awaitable[Report]]] = {
+            "traffic": reports.traffic,
+            "topics": reports.topics,
+            "mirrors": reports.mirrors,
+            "search": reports.search,
         }
         self._operations = operations
         self._broker = operations.this_broker
-        self._http = HttpServer(self._answer, self._broker.memory)
-        self._assets = {entry.name: entry for entry in (resources.files(__package__) / "assets").iterdir()}
+        self._sessions = Sessions(self._broker.now)
+        self._http = HttpServer(self._answer, self._broker.memory, posted={"/api/search"})
+        self._assets = {f"/{entry.name}": entry for entry in (resources.files(__package__) / "assets").iterdir()}
         self._local_only = False
 
     async def start(self, listen: Address) -> None:
@@ -81,44 +93,66 @@ class ConsoleServer:
         # A web page can point its own name at 127.0.0.1, and would then be allowed to read an open console.
         if self._local_only and not is_loopback(request.host.removesuffix(":" + request.host.rpartition(":")[2])):
             return _error(403, "this console listens on loopback: open it as localhost or 127.0.0.1")
-        logins = self._operations.logins
+        if request.path in self._assets or (request.path == "/" and request.is_from_browser):
+            return self._asset(request.path)
+        began = time.process_time()
         try:
-            caller = logins.admit(
-                await logins.verify_header(request.authorization), Origin("http", request.client_host)
-            )
-            return await self._route(caller, request)
+            response = await self._route(await self._caller(request), request)
         except Fault as fault:
-            return _error(_STATUSES.get(fault.code, 503), fault.message)
+            response = _error(_STATUSES.get(fault.code, 503), fault.message, fault.code.name)
+        # A page asks less often for what costs more. The figure is too high on a busy broker, which suits that.
+        headers = [("server-timing", f"cpu;dur={1000 * (time.process_time() - began):.1f}")]
+        if response.status == 401:  # For Basic, a browser would open a dialog of its own over the login page.
+            scheme = _SESSION if request.is_from_browser else "Basic "
+            headers.append(("www-authenticate", f'{scheme}realm="Skidway", charset="UTF-8"'))
+        return response._replace(headers=headers)
+
+    async def _caller(self, request: Request) -> Caller:
+        logins, origin = self._operations.logins, Origin("http", request.client_host)
+        if not (logins.required and (token := _token(request))):
+            return logins.admit(await logins.verify_header(request.authorization), origin)
+        caller = logins.admit(self._sessions.caller_of(token), origin)
+        await logins.confirm(caller)
+        return caller
 
     async def _route(self, caller: Caller, request: Request) -> Response:
-        if request.path in self.reports:
-            return await self.reports[request.path](caller)
         folder, _, name = request.path.rpartition("/")
+        if request.path == "/":
+            return self._asset(request.path)
+        if request.path == "/metrics":
+            text = await self._operations.monitoring.metrics(caller)
+            return Response(200, text, "text/plain; version=0.0.4; charset=utf-8")
         if folder == "/api" and name in self.calls:
-            return await self._call(caller, name, request.query.get("request", "{}"))
-        name = name or "index.html"
-        if not folder and name in self._assets:
-            return Response(200, self._assets[name].read_bytes(), f"{_TYPES[name.rpartition('.')[2]]}; charset=utf-8")
+            request_type, operation = self.calls[name]
+            reply = await self._timed(name, partial(operation, caller, parse_request(request, request_type())))
+            with self._broker.memory.replies.reserve(decoded_bytes(reply)):
+                return Response(200, await self._broker.compute(lambda: as_json(as_fields(reply))), _JSON)
+        if folder == "/api" and name in self.reports:
+            report = await self._timed(name, partial(self.reports[name], caller, request))
+            return Response(200, await self._broker.compute(partial(as_json, report)), _JSON)
+        if folder == "/api" and (small := self._about_the_visit(name, caller, request)) is not None:
+            return Response(200, as_json(small), _JSON)
         return _error(404, "there is no such page: try /, /metrics, /healthz or /readyz")
 
-    async def _metrics(self, caller: Caller) -> Response:
-        text = await self._operations.monitoring.metrics(caller)
-        return Response(200, text, "text/plain; version=0.0.4; charset=utf-8")
+    def _about_the_visit(self, name: str, caller: Caller, request: Request) -> Report | None:
+        if name == "session":
+            return {"user": caller.name, "node": self._broker.config.node_id, "cutOff": self._broker.is_cut_off}
+        if name == "sign-in" and not _token(request):  # Or a session could be renewed for ever.
+            return {"token": self._sessions.begin(caller)}
+        if name == "sign-out":
+            self._sessions.end(_token(request))
+            return {}
+        return time_in(request) if name == "time" else None
 
-    async def _traffic(self, caller: Caller) -> Response:
-        rates = self._operations.monitoring.throughput(caller)
-        return Response(200, json.dumps({"node": self._broker.config.node_id, "rates": rates}).encode(), _JSON)
+    def _asset(self, path: str) -> Response:
+        path = "/index.html" if path == "/" else path
+        return Response(200, self._assets[path].read_bytes(), f"{_TYPES[path.rpartition('.')[2]]}; charset=utf-8")
 
-    async def _call(self, caller: Caller, name: str, text: str) -> Response:
-        request_type, operation = self.calls[name]
-        try:
-            request = json_format.Parse(text, request_type())
-        except (json_format.ParseError, TypeError) as error:
-            return _error(400, f"the request is not the JSON form of {name}Request: {error}")
+    async def _timed(self, name: str, work: Callable[[float], Awaitable[_T]]) -> _T:
         began, failure = self._broker.now(), None
         try:
             async with asyncio.timeout(_CALL_SECONDS + _GRACE_SECONDS):
-                reply = await operation(caller, request, began + _CALL_SECONDS)
+                return await work(began + _CALL_SECONDS)
         except TimeoutError:
             failure = Fault(Code.TIMED_OUT, f"{name} took over {_CALL_SECONDS:.0f} s: see `skidway cluster status`")
             raise failure from None
@@ -127,15 +161,12 @@ class ConsoleServer:
             raise
         finally:
             self._broker.count_request(name, self._broker.now() - began, failure)
-        with self._broker.memory.replies.reserve(_DECODED_EXPANSION * reply.ByteSize()):
-            return Response(200, await self._broker.compute(partial(_as_json, reply)), _JSON)
 
 
-def _as_json(reply: Message) -> bytes:
-    """Not with `json.dumps`, whose encoder in C keeps the interpreter's lock until it has done the whole reply."""
-    fields = json_format.MessageToDict(reply, always_print_fields_with_no_presence=True)
-    return "".join(json.JSONEncoder().iterencode(fields)).encode()
+def _token(request: Request) -> str:
+    header = request.authorization or ""
+    return header.removeprefix(_SESSION) if header.startswith(_SESSION) else ""
 
 
-def _error(status: int, message: str) -> Response:
-    return Response(status, json.dumps({"error": message}).encode(), _JSON)
+def _error(status: int, message: str, code: str = "") -> Response:
+    return Response(status, as_json({"error": message, "code": code}), _JSON)

@@ -12,6 +12,7 @@ from skidway.broker.gateway.groups.requests import GroupRequests
 from skidway.broker.gateway.mirrored_commits import MirroredCommits
 from skidway.broker.gateway.queues.requests import QueueRequests
 from skidway.broker.gateway.records.requests import RecordRequests
+from skidway.broker.gateway.search.requests import SearchRequests
 from skidway.broker.gateway.subscribe.subscriptions import Subscriptions
 from skidway.broker.gateway.transactions import TransactionRequests
 from skidway.broker.node.node import Node
@@ -23,6 +24,7 @@ class Gateway:
     def __init__(self, node: Node) -> None:
         self.partitions = PartitionRouter(node)
         self.records = RecordRequests(node, self.partitions)
+        self.search = SearchRequests(node, self.partitions)
         self.groups = GroupRequests(node, self.partitions)
         self.subscriptions = Subscriptions(node, self.partitions, self.groups)
         self.queues = QueueRequests(node, self.partitions)

@@ -19,6 +19,7 @@ from skidway.broker.grpc_api.group_service import GroupServicer
 from skidway.broker.grpc_api.mirror_service import MirrorServicer
 from skidway.broker.grpc_api.peer_service import PeerServicer
 from skidway.broker.grpc_api.queue_service import QueueServicer
+from skidway.broker.grpc_api.search_service import SearchServicer
 from skidway.broker.grpc_api.tls import server_credentials
 from skidway.broker.grpc_api.transaction_service import TransactionPeerServicer, TransactionServicer
 from skidway.broker.operations import MAX_MESSAGE_BYTES, Operations
@@ -31,6 +32,7 @@ from skidway.v1 import (
     mirror_pb2_grpc,
     queue_pb2_grpc,
     replication_pb2_grpc,
+    search_pb2_grpc,
     transaction_pb2_grpc,
 )
 
@@ -45,6 +47,7 @@ _CLIENT_SERVICES = (
     "skidway.v1.MirrorService",
     "skidway.v1.AdminService",
     "skidway.v1.AccessService",
+    "skidway.v1.SearchService",
 )
 _MAX_HEADER_BYTES = 32 * 1024
 """A login by certificate sends its chain in a header. Four large certificates do not fit in gRPC's default, 8 KiB."""
@@ -78,6 +81,7 @@ class GrpcServer:
             (mirror_pb2_grpc.add_MirrorServiceServicer_to_server, MirrorServicer(operations)),
             (admin_pb2_grpc.add_AdminServiceServicer_to_server, AdminServicer(operations)),
             (access_pb2_grpc.add_AccessServiceServicer_to_server, AccessServicer(operations)),
+            (search_pb2_grpc.add_SearchServiceServicer_to_server, SearchServicer(operations)),
             (replication_pb2_grpc.add_ReplicationServiceServicer_to_server, peers),
             (peer_pb2_grpc.add_PeerServiceServicer_to_server, peers),
             (transaction_peer_pb2_grpc.add_TransactionPeerServiceServicer_to_server, transaction_peers),

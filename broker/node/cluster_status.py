@@ -8,6 +8,7 @@ from skidway.coordinator.controller.topics import default_replicas
 from skidway.coordinator.metadata.image import Image
 from skidway.coordinator.metadata.levels import LATEST_LEVEL
 from skidway.coordinator.metadata.topic_config import is_internal
+from skidway.v1 import broker_pb2
 
 _FIRST_VERSION = "0.1.0"
 
@@ -16,6 +17,18 @@ def version_of(node: Node, broker: int) -> str:
     """Empty for a broker that has not been heard since this node started. The first release reports no version."""
     session = node.membership.peers.sessions.get(broker)
     return (session.status.release or _FIRST_VERSION) if session is not None and session.status.sequence else ""
+
+
+def add_wellbeing(node: Node, broker: broker_pb2.Broker) -> None:
+    sessions, number = node.membership.peers.sessions, broker.node_id
+    broker.silent = number != node.node_id and (
+        sessions.is_refusing(number) or sessions.is_silent(number, node.env.now())
+    )
+    if not broker.silent and (session := sessions.get(number)) is not None:
+        reported = session.status.wellbeing
+        broker.problems.extend(reported.problems)
+        if reported.disk_total_bytes:
+            broker.disk_free_bytes, broker.disk_total_bytes = reported.disk_free_bytes, reported.disk_total_bytes
 
 
 def level_waits_for(node: Node) -> list[int]:

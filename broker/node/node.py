@@ -189,6 +189,12 @@ class Node:
     def report(self, status: peer_pb2.Status) -> None:
         self.replicas.report(status)
 
+    def wellbeing(self) -> peer_pb2.Wellbeing:
+        space, problems = self.disk.space, self.health.ailments.values()
+        return peer_pb2.Wellbeing(
+            disk_free_bytes=space.free_bytes, disk_total_bytes=space.total_bytes, problems=problems
+        )
+
     def traffic(self) -> peer_pb2.Traffic:
         total = self.meters.total
         return peer_pb2.Traffic(

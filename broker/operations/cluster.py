@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 from skidway.broker.gateway import Gateway
@@ -42,9 +45,11 @@ class ClusterOperations:
         image = self._node.image
         partitions = [partition for _, partition in image.partitions()]
         brokers = broker_messages(image.brokers, self._node.config)
+        replicas = Counter(chain.from_iterable(map(attrgetter("replicas"), partitions)))
+        leaders = Counter(map(attrgetter("leader"), partitions))
         for broker in brokers:
-            broker.replicas = sum(broker.node_id in p.replicas for p in partitions)
-            broker.leaders = sum(broker.node_id == p.leader for p in partitions)
+            broker.replicas, broker.leaders = replicas[broker.node_id], leaders[broker.node_id]
+            cluster_status.add_wellbeing(self._node, broker)
             broker.version = cluster_status.version_of(self._node, broker.node_id)
         return pb.DescribeClusterResponse(
             cluster_id=image.cluster_id,
@@ -54,7 +59,7 @@ class ClusterOperations:
             partitions=len(partitions),
             under_replicated_partitions=sum(p.is_under_replicated for p in partitions),
             moving_partitions=len(image.moving()),
-            leaderless_partitions=sum(p.leader is None for p in partitions),
+            leaderless_partitions=leaders[None],
             feature_level=image.feature_level,
             feature_level_waits_for=cluster_status.level_waits_for(self._node),
             default_replicas=default_replicas(image),

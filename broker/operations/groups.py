@@ -89,6 +89,7 @@ class GroupOperations:
         keep_only(response.groups, lambda g: self._authorizer.allows(caller, Action.DESCRIBE, Resource.GROUP, g.name))
         for group in response.groups:
             keep_only(group.topics, partial(self._authorizer.sees_topic, caller))
+            keep_only(group.lags, lambda lag: self._authorizer.sees_topic(caller, lag.topic))
         return response
 
     async def describe(

@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from skidway.broker.gateway import Gateway
-from skidway.broker.gateway.groups.lag import measure_lag
+from skidway.broker.gateway.groups.lag_totals import lag_totals
 from skidway.broker.node.health import Ailment
 from skidway.broker.node.meters import BUCKET_SECONDS, Timings
 from skidway.broker.node.node import Node
@@ -25,7 +25,6 @@ from skidway.coordinator.queues.views import QueueView
 from skidway.wire.errors import Fault
 
 _GROUPS_SECONDS = 5.0
-_SUMS_PER_TURN = 4096
 _DIRECT_STREAMS = ("ProduceStream", "FetchStream", "Replicate")
 
 _Samples = Mapping[tuple[str, ...], float]
@@ -192,20 +191,11 @@ async def _group_lag(node: Node, gateway: Gateway) -> Sequence[Metric]:
     complete, deadline = node.is_ready, node.env.now() + _GROUPS_SECONDS
 
     async def measure(groups: list[GroupView]) -> None:
-        """Groups that stand at one offset of a partition have one lag, which is measured once."""
         nonlocal complete
         members.update({(group.summary.name,): len(group.members) for group in groups})
-        places, pacer = {}, Pacer(_SUMS_PER_TURN)
-        async for p in paced((p for group in groups for p in group.partitions), pacer):
-            places[p.topic_id, p.partition, p.committed_offset] = p
-        measured = await measure_lag(node, gateway.partitions, list(places.values()), deadline)
-        lags = {}
-        async for place, lag in paced(zip(places, measured, strict=True), pacer):
-            complete &= lag.HasField("lag") and lag.HasField("lag_seconds")
-            lags[place] = lag.lag, lag.lag_seconds
-        async for name, p in paced(((group.summary.name, p) for group in groups for p in group.partitions), pacer):
-            key, (behind, age) = (name, p.topic), lags[p.topic_id, p.partition, p.committed_offset]
-            records[key], seconds[key] = records.get(key, 0) + behind, max(seconds.get(key, 0), age)
+        async for key, total in paced((await lag_totals(node, gateway.partitions, groups, deadline)).items()):
+            records[key], seconds[key] = total.records, total.seconds
+            complete &= total.has_all_records and total.has_all_seconds
 
     if complete:
         try:

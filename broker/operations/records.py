@@ -31,6 +31,7 @@ from skidway.coordinator.metadata.access import Action, Resource
 from skidway.coordinator.metadata.image import Topic
 from skidway.v1 import admin_pb2
 from skidway.v1 import broker_pb2 as pb
+from skidway.v1.search_pb2 import SearchRequest, SearchResponse
 from skidway.wire.errors import Code, Fault
 
 LATEST, EARLIEST, MAX_TIMESTAMP = -1, -2, -3
@@ -131,6 +132,13 @@ class RecordOperations:
     async def fetch_records(self, caller: Caller, request: pb.FetchRequest, deadline: float) -> pb.FetchResponse:
         self._authorizer.check(caller, Action.READ, Resource.TOPIC, request.topic)
         response = await self._gateway.records.fetch(request, deadline)
+        self._authorizer.check(caller, Action.READ, Resource.TOPIC, request.topic)
+        return response
+
+    async def search(self, caller: Caller, request: SearchRequest, deadline: float) -> SearchResponse:
+        self._authorizer.check(caller, Action.READ, Resource.TOPIC, request.topic)
+        check_count(max(len(request.partitions), len(request.ranges)), "partitions")
+        response = await self._gateway.search.search(request, deadline)
         self._authorizer.check(caller, Action.READ, Resource.TOPIC, request.topic)
         return response
 

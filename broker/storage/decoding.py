@@ -12,9 +12,9 @@ from skidway.wire.records import Decoder, Record
 _RECORDS_AT_ONCE = 16  # Each may have a thousand headers.
 
 
-def iter_records(batch: bytes) -> Iterator[Record]:
+def iter_records(batch: bytes, from_offset: int = 0) -> Iterator[Record]:
     """A few at a time, so that they take little memory, and the caller or another thread can step in between."""
-    decoder = Decoder(batch, "", 0, 0)
+    decoder = Decoder(batch, "", 0, from_offset)
     while records := decoder.take(_RECORDS_AT_ONCE):
         yield from records
 

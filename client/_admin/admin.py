@@ -14,6 +14,7 @@ from skidway.client._admin import descriptions as describe
 from skidway.client._admin import truncation
 from skidway.client._admin.access import AccessCore
 from skidway.client._admin.queues import QueueCalls
+from skidway.client._admin.search import SearchCore, iterating, iterating_async
 from skidway.client._admin.transactions import TransactionCalls
 from skidway.client._connection import forking, io_thread
 from skidway.client._connection.cluster import Cluster
@@ -69,7 +70,7 @@ def _throttle(value: int | None) -> int | None:
     return None if value is None else check.integer("throttle", value, 0, 2**62)
 
 
-class AdminCore(AccessCore, QueueCalls, TransactionCalls):
+class AdminCore(AccessCore, QueueCalls, TransactionCalls, SearchCore):
     def __init__(self, bootstrap: str | None, timeout: float, security: Security | None, run: RunOnIoThread) -> None:
         self._bootstrap = check.addresses(bootstrap)
         self._timeout = check.seconds("timeout", timeout, 0.001)
@@ -269,9 +270,9 @@ class AdminCore(AccessCore, QueueCalls, TransactionCalls):
         request = pb.CancelMovesRequest(request_id=uuid.uuid4().hex)
         return (await self._call(request, pb.CancelMovesResponse, writes=True)).cancelled
 
-    async def list_groups(self) -> list[GroupSummary]:
-        """The groups that have members or commits, by name."""
-        reply = await self._call(pb.ListGroupsRequest(), pb.ListGroupsResponse)
+    async def list_groups(self, *, with_lag: bool = False) -> list[GroupSummary]:
+        """The groups that have members or commits, by name. Measuring their lag costs the brokers far more."""
+        reply = await self._call(pb.ListGroupsRequest(with_lag=bool(with_lag)), pb.ListGroupsResponse)
         return [describe.group_summary(group) for group in reply.groups]
 
     async def describe_group(self, name: str) -> GroupDescription:
@@ -371,6 +372,7 @@ class Admin:
     describe_transaction = blocking(AdminCore.describe_transaction)
     list_open_transactions = blocking(AdminCore.list_open_transactions)
     abort_transaction = blocking(AdminCore.abort_transaction)
+    search = iterating(AdminCore.search)
     create_user = blocking(AdminCore.create_user)
     alter_user = blocking(AdminCore.alter_user)
     delete_user = blocking(AdminCore.delete_user)
@@ -380,7 +382,7 @@ class Admin:
 
 
 class AsyncAdmin:
-    """Admin for asyncio: the same arguments, and every method is a coroutine."""
+    """Admin for asyncio: the same arguments, and every method is a coroutine, but `search` is for `async for`."""
 
     def __init__(
         self, bootstrap: str | None = None, *, timeout: float = 30.0, security: Security | None = None
@@ -425,6 +427,7 @@ class AsyncAdmin:
     describe_transaction = awaitable(AdminCore.describe_transaction)
     list_open_transactions = awaitable(AdminCore.list_open_transactions)
     abort_transaction = awaitable(AdminCore.abort_transaction)
+    search = iterating_async(AdminCore.search)
     create_user = awaitable(AdminCore.create_user)
     alter_user = awaitable(AdminCore.alter_user)
     delete_user = awaitable(AdminCore.delete_user)

@@ -125,7 +125,12 @@ def moves(sent: Iterable[admin_pb2.Move]) -> list[types.Move]:
 
 def group_summary(group: admin_pb2.GroupSummary) -> types.GroupSummary:
     state = _GROUP_STATES.get(group.state, "unknown")
-    return types.GroupSummary(group.name, state, group.members, list(group.topics), group.coordinator)
+    lags = group.lags
+    is_whole = bool(lags) and {lag.topic for lag in lags}.issuperset(group.topics)
+    records = sum(lag.lag for lag in lags) if is_whole and all(lag.HasField("lag") for lag in lags) else None
+    has_seconds = is_whole and all(lag.HasField("lag_seconds") for lag in lags)
+    seconds = max(lag.lag_seconds for lag in lags) if has_seconds else None
+    return types.GroupSummary(group.name, state, group.members, list(group.topics), group.coordinator, records, seconds)
 
 
 def group(reply: admin_pb2.DescribeGroupResponse) -> types.GroupDescription:

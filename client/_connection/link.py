@@ -21,7 +21,7 @@ from skidway.client._connection import native
 from skidway.client._connection.native import monotonic
 from skidway.client._connection.tasks import spawn
 from skidway.client._credentials import Credentials
-from skidway.v1 import access_pb2, admin_pb2, broker_pb2, group_pb2, mirror_pb2, queue_pb2, transaction_pb2
+from skidway.v1 import access_pb2, admin_pb2, broker_pb2, group_pb2, mirror_pb2, queue_pb2, search_pb2, transaction_pb2
 from skidway.wire.errors import Code, Fault
 from skidway.wire.fields import serialize
 from skidway.wire.hosts import dials_this_machine
@@ -33,7 +33,7 @@ MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 
 _PATHS = {
     method.input_type.name: f"/{service.full_name}/{method.name}"
-    for module in (access_pb2, admin_pb2, broker_pb2, group_pb2, mirror_pb2, queue_pb2, transaction_pb2)
+    for module in (access_pb2, admin_pb2, broker_pb2, group_pb2, mirror_pb2, queue_pb2, search_pb2, transaction_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }

@@ -40,6 +40,7 @@ Waits for new records until it is stopped, unless `--to-end` or `--max` ends it.
 ```
 skidway consume orders --from "2h ago"
 skidway consume orders --group billing --max 100
+skidway consume orders --key customer-7 --last 5 --to-end
 skidway consume orders --to-end --format jsonl > backup.jsonl
 skidway consume orders --to-end --output orders.parquet
 ```

@@ -10,7 +10,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import PurePath
 from typing import Annotated, Literal
 
@@ -23,6 +23,7 @@ from skidway.client.cli.errors import CommandFailed, UsageError
 from skidway.client.cli.new_topics import note_if_new
 from skidway.client.cli.options import DEFAULT_CONNECTION, Connection, Flag, at_least, parse_place, parsed
 from skidway.client.cli.output import count, note, printable, progress
+from skidway.client.cli.search_reader import SearchReader
 from skidway.client.cli.signals import Stop, stop_on_signals
 from skidway.client.cli.sink import Sink
 
@@ -44,6 +45,12 @@ def consume(
     *,
     group: str | None = None,
     start: Annotated[str | None, Parameter(name="--from", allow_leading_hyphen=True, metavar="PLACE")] = None,
+    until: Annotated[str | None, Parameter(allow_leading_hyphen=True, metavar="PLACE")] = None,
+    last: int | None = None,
+    key: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+    contains: Annotated[str | None, Parameter(allow_leading_hyphen=True, metavar="TEXT")] = None,
+    ignore_case: Flag = False,
+    header: Annotated[tuple[str, ...], Parameter(metavar="NAME[=VALUE]", show_default=False)] = (),
     to_end: Flag = False,
     limit: Annotated[int | None, Parameter(name="--max")] = None,
     format: Format | None = None,
@@ -59,6 +66,12 @@ def consume(
         topic: The topic.
         group: Read as a member of this group: resume from its commits, and commit what is printed.
         start: `earliest` (the default), `latest`, an offset, or a time such as `2h ago` or `2025-01-31 14:00`.
+        until: Stop before this offset or time in each partition, or else at the records that exist now.
+        last: Begin with the last so many records of each partition, of those that match.
+        key: Only the records with exactly this key.
+        contains: Only the records whose value contains this.
+        ignore_case: Compare `--contains` without regard to case.
+        header: Only the records that have this header. May be repeated.
         to_end: Stop at the records that exist now.
         limit: Stop after this many records.
         format: `value` prints each value on a line. `jsonl` and `parquet` hold whole records, which
@@ -71,6 +84,17 @@ def consume(
     at_least("--max", limit, 0)
     at_least("--partition", min(partition, default=0), 0)
     place = "earliest" if start is None else parsed("--from", parse_place, start)
+    at_least("--last", last, 0)
+    is_search = bool(header) or any(each is not None for each in (until, last, key, contains))
+    if is_search and (group is not None or isolation != "committed"):
+        raise UsageError(
+            "--key, --contains, --header, --last and --until search the committed records, outside any group: drop "
+            "--group and --isolation"
+        )
+    if ignore_case and contains is None:
+        raise UsageError("--ignore-case needs --contains")
+    stop_at = "latest" if until is None else parsed("--until", parse_place, until)
+    to_end = to_end or until is not None
     to_file, has_end = output != "-", to_end or limit is not None
     format = format or _EXTENSIONS.get(PurePath(output).suffix.lower(), "value")
     if not output or (to_file and output.startswith("-")):
@@ -91,29 +115,45 @@ def consume(
     if to_file and not has_end:
         note(f"Reading until Ctrl-C, and then {output} appears. --to-end would stop at the records that exist now.")
     with_bar = sys.stderr.isatty() and (to_file or (has_end and not os.isatty(_STDOUT)))
-    total = limit
+    total = 1 if is_search else limit
     if with_bar and to_end and total is None and place == "earliest" and group is None and not partition:
         total = _stored(connection, topic)
 
-    with (
-        stop_on_signals(patient=True) as stop,
-        Consumer(
-            connection.bootstrap,
-            [topic],
-            group=group,
-            partitions=[(topic, number) for number in partition] or None,
-            start=place,
-            isolation=isolation,
-            auto_commit=not to_file,
-            skip_deleted=skip_deleted,
-            to_end=to_end,
-            timeout=seconds,
-            security=security,
-        ) as consumer,
-    ):
+    with ExitStack() as stack:
+        stop = stack.enter_context(stop_on_signals(patient=True))
+        reader: Consumer | SearchReader
+        if is_search:
+            named = (each.partition("=") for each in header)
+            search = stack.enter_context(connection.admin())._core.search(
+                topic,
+                key=None if key is None else os.fsencode(key),
+                contains=None if contains is None else os.fsencode(contains),
+                ignore_case=ignore_case,
+                headers=[(name, os.fsencode(value) if equals else None) for name, equals, value in named],
+                partitions=partition or None,
+                start=place,
+                until=stop_at,
+                last=last,
+            )
+            reader = SearchReader(search, follows=not to_end, skip_deleted=skip_deleted)
+        else:
+            consumer = Consumer(
+                connection.bootstrap,
+                [topic],
+                group=group,
+                partitions=[(topic, number) for number in partition] or None,
+                start=place,
+                isolation=isolation,
+                auto_commit=not to_file,
+                skip_deleted=skip_deleted,
+                to_end=to_end,
+                timeout=seconds,
+                security=security,
+            )
+            reader = stack.enter_context(consumer)
         try:
             with _opened(output, format, stop) as destination, progress("Reading", total, wanted=with_bar) as update:
-                written = _copy(consumer, destination, limit, stop, update)
+                written = _copy(reader, destination, limit, stop, update)
                 if to_file and has_end and stop.requested:
                     raise _CutShort
         except _CutShort:
@@ -147,25 +187,30 @@ def _opened(output: str, format: Format, stop: Stop) -> Iterator[Destination]:
 
 
 def _copy(
-    consumer: Consumer, destination: Destination, limit: int | None, stop: Stop, update: Callable[[float, int], None]
+    reader: Consumer | SearchReader,
+    destination: Destination,
+    limit: int | None,
+    stop: Stop,
+    update: Callable[[float, int], None],
 ) -> int:
     """Returns how many records were written."""
     total = 0
     while total != limit and not stop.requested and destination.error is None:
-        records = _take(consumer, _POLL_RECORDS if limit is None else min(_POLL_RECORDS, limit - total))
+        records = _take(reader, _POLL_RECORDS if limit is None else min(_POLL_RECORDS, limit - total))
         written = destination.write(records)
-        for (topic, number), offset in {record[:2]: record.offset for record in reversed(records[written:])}.items():
-            consumer.seek(topic, number, offset)
         total += written
-        update(total, total)
-        if consumer.at_end:
+        if isinstance(reader, Consumer):
+            for (topic, number), offset in {r[:2]: r.offset for r in reversed(records[written:])}.items():
+                reader.seek(topic, number, offset)
+        update(total if isinstance(reader, Consumer) else reader.share_done, total)
+        if reader.at_end:
             break
     return total
 
 
-def _take(consumer: Consumer, most: int) -> list[Record]:
+def _take(reader: Consumer | SearchReader, most: int) -> list[Record]:
     try:
-        return consumer.poll(_POLL_SECONDS, most)
+        return reader.poll(_POLL_SECONDS, most)
     except RecordsDeletedError as error:
         raise CommandFailed(
             f"{count(error.missing, 'record')} of partition {error.partition} of {error.topic}, from offset "

@@ -16,19 +16,25 @@ app = App(name="group")
 
 
 @app.command(name="list")
-def list_groups(*, json: Json = False, connection: Connection = DEFAULT_CONNECTION) -> None:
+def list_groups(*, lag: Flag = False, json: Json = False, connection: Connection = DEFAULT_CONNECTION) -> None:
     """List the groups that have members or commits.
 
     ```
-    skidway group list
+    skidway group list --lag
     ```
+
+    Args:
+        lag: Also show how far behind each is.
     """
     with connection.admin() as admin:
-        groups = admin.list_groups()
+        groups = admin.list_groups(with_lag=lag)
     if json:
         show_json([asdict(group) for group in groups])
     elif not groups:
         note("There are no groups. `skidway consume TOPIC --group NAME` starts one.")
+    elif lag:
+        rows = [(g.name, g.state, g.members, g.lag, g.lag_seconds, ",".join(g.topics)) for g in groups]
+        show_table(("group", "state", "members", "lag", "lag-seconds", "topics"), rows)
     else:
         show_table(
             ("group", "state", "members", "coordinator", "topics"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from fractions import Fraction
 
 from skidway.client.cli.errors import UsageError
@@ -65,11 +65,13 @@ def parse_size(text: str) -> int:
     return round(size)
 
 
-def parse_time(text: str, now: datetime) -> datetime:
-    """The moment, with a zone, in `2h ago`, `yesterday 14:00`, an ISO date or Unix time. No zone means local time."""
+def parse_time(text: str, now: datetime, local: tzinfo | None = None) -> datetime:
+    """The moment in `2h ago`, `yesterday 14:00`, an ISO date or Unix time. No zone means `local`, or the machine's."""
     tidy = _tidy(text)
     try:
-        moment = _relative(tidy, now.astimezone(UTC)) or _unix(tidy) or _calendar(tidy, now.astimezone().date())
+        moment = (
+            _relative(tidy, now.astimezone(UTC)) or _unix(tidy) or _calendar(tidy, now.astimezone(local).date(), local)
+        )
         return moment.astimezone(UTC)
     except (ValueError, OverflowError, OSError):
         raise UsageError(
@@ -159,11 +161,12 @@ def _unix(text: str) -> datetime | None:
     return None
 
 
-def _calendar(text: str, today: date) -> datetime:
+def _calendar(text: str, today: date, local: tzinfo | None) -> datetime:
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
         moment = _day_and_clock(text.lower(), today)
+    moment = moment.replace(tzinfo=moment.tzinfo or local)
     if moment.tzinfo is None and moment.replace(fold=0).timestamp() != moment.replace(fold=1).timestamp():
         raise UsageError(f"the local clocks change at {text!r}: add the offset from UTC, as in {moment:%FT%R}+01:00")
     return moment

@@ -94,6 +94,8 @@ class Module:
         if is_list:
             annotation, kind = f"list[{annotation}]", f"[{kind}]"
         default, null_since = default_of(field), first(field.get("nullableVersions", "none"))
+        if field["type"] == "records" and field.get("nullableVersions") == "0":  # ShareFetch, whose version 0 is gone.
+            default, null_since = 'b""', None
         if default == "None" or null_since is not None:
             annotation += " | None"
         since, until = bounds(field["versions"])

@@ -1,52 +1,39 @@
-// Building the page. Strings only ever become text nodes or attribute values, so nothing from the cluster can be markup.
+// The pieces of a page. Strings only ever become text nodes or attribute values, so nothing from the cluster is markup.
 
-const SVG = "http://www.w3.org/2000/svg";
-const ROWS_SHOWN = 100;
-const expanded = new Set();
+import { h } from "./preact.js";
+import { route } from "./place.js";
 
-function fill(element, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) {
-    if (typeof value === "function") element.addEventListener(name, value);
-    else if (name === "style") Object.assign(element.style, value);
-    else if (value !== undefined) element.setAttribute(name, value);
-  }
-  element.append(...children.flat(Infinity).filter((child) => child !== null && child !== undefined && child !== false));
-  return element;
-}
-
-export const h = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
-export const svg = (tag, attributes = {}, ...children) => fill(document.createElementNS(SVG, tag), attributes, children);
-export const span = (kind, ...children) => h("span", { class: kind }, children);
-export const route = (...parts) => "#/" + parts.map(encodeURIComponent).join("/");
-export const link = (text, ...parts) => h("a", { href: route(...parts) }, text);
-export const card = (title, ...children) => h("section", { class: "card" }, title && h("h2", {}, title), children);
+export { h };
+export const span = (kind, ...children) => h("span", { class: kind }, ...children);
+export const link = (text, ...parts) => h("a", { href: route(parts) }, text);
+export const card = (title, ...children) => h("section", { class: "card" }, title && h("h2", null, title), ...children);
+export const state = (kind, text) => span(`state ${kind}`, text);
+export const known = (value, format) => (value === undefined || value === null ? span("faint", "unknown") : format(value));
+export const joined = (items) => items.map((item, index) => [index ? ", " : "", item]);
 export const legend = (...entries) =>
-  h("div", { class: "legend" }, entries.map(([kind, ...text]) => h("span", {}, h("i", { class: kind }), text)));
+  h("div", { class: "legend" }, entries.map(([kind, ...text]) => h("span", null, h("i", { class: kind }), ...text)));
 
 export const figures = (...entries) =>
   h("div", { class: "figures" }, entries.map(([name, value]) =>
-    h("div", { class: "card figure" }, span("faint", name), h("b", {}, value))));
+    h("div", { class: "card figure" }, span("faint", name), h("b", null, value))));
 
 export const notice = (kind, title, lines = []) =>
-  h("section", { class: `card notice ${kind}` }, h("b", {}, title),
-    lines.length > 0 && h("ul", {}, lines.map((line) => h("li", {}, line))));
+  h("section", { class: `card notice ${kind}` }, h("b", null, title),
+    lines.length > 0 && h("ul", null, lines.map((line) => h("li", null, line))));
 
-// A column whose name starts with "#" holds numbers. A long table is cut until its reader asks for all of it.
-export function table(columns, items, toRow, ifEmpty = "None.") {
-  if (!items.length) return span("faint", ifEmpty);
-  const id = location.hash + columns.join();
-  const kind = (index) => (columns[index].startsWith("#") ? "number" : undefined);
-  const shown = expanded.has(id) ? items : items.slice(0, ROWS_SHOWN);
-  const holder = h("div", {},
-    h("table", {},
-      h("thead", {}, h("tr", {}, columns.map((name, index) => h("th", { class: kind(index) }, name.replace("#", ""))))),
-      h("tbody", {}, shown.map((item) => h("tr", {}, toRow(item).map((cell, i) => h("td", { class: kind(i) }, cell)))))),
-    shown.length < items.length && h("button", {
-      class: "more",
-      click() {
-        expanded.add(id);
-        holder.replaceWith(table(columns, items, toRow));
-      },
-    }, `Show all ${items.length.toLocaleString("en")}`));
-  return holder;
+// What a user may paste into a shell, whatever the names hold.
+export const quoted = (word) => (/^[\w@%+=:,./][\w@%+=:,./-]*$/.test(word) ? word : `'${String(word).replaceAll("'", "'\\''")}'`);
+export const command = (words, ...names) => h("code", null, ["skidway", words, ...names.map(quoted)].join(" "));
+export const actions = (...entries) =>
+  card("From the command line", h("dl", null, entries.map(([purpose, code]) => [h("dt", null, purpose), h("dd", null, code)])));
+
+export function refusal(error, what) {
+  if (error.status === 403) return notice("warn", `You may not see ${what}`, [error.message]);
+  return notice("bad", error.status === 404 ? "Not found" : `Cannot show ${what}`, [error.message]);
+}
+
+// A feed's data as `view` shows it, or else why there is none.
+export function shown(feed, what, view) {
+  if (feed.data !== undefined) return view(feed.data);
+  return feed.error ? refusal(feed.error, what) : h("p", { class: "faint" }, "Loading…");
 }

@@ -1,65 +1,107 @@
-// Shows the page that the address names, and keeps it current while it is in view.
+// Shows the page that the address names, with the true age of what is on it. Preact changes only what has changed.
+//
+// A page is { title, feeds, view, leave? }. Its feeds are polled for as long as it is on screen.
 
-import { Unreachable } from "./api.js";
-import { h, link, notice } from "./dom.js";
-import { group } from "./group.js";
-import { overview } from "./overview.js";
-import { records } from "./records.js";
-import { topic } from "./topic.js";
+import { ask, signOut, Unreachable } from "./api.js";
+import { h, notice, span } from "./dom.js";
+import { Feed } from "./feed.js";
+import { duration } from "./format.js";
+import { groupPage, groupsPage } from "./groups.js";
+import { login } from "./login.js";
+import { mirrorsPage } from "./mirrors.js";
+import { overviewPage } from "./overview.js";
+import { onRedraw, place, route } from "./place.js";
+import { render } from "./preact.js";
+import { queuePage, queuesPage } from "./queues.js";
+import { recordPage } from "./record.js";
+import { recordsPage } from "./records.js";
+import { topicPage, topicsPage } from "./topics.js";
+import { transactionsPage } from "./transactions.js";
 
-const REFRESH_MS = 2000;
-const [page, trail, outage, freshness] = ["page", "trail", "outage", "freshness"].map((id) => document.getElementById(id));
-let current;
+const TICK_MS = 500;
+const SECTIONS = ["Topics", "Groups", "Queues", "Transactions", "Mirrors"];
+const session = new Feed(() => ask("session"), 2000);
+let page, content, scrollTo;
 
-function describe(hash, refreshNow) {
-  const [kind, name, part, partition] = hash.slice(2).split("/").map(decodeURIComponent);
-  if (kind === "groups" && name) return { trail: [h("span", {}, `group ${name}`)], render: () => group(name) };
-  if (kind !== "topics" || !name) return { trail: [], render: overview };
-  if (part !== "records") return { trail: [h("span", {}, name)], render: () => topic(name) };
-  let browser;
-  async function render() {
-    browser ??= await records(name, partition ?? 0, refreshNow);
-    if (!browser.elements[0].isConnected && current.render === render) page.replaceChildren(...browser.elements);
-    await browser.refresh();
-  }
-  return { trail: [link(name, "topics", name), h("span", {}, "records")], render };
+function pageAt({ parts: [section, name, part, partition, offset], options }) {
+  if (section === "topics" && part === "records") return offset ? recordPage(name, partition, offset) : recordsPage(name, { partition, ...options });
+  if (section === "topics") return name ? topicPage(name) : topicsPage();
+  if (section === "groups") return name ? groupPage(name) : groupsPage();
+  if (section === "queues") return name ? queuePage(name) : queuesPage();
+  return section === "transactions" ? transactionsPage() : section === "mirrors" ? mirrorsPage() : overviewPage();
 }
 
-async function refresh(view) {
-  clearTimeout(view.timer);
-  if (view.busy) return void (view.again = true);
-  [view.busy, view.again] = [true, false];
-  let elements, failure;
-  try {
-    // Redrawing would take a selection away from someone who is copying.
-    if (!view.drawn || (!document.hidden && getSelection().isCollapsed)) elements = await view.render();
-  } catch (error) {
-    failure = error;
+// That of the oldest thing on the page.
+function age() {
+  const times = page.feeds.map((feed) => feed.askedAt).filter(Boolean);
+  return times.length ? duration(Math.floor((Date.now() - Math.min(...times)) / 1000)) : null;
+}
+
+function warning() {
+  const lost = [session, ...page.feeds].find((feed) => feed.error instanceof Unreachable);
+  const stale = page.feeds.find((feed) => feed.isStale), old = age() ? ` What you see is ${age()} old.` : "";
+  if (lost) return ["This page is out of date", `${lost.error.message}${old} Any other broker's console shows the same cluster.`];
+  if (stale) return ["This page is out of date", (stale.error?.message ?? "The broker has not answered yet.") + old];
+  if (session.data?.cutOff) return ["This page may be out of date", `Broker ${session.data.node} cannot reach a majority of the voters, so it does not hear of changes.`];
+  return null;
+}
+
+async function leave() {
+  await signOut();
+  location.reload(); // So that nothing which the user has seen stays in memory.
+}
+
+function header() {
+  const [section] = place().parts;
+  return h("header", null,
+    h("a", { class: "brand", href: "#/" }, h("img", { src: "logo.svg", alt: "", width: 24, height: 24 }), "Skidway"),
+    h("nav", { "aria-label": "Sections" }, SECTIONS.map((name) =>
+      h("a", { href: route([name.toLowerCase()]), "aria-current": section === name.toLowerCase() ? "page" : undefined }, name))),
+    h("div", { class: "status" }, h("span", { id: "age", class: "faint" }, age() && `As of ${age()} ago`),
+      session.data?.user && [span("user", session.data.user), h("button", { onClick: leave }, "Sign out")]));
+}
+
+// With `whole` false, the page's own content is known not to have changed, and Preact skips it.
+function draw(whole = true) {
+  const root = document.getElementById("console");
+  if (session.error?.status === 401) return render(login(() => location.reload()), root);
+  const trouble = warning();
+  if (whole) content = h("div", { class: "page", key: page.key }, page.view());
+  render([
+    header(),
+    h("div", { id: "outage", role: "alert" }, trouble && notice("", trouble[0], [trouble[1]])),
+    h("main", { class: trouble ? "stale" : undefined, tabIndex: -1 }, content),
+  ], root);
+  document.title = `${trouble ? "Out of date · " : ""}${page.title} · Skidway`;
+  if (scrollTo && document.documentElement.scrollHeight >= scrollTo + innerHeight - 1) {
+    scroll(0, scrollTo);
+    scrollTo = 0;
   }
-  view.busy = false;
-  if (view !== current) return;
-  if (elements) page.replaceChildren(...elements.filter(Boolean));
-  outage.hidden = !(failure instanceof Unreachable);
-  outage.textContent = `The broker at ${location.host} is unreachable, so this page is out of date. Any other broker's console shows the same cluster.`;
-  document.getElementById("failure")?.remove();
-  if (failure && outage.hidden) page.prepend(h("div", { id: "failure" }, notice("bad", "This page is not current", [failure.message])));
-  if (!failure) freshness.textContent = `Updated ${new Date().toLocaleTimeString()}`;
-  view.drawn ||= !failure;
-  view.timer = setTimeout(() => refresh(view), view.again ? 0 : REFRESH_MS);
+}
+
+function tick() {
+  if (document.hidden) return;
+  if (session.error?.status !== 401) [session, ...page.feeds].forEach((feed) => feed.poll());
+  draw(false);
 }
 
 function navigate() {
-  clearTimeout(current?.timer);
-  try {
-    current = describe(location.hash, () => refresh(current));
-  } catch {
-    current = describe("", null); // A malformed escape in the address.
-  }
-  trail.replaceChildren(...current.trail);
-  document.title = [...current.trail.map((element) => element.textContent).reverse(), "Skidway"].join(" · ");
-  page.replaceChildren();
-  refresh(current);
+  page?.leave?.();
+  page = Object.assign(pageAt(place()), { key: location.hash });
+  scrollTo = history.state?.scrollY;
+  history.replaceState({ scrollY: scrollTo ?? 0 }, ""); // An entry with a state is one that the user has come back to.
+  scroll(0, 0);
+  draw();
+  if (document.activeElement === document.body) document.querySelector("main")?.focus({ preventScroll: true });
+  tick();
 }
 
+history.scrollRestoration = "manual"; // The browser would try before the page has its data.
+addEventListener("scrollend", () => history.state && !scrollTo && history.replaceState({ scrollY }, ""));
+for (const event of ["wheel", "touchmove", "keydown", "mousedown"]) addEventListener(event, () => (scrollTo = 0), { passive: true });
 addEventListener("hashchange", navigate);
+addEventListener("storage", () => location.reload()); // Another tab has signed in or out.
+document.addEventListener("visibilitychange", tick);
+onRedraw(draw);
+setInterval(tick, TICK_MS);
 navigate();

@@ -1,82 +1,74 @@
-// The first page: what is wrong, then the brokers, the throughput, the topics and the groups.
+// The first page: what is wrong, then the throughput and the brokers.
 
-import { attempt } from "./api.js";
+import { ask } from "./api.js";
 import { chart } from "./chart.js";
-import { card, figures, h, link, notice, span, table } from "./dom.js";
+import { card, figures, h, known, link, notice, refusal, span, state } from "./dom.js";
+import { Feed } from "./feed.js";
 import { brief, bytes, count, number } from "./format.js";
+import { groupsFeed } from "./groups.js";
+import * as problems from "./problems.js";
+import { column, table } from "./table.js";
+import { topicsFeed } from "./topics.js";
 
-const BROKER_STATES = {
-  BROKER_STATE_LIVE: ["good", "live"],
-  BROKER_STATE_STOPPING: ["warn", "stopping"],
-  BROKER_STATE_FENCED: ["bad", "unreachable"],
-};
-const TOPICS_NAMED = 5;
+const HEALTH_PAUSE_MS = 5000;
 
-const leaderless = (topic) => topic.partitions.filter((p) => p.leader === undefined).length;
-const behind = (topic) => topic.partitions.filter((p) => p.isr.length < p.replicas.length).length;
-const isInternal = (topic) => topic.name.startsWith("__skidway");
-export const groupState = (group) => group.state.replace("GROUP_STATE_", "").toLowerCase();
-
-function named(topics) {
-  const links = topics.slice(0, TOPICS_NAMED).map((topic, index) => [index ? ", " : "", link(topic.name, "topics", topic.name)]);
-  return [topics.length ? ": " : "", links, topics.length > TOPICS_NAMED ? ` and ${topics.length - TOPICS_NAMED} more.` : "."];
+// It calls the cluster well only if every check has a current answer.
+function verdict(checks) {
+  const lines = checks.flatMap(([feed, , check]) => (feed.data ? check(feed.data) : []));
+  const unknown = checks.filter(([feed]) => !feed.data || feed.error);
+  const failed = unknown.filter(([feed]) => feed.error && feed.error.status !== 403);
+  const texts = [...lines.filter(([kind]) => kind === "bad"), ...lines.filter(([kind]) => kind !== "bad")].map(([, text]) => text);
+  if (failed.length) texts.push(`The state of the ${failed.map(([, name]) => name).join(", ")} is unknown. ${failed[0][0].error.message}`);
+  if (lines.some(([kind]) => kind === "bad")) return notice("bad", "The cluster needs attention", texts);
+  if (lines.length) return notice("warn", "Something needs a look", texts);
+  if (failed.length) return notice("warn", "The cluster's health is unknown", texts);
+  if (unknown.some(([feed]) => !feed.error)) return notice("faint", "Checking the cluster…");
+  return notice("good", unknown.length ? "Nothing is wrong with what you may see" : "Every broker is reachable and every replica is in sync");
 }
 
-function verdict(cluster, topics) {
-  if (cluster.failure) return notice("bad", "The cluster cannot be described", [cluster.failure]);
-  const down = cluster.brokers.filter((broker) => broker.state === "BROKER_STATE_FENCED");
-  const noController = cluster.controller === undefined;
-  const lines = [
-    noController && "This broker knows of no controller: a majority of the voters is down or out of its reach. What follows may be out of date.",
-    cluster.leaderlessPartitions > 0 && [
-      `${count(cluster.leaderlessPartitions, "partition")} without a leader, and so neither written nor read`,
-      named(topics.filter(leaderless))],
-    ...down.map((broker) => `Broker ${broker.nodeId} at ${broker.address} is unreachable.`),
-    cluster.underReplicatedPartitions > 0 && [
-      `${count(cluster.underReplicatedPartitions, "partition")} with a replica out of sync`, named(topics.filter(behind))],
-  ].filter(Boolean);
-  const moving = cluster.movingPartitions ? [`Moving ${count(cluster.movingPartitions, "partition")} to other brokers.`] : [];
-  if (!lines.length) return notice("good", "Every broker is reachable and every replica is in sync", moving);
-  const grave = noController || cluster.leaderlessPartitions > 0;
-  return notice(grave ? "bad" : "warn", grave ? "The cluster needs attention" : "The cluster is degraded", [...lines, ...moving]);
+function health(broker) {
+  if (broker.silent) return ["bad", "unreachable"];
+  if (broker.state === "BROKER_STATE_FENCED") return ["bad", "not serving"];
+  if (broker.problems.length) return ["warn", "unhealthy"];
+  if (broker.state === "BROKER_STATE_STOPPING") return ["warn", "stopping"];
+  return ["good", broker.draining ? (broker.replicas ? "live, draining" : "live, drained") : "live"];
 }
 
-function brokerRow(cluster, broker) {
-  const [kind, state] = BROKER_STATES[broker.state] ?? ["faint", "unknown"];
-  const role = broker.nodeId === cluster.controller ? h("b", {}, "controller") : broker.voter ? "voter" : "broker";
-  const draining = broker.draining ? (broker.replicas ? ", draining" : ", drained") : "";
-  return [broker.nodeId, span("mono", broker.address), span(`state ${kind}`, state + draining), role, broker.rack || "–",
-    number(broker.replicas), number(broker.leaders)];
-}
+const brokers = (cluster) => table("brokers", [
+  column("Node", (b) => b.nodeId),
+  column("Health", (b) => health(b)[1], (b) => state(...health(b))),
+  column("Address", (b) => b.address, (b) => span("mono", b.address)),
+  column("Role", (b) => (b.nodeId === cluster.controller ? "controller" : b.voter ? "voter" : "broker")),
+  column("Version", (b) => b.version, (b) => known(b.version || undefined, String)),
+  ...(cluster.brokers.some((b) => b.rack) ? [column("Rack", (b) => b.rack)] : []),
+  column("#Disk free", (b) => b.diskFreeBytes, (b) => known(b.diskFreeBytes, (free) =>
+    span(problems.isLowOnDisk(b) ? "warn" : "", `${bytes(free)} of ${bytes(b.diskTotalBytes)}`))),
+  column("#Replicas", (b) => b.replicas, (b) => number(b.replicas)),
+  column("#Leading", (b) => b.leaders, (b) => number(b.leaders)),
+], cluster.brokers);
 
-function topicRow(topic) {
-  const health = leaderless(topic) ? span("state bad", `${leaderless(topic)} without a leader`)
-    : behind(topic) ? span("state warn", `${behind(topic)} out of sync`) : span("state good", "in sync");
-  return [link(topic.name, "topics", topic.name), number(topic.partitions.length), topic.partitions[0].replicas.length, health];
-}
-
-export async function overview() {
-  const [cluster, listed, groups, traffic] = await Promise.all([
-    attempt("DescribeCluster"), attempt("ListTopics", { includeInternal: true }), attempt("ListGroups"), attempt("traffic"),
-  ]);
-  const topics = listed.topics ?? [];
-  const own = topics.filter((topic) => !isInternal(topic)).sort((a, b) => leaderless(b) - leaderless(a) || behind(b) - behind(a));
-  const live = cluster.brokers?.filter((broker) => broker.state === "BROKER_STATE_LIVE");
-  return [
-    verdict(cluster, topics),
-    live && figures(["Brokers live", `${live.length} of ${cluster.brokers.length}`],
-      ["Controller", cluster.controller === undefined ? "none" : `broker ${cluster.controller}`],
-      ["Topics", number(cluster.topics)], ["Partitions", number(cluster.partitions)], ["Groups", number(groups.groups?.length)]),
-    traffic.rates && h("div", { class: "columns" },
-      card("Records a second", chart(traffic.rates, [["records_in", "written"], ["records_out", "read"]], brief)),
-      card("Bytes a second", chart(traffic.rates, [["bytes_in", "written"], ["bytes_out", "read"]], bytes, { base: 1024 }))),
-    live && card("Brokers", table(["Node", "Address", "State", "Role", "Rack", "#Replicas", "#Leading"],
-      cluster.brokers, (broker) => brokerRow(cluster, broker))),
-    h("div", { class: "columns" },
-      card("Topics", table(["Name", "#Partitions", "#Replicas", "State"], own, topicRow,
-        listed.failure ?? "None yet. Make one with: skidway topic create NAME")),
-      card("Groups", table(["Name", "#Members", "State", "Topics"], groups.groups ?? [],
-        (group) => [link(group.name, "groups", group.name), group.members, groupState(group), group.topics.join(", ")],
-        groups.failure ?? "None yet. A group appears when a consumer names one."))),
+export function overviewPage() {
+  const cluster = Feed.of("DescribeCluster", {}, HEALTH_PAUSE_MS), traffic = new Feed(() => ask("traffic"));
+  const topics = topicsFeed(), groups = groupsFeed(), queues = Feed.of("ListQueues");
+  const checks = [
+    [cluster, "brokers", problems.ofCluster], [topics, "topics", problems.ofTopics], [groups, "groups", problems.ofGroups],
+    [queues, "queues", problems.ofQueues], [Feed.of("ListOpenTransactions"), "transactions", problems.ofTransactions],
+    [new Feed(() => ask("mirrors")), "mirrors", problems.ofMirrors],
   ];
+  const counted = (items, section) => known(items?.length, (n) => link(number(n), section));
+  function view() {
+    const about = cluster.data, live = about?.brokers.filter((broker) => broker.state === "BROKER_STATE_LIVE" && !broker.silent);
+    return [
+      verdict(checks),
+      about?.movingPartitions > 0 && notice("faint", `Moving ${count(about.movingPartitions, "partition")} to other brokers`),
+      figures(["Brokers live", known(live, () => `${live.length} of ${about.brokers.length}`)],
+        ["Topics", counted(topics.data?.topics.filter((topic) => !topic.internal), "topics")],
+        ["Groups", counted(groups.data?.groups, "groups")], ["Queues", counted(queues.data?.queues, "queues")]),
+      traffic.data && h("div", { class: "columns" },
+        card("Records a second", chart(traffic.data.rates, [["records_in", "written"], ["records_out", "read"]], brief)),
+        card("Bytes a second", chart(traffic.data.rates, [["bytes_in", "written"], ["bytes_out", "read"]], bytes, { base: 1024 }))),
+      about ? card("Brokers", brokers(about)) : cluster.error && refusal(cluster.error, "the brokers"),
+    ];
+  }
+  return { title: "Overview", feeds: [traffic, ...checks.map(([feed]) => feed)], view };
 }

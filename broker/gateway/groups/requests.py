@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 
 from skidway.broker.gateway.forwarding.coordinators import CoordinatorRouter
 from skidway.broker.gateway.forwarding.partitions import PartitionRouter
 from skidway.broker.gateway.groups.lag import measure_lag
+from skidway.broker.gateway.groups.lag_totals import lag_totals
 from skidway.broker.gateway.groups.seek import check_seek, seek_group
 from skidway.broker.gateway.limits import check_not_negative
 from skidway.broker.node import rpc
@@ -17,6 +20,7 @@ from skidway.coordinator.groups import GroupState, Heartbeat, Offset, Partition,
 from skidway.coordinator.metadata.topic_config import COMMITS_TOPIC
 from skidway.v1 import admin_pb2
 from skidway.v1 import group_pb2 as pb
+from skidway.wire.errors import Fault
 
 _STATES = {
     GroupState.EMPTY: admin_pb2.GROUP_STATE_EMPTY,
@@ -94,8 +98,8 @@ class GroupRequests:
     async def list_groups(self, request: admin_pb2.ListGroupsRequest, deadline: float) -> admin_pb2.ListGroupsResponse:
         await self._node.admin.joined(deadline)
         if request.leader_only:
-            return await self._own_groups(deadline)
-        here = partial(self._own_groups, deadline)
+            return await self._own_groups(request.with_lag, deadline)
+        here = partial(self._own_groups, request.with_lag, deadline)
         replies = await self._coordinators.ask_all(
             rpc.LIST_GROUPS, request, deadline, here, lambda reply: reply.commits_partitions
         )
@@ -137,10 +141,28 @@ class GroupRequests:
         # A repeat could find the group gone and say that it never was there.
         return await self._coordinators.route(request.name, rpc.DELETE_GROUP, request, deadline, here, repeatable=False)
 
-    async def _own_groups(self, deadline: float) -> admin_pb2.ListGroupsResponse:
+    async def _own_groups(self, with_lag: bool, deadline: float) -> admin_pb2.ListGroupsResponse:
         shards = await self._node.groups.summaries(deadline)
         groups = await paced_map(self._summary_message, chain.from_iterable(shards.values()))
+        if with_lag:
+            await self._add_lags({group.name: group for group in groups}, deadline)
         return admin_pb2.ListGroupsResponse(groups=groups, commits_partitions=list(shards))
+
+    async def _add_lags(self, groups: dict[str, admin_pb2.GroupSummary], deadline: float) -> None:
+        """A leader that does not answer must leave time to list the groups without their lag."""
+        now = self._node.env.now
+        until = now() + (deadline - now()) / 2
+        with suppress(Fault, TimeoutError):
+            async with asyncio.timeout(until - now()):
+                views = [view async for some in self._groups.views(until) for view in some]
+                totals = await lag_totals(self._node, self._partitions, views, until)
+            async for (name, topic), total in paced(totals.items()):
+                if name in groups:
+                    groups[name].lags.add(
+                        topic=topic,
+                        lag=total.records if total.has_all_records else None,
+                        lag_seconds=total.seconds if total.has_all_seconds else None,
+                    )
 
     def _summary_message(self, summary: Summary) -> admin_pb2.GroupSummary:
         return admin_pb2.GroupSummary(

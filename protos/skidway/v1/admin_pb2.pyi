@@ -1072,16 +1072,20 @@ class ListGroupsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     LEADER_ONLY_FIELD_NUMBER: _builtins.int
+    WITH_LAG_FIELD_NUMBER: _builtins.int
     leader_only: _builtins.bool
     """List only the groups that this broker coordinates."""
+    with_lag: _builtins.bool
+    """Also measure each group's lag, which costs far more."""
     def __init__(
         self,
         *,
         leader_only: _builtins.bool = ...,
+        with_lag: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["leader_only", b"leader_only"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["leader_only", b"leader_only", "with_lag", b"with_lag"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1124,6 +1128,7 @@ class GroupSummary(_message.Message):
     MEMBERS_FIELD_NUMBER: _builtins.int
     TOPICS_FIELD_NUMBER: _builtins.int
     COORDINATOR_FIELD_NUMBER: _builtins.int
+    LAGS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___GroupState.ValueType
     members: _builtins.int
@@ -1134,6 +1139,10 @@ class GroupSummary(_message.Message):
     def topics(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The topics that it reads or has commits on, sorted."""
 
+    @_builtins.property
+    def lags(self) -> _containers.RepeatedCompositeFieldContainer[Global___TopicLag]:
+        """From ListGroups with with_lag. The lag on a topic that is not here is unknown."""
+
     def __init__(
         self,
         *,
@@ -1142,14 +1151,51 @@ class GroupSummary(_message.Message):
         members: _builtins.int = ...,
         topics: _abc.Iterable[_builtins.str] | None = ...,
         coordinator: _builtins.int = ...,
+        lags: _abc.Iterable[Global___TopicLag] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["coordinator", b"coordinator", "members", b"members", "name", b"name", "state", b"state", "topics", b"topics"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["coordinator", b"coordinator", "lags", b"lags", "members", b"members", "name", b"name", "state", b"state", "topics", b"topics"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GroupSummary: _TypeAlias = GroupSummary  # noqa: Y015
+
+@_typing.final
+class TopicLag(_message.Message):
+    """A group's lag on one topic. A field is unset unless it is known for every partition. See GroupPartition."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOPIC_FIELD_NUMBER: _builtins.int
+    LAG_FIELD_NUMBER: _builtins.int
+    LAG_SECONDS_FIELD_NUMBER: _builtins.int
+    topic: _builtins.str
+    lag: _builtins.int
+    """The sum over the partitions."""
+    lag_seconds: _builtins.float
+    """The greatest among the partitions."""
+    def __init__(
+        self,
+        *,
+        topic: _builtins.str = ...,
+        lag: _builtins.int | None = ...,
+        lag_seconds: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_lag", b"_lag", "_lag_seconds", b"_lag_seconds", "lag", b"lag", "lag_seconds", b"lag_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lag", b"_lag", "_lag_seconds", b"_lag_seconds", "lag", b"lag", "lag_seconds", b"lag_seconds", "topic", b"topic"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__lag: _TypeAlias = _typing.Literal["lag"]  # noqa: Y015
+    _WhichOneofArgType__lag: _TypeAlias = _typing.Literal["_lag", b"_lag"]  # noqa: Y015
+    _WhichOneofReturnType__lag_seconds: _TypeAlias = _typing.Literal["lag_seconds"]  # noqa: Y015
+    _WhichOneofArgType__lag_seconds: _TypeAlias = _typing.Literal["_lag_seconds", b"_lag_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lag) -> _WhichOneofReturnType__lag | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lag_seconds) -> _WhichOneofReturnType__lag_seconds | None: ...
+
+Global___TopicLag: _TypeAlias = TopicLag  # noqa: Y015
 
 @_typing.final
 class DescribeGroupRequest(_message.Message):

@@ -962,6 +962,10 @@ class Broker(_message.Message):
     REPLICAS_FIELD_NUMBER: _builtins.int
     LEADERS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    SILENT_FIELD_NUMBER: _builtins.int
+    DISK_FREE_BYTES_FIELD_NUMBER: _builtins.int
+    DISK_TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
     node_id: _builtins.int
     address: _builtins.str
     """Its advertised gRPC address, HOST:PORT."""
@@ -979,6 +983,17 @@ class Broker(_message.Message):
     """The version of Skidway that it ran when last heard, such as "0.2.0". Set by DescribeCluster only, and empty if the
     broker that answers has not heard from it.
     """
+    silent: _builtins.bool
+    """The broker that answers does not hear it. While there is no controller, `state` cannot say so. This and the fields
+    below are set by DescribeCluster only.
+    """
+    disk_free_bytes: _builtins.int
+    """Of the file system that holds its data. Unset if it is silent, or does not say."""
+    disk_total_bytes: _builtins.int
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What it finds wrong with its own machine, in sentences for people."""
+
     def __init__(
         self,
         *,
@@ -991,12 +1006,23 @@ class Broker(_message.Message):
         replicas: _builtins.int = ...,
         leaders: _builtins.int = ...,
         version: _builtins.str = ...,
+        silent: _builtins.bool = ...,
+        disk_free_bytes: _builtins.int | None = ...,
+        disk_total_bytes: _builtins.int | None = ...,
+        problems: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_disk_free_bytes", b"_disk_free_bytes", "_disk_total_bytes", b"_disk_total_bytes", "disk_free_bytes", b"disk_free_bytes", "disk_total_bytes", b"disk_total_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "draining", b"draining", "leaders", b"leaders", "node_id", b"node_id", "rack", b"rack", "replicas", b"replicas", "state", b"state", "version", b"version", "voter", b"voter"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_disk_free_bytes", b"_disk_free_bytes", "_disk_total_bytes", b"_disk_total_bytes", "address", b"address", "disk_free_bytes", b"disk_free_bytes", "disk_total_bytes", b"disk_total_bytes", "draining", b"draining", "leaders", b"leaders", "node_id", b"node_id", "problems", b"problems", "rack", b"rack", "replicas", b"replicas", "silent", b"silent", "state", b"state", "version", b"version", "voter", b"voter"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__disk_free_bytes: _TypeAlias = _typing.Literal["disk_free_bytes"]  # noqa: Y015
+    _WhichOneofArgType__disk_free_bytes: _TypeAlias = _typing.Literal["_disk_free_bytes", b"_disk_free_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__disk_total_bytes: _TypeAlias = _typing.Literal["disk_total_bytes"]  # noqa: Y015
+    _WhichOneofArgType__disk_total_bytes: _TypeAlias = _typing.Literal["_disk_total_bytes", b"_disk_total_bytes"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__disk_free_bytes) -> _WhichOneofReturnType__disk_free_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__disk_total_bytes) -> _WhichOneofReturnType__disk_total_bytes | None: ...
 
 Global___Broker: _TypeAlias = Broker  # noqa: Y015
 

@@ -106,7 +106,7 @@ def within(batch: Bytes, first_offset: int, next_offset: int) -> bytes:
 def _without_horizon(batches: bytes, position: int, header: BatchHeader) -> bytes:
     """With delete.retention.ms at its largest, the base timestamp is no date at all, and in Kafka it overflows."""
     body, at, stop = locate_body(batches, position, header)
-    records = []
+    records: list[bytes] = []
     try:
         while at < stop:
             length, start = read_varint(body, at)

@@ -9,6 +9,8 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -70,9 +72,11 @@ def test_metrics_count_the_work_follow_a_failure_and_cover_the_alerts_and_the_ma
     assert total(found, "queue_oldest_age_seconds", queue="t") >= 3600
 
     exported = {sample.name for sample in found}
+    recorded = (ROOT / "tests/integration/cli/public_output.txt").read_text()
+    of_mirrors = set(re.findall(r"metric (skidway_mirror_\w+)", recorded))  # That file's test has a mirrored topic.
     for path in (ROOT / "deploy" / "monitoring").iterdir():
         named = set(re.findall(r"skidway_\w+", path.read_text()))
-        assert named and named <= exported, path
+        assert named and named <= exported | of_mirrors, path
     manual = (ROOT / "docs" / "monitoring.md").read_text()
     documented = {re.sub(r"^skidway_|_(bucket|count|sum)$", "", name) for name in exported}
     assert [name for name in documented if f"`{name}`" not in manual and not name.startswith("process_")] == []
@@ -102,6 +106,10 @@ def test_the_port_only_reads_and_outlives_what_is_not_http(skidway_broker):
         assert get(url + path)[0] == 404
     for request in ("{", "[1]", "5", '{"nope":1}'):
         assert get(f"{url}/api/Fetch?request={urllib.parse.quote(request)}")[0] == 400
+    for body, status in [(b"not a cursor", 400), (bytes(513 * 1024), 413)]:
+        with closing(HTTPConnection(urllib.parse.urlsplit(url).netloc, timeout=30)) as connection:
+            connection.request("POST", "/api/search", body)
+            assert connection.getresponse().status == status
     assert get(url, Host="rebound.example:80")[0] == 403
     address = urllib.parse.urlsplit(url)
     for sent, status in [(b"\x16\x03\x01\x00\r\n\r\n", b"400"), (b"GET /" + b"a" * 40_000, b"431")]:

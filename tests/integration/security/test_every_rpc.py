@@ -17,6 +17,7 @@ from skidway.v1 import broker_pb2 as broker
 from skidway.v1 import group_pb2 as group
 from skidway.v1 import mirror_pb2 as mirror
 from skidway.v1 import queue_pb2 as queue
+from skidway.v1 import search_pb2 as search
 from skidway.v1 import transaction_pb2 as transaction
 from tests.integration.security.support import METHODS, basic, path_of, permission, produce
 
@@ -39,6 +40,7 @@ MIRROR = "mirror topic walk"
 NEEDS = [
     (produce("walk", b"v"), [WRITE]),
     (broker.FetchRequest(topic="walk"), [READ]),
+    (search.SearchRequest(topic="walk"), [READ]),
     (broker.ProduceStreamRequest(batches=[{"topic": "walk"}], leader_only=True), [WRITE]),
     (broker.FetchStreamRequest(positions=[{"topic": "walk"}], leader_only=True), [READ]),
     (broker.MetadataRequest(topics=["walk"]), [READ]),
@@ -71,7 +73,7 @@ NEEDS = [
     (queue.RedriveQueueRequest(name="walk"), [QUEUE_OWNER]),
     (queue.DeleteQueueRequest(name="walk-absent"), [QUEUE_OWNER]),
     (queue.ExportQueueRequest(name="walk"), [WORKER, READ, "describe topic walk.dead"]),
-    (mirror.MirrorTopicRequest(name="walk"), [MIRROR]),
+    (mirror.MirrorTopicRequest(name="walk", source={"name": "far", "cluster_id": "c"}, partitions=1), [MIRROR]),
     (mirror.MirrorCommitsRequest(group="walk", commits=[{"topic": "walk"}]), [MIRROR]),
     (mirror.PromoteTopicRequest(name="walk"), [MIRROR]),
     (admin.CreateTopicRequest(name="walk"), ["admin topic walk*"]),

@@ -48,6 +48,10 @@ LISTINGS = {
     "kafka ListConfigResources": {"node.image"},
     "kafka ListGroups": {"node.groups.classic.outlines"},
     "http /api/ListTopics": {"node.image"},
+    "http /api/topics": {"node.image"},
+    "http /api/mirrors": {"node.image"},
+    "http /api/ListQueues": {"gateway.queues.list_queues"},
+    "http /api/ListTransactions": {"gateway.transactions.list_ids"},
     "http /api/ListGroups": {"gateway.groups.list_groups"},
 }
 """Every user may make these, and the check comes afterwards: the reply must show nothing of `HIDDEN`."""
@@ -101,12 +105,16 @@ def by_http(path, cluster, stubs, user):
 
 
 HTTP_REQUESTS = {"/api/ListOffsets": {"queries": [{"topic": "walk"}]}}
+HTTP_REQUESTS |= {f"/api/{name}": {"topic": "walk"} for name in ("search", "ListOpenTransactions")}
 CONSOLE = ConsoleServer(MagicMock())
 REQUESTS = {
     **{f"grpc {method.name}": partial(by_grpc, method) for method in rpcs.EVERY},
     **{f"direct {name}": partial(by_direct, name) for name in DIRECT_METHODS},
     **{f"kafka {api}": partial(by_kafka, api) for api in kafka.NEWEST if api not in kafka.BEFORE_LOGIN},
-    **{f"http {path}": partial(by_http, path) for path in (*CONSOLE.reports, *(f"/api/{n}" for n in CONSOLE.calls))},
+    **{
+        f"http {path}": partial(by_http, path)
+        for path in ("/metrics", *(f"/api/{n}" for n in (*CONSOLE.calls, *CONSOLE.reports)))
+    },
 }
 
 

@@ -1,4 +1,7 @@
-"""Pictures of the console's pages on a busy cluster: python -m tests.interop.console.screenshots DIRECTORY"""
+"""Pictures of every page of the console, wide and light, and narrow and dark, on a busy cluster that loses a broker.
+
+python -m tests.interop.console.screenshots DIRECTORY
+"""
 
 import itertools
 import json
@@ -12,10 +15,24 @@ from pathlib import Path
 from playwright.sync_api import expect, sync_playwright
 
 from skidway.broker.testing import Cluster
-from skidway.client import Admin, Consumer, Producer
-from tests.interop.console.test_browser import CHROMIUM
+from skidway.client import Admin, Consumer, Producer, Queue
+from tests.integration.mirror.support import shell_for
+from tests.interop.console.chromium import launch
 
-PAGES = {"overview": "", "topic": "topics/orders", "records": "topics/orders/records/0", "group": "groups/billing"}
+PAGES = {
+    "overview": "",
+    "topics": "topics",
+    "topic": "topics/orders",
+    "records": "topics/orders/records?key=customer-7",
+    "record": "topics/orders/records/0/5",
+    "groups": "groups",
+    "group": "groups/billing",
+    "queues": "queues",
+    "queue": "queues/emails",
+    "transactions": "transactions",
+    "mirrors": "mirrors",
+}
+LOOKS = {"wide": ({"width": 1240, "height": 600}, "light"), "narrow": ({"width": 390, "height": 700}, "dark")}
 
 
 def write(address, stop):
@@ -31,31 +48,62 @@ def write(address, stop):
 def read(address, stop):
     with Consumer(address, ["orders"], group="billing") as consumer:
         while not stop.wait(0.1):
-            consumer.poll(0.5, max_records=30)
+            consumer.poll(0.5, max_records=25)
+
+
+def work(address, stop):
+    with Queue(address, "emails") as queue:
+        while not stop.is_set():
+            for task in queue.take(500):
+                if json.loads(task.value)["order"] in (3, 4):
+                    task.reject("KeyError: 'address'")
+                elif task.record.key == b"customer-11":
+                    task.retry(delay=600, error="SMTPServerDisconnected: connection closed")
+                else:
+                    task.ack()
+
+
+def hold_a_transaction(address, stop):
+    with Producer(address, transactional_id="payouts-1", transaction_timeout=600) as producer, producer.transaction():
+        producer.send("payments", "pending")
+        stop.wait()
+
+
+def photograph(browser, url, directory):
+    pages = {}
+    for (name, path), (look, (viewport, scheme)) in itertools.product(PAGES.items(), LOOKS.items()):
+        page = pages[f"{name}-{look}"] = browser.new_page(viewport=viewport, color_scheme=scheme)
+        page.goto(f"{url}/#/{path}")
+    time.sleep(15)  # For the charts to fill.
+    yield
+    expect(pages["overview-wide"].locator("main")).to_contain_text("out of sync", timeout=60_000)
+    time.sleep(8)
+    for name, page in pages.items():
+        page.screenshot(path=directory / f"{name}.png", full_page=not name.startswith("records"))
 
 
 def main(directory):
     stop = threading.Event()
-    with tempfile.TemporaryDirectory() as data, Cluster(data) as cluster, sync_playwright() as playwright:
-        with Admin(cluster.address) as admin:
-            for name, partitions in [("orders", 6), ("payments", 3), ("page-views", 200)]:
+    with (
+        tempfile.TemporaryDirectory() as data,
+        Cluster(Path(data, "here")) as cluster,
+        Cluster(Path(data, "there"), brokers=1) as source,
+        shell_for(cluster.address) as skidway,
+        sync_playwright() as playwright,
+    ):
+        with Admin(cluster.address) as admin, Admin(source.address) as there:
+            for name, partitions in [("orders", 6), ("payments", 3), ("page-views", 24)]:
                 admin.create_topic(name, partitions)
-        workers = [threading.Thread(target=work, args=(cluster.address, stop)) for work in (write, read, read)]
+            admin.create_queue("emails", ["orders"], key_order=True)
+            there.create_topic("stock", 3)
+        skidway.start("mirror", source.address)
+        jobs = (write, read, read, work, hold_a_transaction)
+        workers = [threading.Thread(target=job, args=(cluster.address, stop)) for job in jobs]
         for worker in workers:
             worker.start()
         try:
-            browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--no-proxy-server"])
-            pages = {name: browser.new_page(viewport={"width": 1240, "height": 600}) for name in [*PAGES, "wide"]}
-            for name, page in pages.items():
-                page.goto(f"{cluster.nodes[1].console_url}/#/{PAGES.get(name, 'topics/page-views')}")
-            pages["wide"].emulate_media(color_scheme="dark")
-            time.sleep(45)  # For the charts to fill.
-            cluster.nodes[3].kill()
-            expect(pages["overview"].locator("main")).to_contain_text("is unreachable", timeout=60_000)
-            for name in ("topic", "wide"):
-                expect(pages[name].locator(".map .lagging").first).to_be_visible(timeout=60_000)
-            for name, page in pages.items():
-                page.screenshot(path=directory / f"{name}.png", full_page=name not in ("records", "wide"))
+            for _ in photograph(launch(playwright), cluster.nodes[1].console_url, directory):
+                cluster.nodes[3].kill()
         finally:
             stop.set()
             for worker in workers:

@@ -218,6 +218,7 @@ class Status(_message.Message):
     KNOWN_LEVEL_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
     DISK_TROUBLE_FIELD_NUMBER: _builtins.int
+    WELLBEING_FIELD_NUMBER: _builtins.int
     PROPOSALS_FIELD_NUMBER: _builtins.int
     LOG_ENDS_FIELD_NUMBER: _builtins.int
     DAMAGE_FIELD_NUMBER: _builtins.int
@@ -258,6 +259,10 @@ class Status(_message.Message):
     @_builtins.property
     def traffic(self) -> Global___Traffic: ...
     @_builtins.property
+    def wellbeing(self) -> Global___Wellbeing:
+        """For operators. Unset from the first release."""
+
+    @_builtins.property
     def proposals(self) -> _containers.RepeatedCompositeFieldContainer[Global___IsrProposal]:
         """The rest is sent to the controller alone."""
 
@@ -286,13 +291,14 @@ class Status(_message.Message):
         known_level: _builtins.int = ...,
         release: _builtins.str = ...,
         disk_trouble: Global___DiskTrouble.ValueType = ...,
+        wellbeing: Global___Wellbeing | None = ...,
         proposals: _abc.Iterable[Global___IsrProposal] | None = ...,
         log_ends: _abc.Iterable[Global___LogEnd] | None = ...,
         damage: _abc.Iterable[Global___DamageReport] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "controller_term", b"controller_term", "seed", b"seed", "traffic", b"traffic"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "controller_term", b"controller_term", "seed", b"seed", "traffic", b"traffic", "wellbeing", b"wellbeing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "address", b"address", "clean_epoch", b"clean_epoch", "controller_term", b"controller_term", "damage", b"damage", "disk_trouble", b"disk_trouble", "echoes", b"echoes", "hears", b"hears", "kafka_address", b"kafka_address", "known_epoch", b"known_epoch", "known_level", b"known_level", "log_ends", b"log_ends", "proposals", b"proposals", "rack", b"rack", "release", b"release", "seed", b"seed", "sent_at", b"sent_at", "sequence", b"sequence", "stopping", b"stopping", "traffic", b"traffic", "version", b"version", "wall_ms", b"wall_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term", "_seed", b"_seed", "address", b"address", "clean_epoch", b"clean_epoch", "controller_term", b"controller_term", "damage", b"damage", "disk_trouble", b"disk_trouble", "echoes", b"echoes", "hears", b"hears", "kafka_address", b"kafka_address", "known_epoch", b"known_epoch", "known_level", b"known_level", "log_ends", b"log_ends", "proposals", b"proposals", "rack", b"rack", "release", b"release", "seed", b"seed", "sent_at", b"sent_at", "sequence", b"sequence", "stopping", b"stopping", "traffic", b"traffic", "version", b"version", "wall_ms", b"wall_ms", "wellbeing", b"wellbeing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__controller_term: _TypeAlias = _typing.Literal["controller_term"]  # noqa: Y015
     _WhichOneofArgType__controller_term: _TypeAlias = _typing.Literal["_controller_term", b"_controller_term"]  # noqa: Y015
@@ -1020,3 +1026,31 @@ class Rejection(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Rejection: _TypeAlias = Rejection  # noqa: Y015
+
+@_typing.final
+class Wellbeing(_message.Message):
+    """See skidway.v1.Broker."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DISK_FREE_BYTES_FIELD_NUMBER: _builtins.int
+    DISK_TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    disk_free_bytes: _builtins.int
+    disk_total_bytes: _builtins.int
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        disk_free_bytes: _builtins.int = ...,
+        disk_total_bytes: _builtins.int = ...,
+        problems: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_free_bytes", b"disk_free_bytes", "disk_total_bytes", b"disk_total_bytes", "problems", b"problems"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Wellbeing: _TypeAlias = Wellbeing  # noqa: Y015

@@ -76,7 +76,7 @@ class PartitionData(Struct):
     acknowledge_error_code: int = wire("int16", 0)
     acknowledge_error_message: str | None = wire("string", None, null_since=0)
     current_leader: LeaderIdAndEpoch = wire(LeaderIdAndEpoch)
-    records: bytes | memoryview | None = wire("records", None, null_since=0)
+    records: bytes | memoryview = wire("records", b"")
     acquired_records: list[AcquiredRecords] = wire([AcquiredRecords])
 
 
