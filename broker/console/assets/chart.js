@@ -63,7 +63,7 @@ export class Histories {
   }
 
   trend(key) {
-    const rate = this.rate(key), values = this.of(key).slice(-30).map((point) => point.value);
+    const rate = this.rate(key) && Math.round(10 * this.rate(key)) / 10, values = this.of(key).slice(-30).map((point) => point.value);
     if (rate === undefined) return span("faint", "measuring");
     const top = Math.max(1, ...values), line = values.map((value, i) => `${(60 * i) / (values.length - 1)},${15 - (14 * value) / top}`);
     return span(`trend ${rate > 0 ? "warn" : rate < 0 ? "good" : "faint"}`, rate ? `${rate > 0 ? "+" : "−"}${brief(Math.abs(rate))}/s` : "steady",

@@ -29,9 +29,9 @@ export class Feed {
     return this.data !== undefined && (this.error !== undefined || Date.now() > this.#dueAt + LATE_MS);
   }
 
-  async poll({ now = false } = {}) {
+  async poll() {
     const began = Date.now();
-    if (this.#busy || (!now && began < this.#dueAt)) return;
+    if (this.#busy || began < this.#dueAt) return;
     this.#busy = true;
     let pause = LEAST_PAUSE_MS;
     try {

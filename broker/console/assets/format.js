@@ -1,5 +1,6 @@
 // Numbers and times, for people.
 
+const TIME_UNITS = [[86400, "d"], [3600, "h"], [60, "min"], [1, "s"]];
 const grouped = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
@@ -20,8 +21,13 @@ function scaled(value, units) {
 
 export const bytes = (value) =>
   scaled(Math.round(value), ["B", "KiB", "MiB", "GiB", "TiB"].map((unit, power) => [1024 ** power, unit]));
-export const duration = (seconds) =>
-  scaled(Number(seconds.toFixed(seconds < 10 ? 1 : 0)), [[1, "s"], [60, "min"], [3600, "h"], [86400, "d"]]);
+
+export function duration(seconds) {
+  if (seconds < 59.5) return `${Number(seconds.toFixed(seconds < 10 ? 1 : 0))} s`;
+  const whole = Math.round(seconds), place = TIME_UNITS.findIndex(([size]) => whole >= size);
+  const [[size, unit], [nextSize, nextUnit]] = TIME_UNITS.slice(place), rest = Math.floor((whole % size) / nextSize);
+  return `${number(Math.floor(whole / size))} ${unit}${rest ? ` ${rest} ${nextUnit}` : ""}`;
+}
 
 export const minutesEast = (ms) => -new Date(Number(ms)).getTimezoneOffset();
 

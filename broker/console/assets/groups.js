@@ -9,6 +9,8 @@ import { route } from "./place.js";
 import { column, table } from "./table.js";
 
 const TOPICS_NAMED = 3;
+// A member that commits every few seconds always seems that far behind.
+const KEEPING_UP_SECONDS = 15;
 const groupLags = new Histories();
 const stateOf = (group) => enumName(group.state, "GROUP_STATE_");
 const placeOf = (partition) => `${partition.topic} ${partition.partition}`;
@@ -56,6 +58,7 @@ function why(partition, lags, commits) {
   if (partition.error) return "see above";
   if (!(partition.lag > 0)) return "";
   if (!partition.memberId) return "no member reads it";
+  if (partition.lagSeconds < KEEPING_UP_SECONDS) return "keeping up";
   const growth = lags.rate(placeOf(partition));
   if (commits.rate(placeOf(partition)) === 0) return partition.currentOffset > Number(partition.committedOffset ?? 0) ? "reading, not committing" : "not moving";
   return growth > 0 ? "slower than the writers" : growth < 0 ? "catching up" : "";

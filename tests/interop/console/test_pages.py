@@ -1,6 +1,7 @@
 """The console's pages in headless Chromium, against real brokers."""
 
 import re
+import time
 
 import pytest
 from playwright.sync_api import expect
@@ -34,7 +35,7 @@ def cells(page, table, text):
 
 def test_a_group_shows_who_is_behind_and_an_update_disturbs_nothing(page, cluster, admin):
     with Producer(cluster.address) as producer:
-        producer.send_many("jobs", ["job"] * 100).result()
+        producer.send_many("jobs", ["job"] * 100, timestamps_ms=[int(time.time() - 7230) * 1000] * 100).result()
         with Consumer(cluster.address, ["jobs"], group=GROUP, auto_commit=False) as consumer:
             assert len(wait_for(lambda: consumer.poll(1.0, max_records=20), "records")) == 20
             consumer.commit()
@@ -44,7 +45,7 @@ def test_a_group_shows_who_is_behind_and_an_update_disturbs_nothing(page, cluste
             expect(cells(page, "groups", GROUP).nth(1)).to_have_text("80")
             page.get_by_role("link", name=GROUP).click()
             row = cells(page, "partitions", "jobs 0")
-            expected = ["jobs 0", "80", re.compile(r"\d s|min"), "steady", "reading, not committing"]
+            expected = ["jobs 0", "80", re.compile("^2 h"), "steady", "reading, not committing"]
             expect(row).to_have_text([*expected, re.compile("."), "", "20", "50", "100", "100"])
             expect(page.locator("code")).to_contain_text(r"-- '<b>bill'\''ing</b> #1/2?' jobs")
 
