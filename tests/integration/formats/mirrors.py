@@ -33,11 +33,11 @@ def _mirror(broker, name, batches=(), next_offset=0):
 
 def fill(broker, admin, timestamp_ms):
     batch = seal_batch(encode_values([b"copied"]), 1, timestamp_ms, timestamp_ms)
-    for name in ("mirrored", "promoted"):
+    for name in ("mirrored", "taken-over"):
         _mirror(broker, name, [stamp(batch, offset, _SOURCE_EPOCH) for offset in (3, 9)], 10)
-    admin.promote_topic("promoted")
+    admin.promote_topic("taken-over")
 
 
 def check(broker, admin):
     assert _mirror(broker, "mirrored") == (2, 10, _SOURCE_EPOCH)
-    assert [admin.promote_topic(name) for name in ("mirrored", "promoted")] == [True, False]
+    assert [admin.promote_topic(name) for name in ("mirrored", "taken-over")] == [True, False]

@@ -7,13 +7,33 @@ import uuid
 import grpc
 from google.protobuf import message_factory
 
-from skidway.v1 import access_pb2, admin_pb2, broker_pb2, group_pb2, queue_pb2, replication_pb2, transaction_pb2
+from skidway.v1 import (
+    access_pb2,
+    admin_pb2,
+    broker_pb2,
+    group_pb2,
+    mirror_pb2,
+    queue_pb2,
+    replication_pb2,
+    search_pb2,
+    transaction_pb2,
+)
 
 SECRET = "a secret of the tests"
 PATIENCE = 30
 METHODS = {
     method.input_type.full_name: method
-    for module in (access_pb2, admin_pb2, broker_pb2, group_pb2, queue_pb2, replication_pb2, transaction_pb2)
+    for module in (
+        access_pb2,
+        admin_pb2,
+        broker_pb2,
+        group_pb2,
+        mirror_pb2,
+        queue_pb2,
+        replication_pb2,
+        search_pb2,
+        transaction_pb2,
+    )
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }

@@ -60,6 +60,9 @@ def test_a_group_shows_who_is_behind_and_an_update_disturbs_nothing(page, cluste
             assert page.evaluate(state) == before and before[0] > 0 and before[1:] == [120, "search"]
             assert page.evaluate("getSelection().toString()") == GROUP
             assert page.evaluate("document.documentElement.scrollWidth") == 390
+    page.get_by_role("link", name="Skidway").click()
+    expect(page.locator(".notice li")).to_have_text(f"1 group over ten minutes behind: {GROUP}.")
+    admin.delete_group(GROUP)
 
 
 def test_a_list_is_filtered_and_sorted_by_keyboard_and_a_reload_keeps_that(page, admin):
