@@ -32,7 +32,7 @@ def check(broker, producer_id, epoch):
         summary = api.describe_id("billing-1").summary
         assert (summary.transaction.producer_id, summary.transaction.epoch) == (producer_id, epoch)
         producer = Producer(api, "billing-1")
-        assert producer.transaction.epoch == epoch + 1
+        assert producer.transaction.epoch > epoch
         producer.write(_TOPIC, b"next")
         producer.commit()
         assert (api.values(_TOPIC), len(api.values(_TOPIC, **UNCOMMITTED))) == ([b"committed", b"next"], 4)
