@@ -34,6 +34,7 @@ MANIFEST_BYTES = 1024 * 1024 * 1024
 """Of records. It bounds what an interruption wastes, and the index that is held in memory."""
 
 _TRIES = 5
+_MISSED_RANGES = 100
 _WAIT_SECONDS = 0.05
 
 
@@ -53,8 +54,7 @@ class _Behind:
     topic: SourceTopic
     index: int
     kept: pb.BackupPartition
-    end: int
-    is_new: bool
+    is_first_run: bool
     trouble: str = ""
 
     def __str__(self) -> str:
@@ -102,16 +102,13 @@ class Backup:
         last, earlier = await asyncio.to_thread(self._open)
         self._begin_after(last, max(taken_ms, last.taken_ms))
         try:
-            state, ends = await take_snapshot(self._source, topics, earlier, self._note, self._users)
+            state = await take_snapshot(self._source, topics, earlier, last.taken_ms, self._note, users=self._users)
             self._count(state, {topic.name for topic in topics})
             kept = {topic.name: topic.partitions for topic in state.topics}
-            known = {topic.topic_id: len(topic.partitions) for topic in earlier.topics}
             every = (
-                _Behind(topic, index, kept[topic.name][index], ends[topic.name, index], index >= known.get(topic.id, 0))
-                for topic in topics
-                for index in range(topic.partitions)
+                _Behind(t, index, kept[t.name][index], not last.number) for t in topics for index in range(t.partitions)
             )
-            await self._copy([each for each in every if each.kept.next_offset != each.end], state)
+            await self._copy([each for each in every if each.kept.next_offset != each.kept.end_offset], state)
             if state != earlier or not 0 < last.number == last.last_complete:
                 self._manifest.last_complete = self._manifest.number
                 await self._end_manifest(state)
@@ -159,7 +156,9 @@ class Backup:
 
     async def _copy(self, behind: list[_Behind], state: pb.BackupState) -> None:
         def left() -> int:
-            return sum(max(0, each.end - max(each.kept.next_offset, each.kept.start_offset)) for each in behind)
+            return sum(
+                max(0, each.kept.end_offset - max(each.kept.next_offset, each.kept.start_offset)) for each in behind
+            )
 
         total, moved_at = max(1, left()), monotonic()
         while behind:
@@ -174,7 +173,7 @@ class Backup:
                 for each, fetched in zip(some, reply, strict=True):
                     (moved if await self._take(each, fetched) else stood).append(each)
             # A reply has no room for every partition, so those that got nothing come first in the next.
-            behind = [each for each in stood + moved if each.trouble or each.kept.next_offset < each.end]
+            behind = [each for each in stood + moved if each.trouble or each.kept.next_offset < each.kept.end_offset]
             self.progress.share_done = 1 - left() / total
             if self._objects.size_bytes >= MANIFEST_BYTES:
                 await self._end_manifest(state)
@@ -213,7 +212,11 @@ class Backup:
     def _on_fault(self, behind: _Behind, fetched: Fetched, fault: Fault) -> bool:
         kept, offset, is_outside = behind.kept, behind.kept.next_offset, fault.code is Code.OFFSET_OUT_OF_RANGE
         if is_outside and offset < fetched.start_offset:
-            if offset or not behind.is_new:
+            if offset or not behind.is_first_run:
+                kept.missed.add(first_offset=offset, next_offset=fetched.start_offset)
+                if len(kept.missed) > _MISSED_RANGES:
+                    oldest = kept.missed.pop(0)
+                    kept.missed[0].first_offset = oldest.first_offset
                 last = fetched.start_offset - 1
                 self._note(f"Offsets {offset} to {last} of {behind} were deleted before they were backed up.")
             kept.start_offset = kept.next_offset = fetched.start_offset

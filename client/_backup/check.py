@@ -21,6 +21,8 @@ class Findings:
     taken_ms: int | None = None
     """Of the last complete run."""
     topics: list[str] = field(default_factory=list)
+    incomplete: list[str] = field(default_factory=list)
+    """The topics of which that run, or the last that copied them, did not reach the end."""
     records: int = 0
     size_bytes: int = 0
     damage: list[DamagedBackupError] = field(default_factory=list)
@@ -53,6 +55,9 @@ def check(archive: Archive, update: Callable[[float, int], None]) -> Findings:
                 state = archive.state(manifest)
                 if manifest.last_complete == number:
                     findings.taken_ms, findings.topics = manifest.taken_ms, [topic.name for topic in state.topics]
+                    findings.incomplete = [
+                        t.name for t in state.topics if any(p.next_offset < p.end_offset for p in t.partitions)
+                    ]
     if findings.taken_ms is None and not findings.damage:
         raise InvalidArgumentError(f"{archive.place.name} holds no complete backup.")
     findings.damage.sort(key=lambda damage: damage.name)

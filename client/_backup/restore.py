@@ -10,6 +10,7 @@ import asyncio
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from google.protobuf.message import Message
@@ -58,6 +59,7 @@ class Outcome:
 
 class _Restoring(NamedTuple):
     kept: pb.BackupTopic
+    newest: pb.BackupTopic
     topic: MirroredTopic
     config: dict[str, str]
     partitions: list[PartitionReplay]
@@ -89,6 +91,8 @@ class Restore:
                 raise InvalidArgumentError("The backup holds no users, since it was made without --users.")
             topics = await self._start_topics(selection)
             await self.replay.run(selection.last, {each.kept.topic_id: each.partitions for each in topics.values()})
+            for restoring in topics.values():
+                self._name_what_lacks(restoring)
             await self._restore_commits(topics)
             await self._restore_queues(selection.state, {each.kept.topic_id: each.topic for each in topics.values()})
             for user in selection.state.users if wishes.users else ():
@@ -111,6 +115,13 @@ class Restore:
         found = {name: topic for name, topic in (await ask_each(wanted, self._find)).items() if topic is not None}
         ours = {name for name, topic in found.items() if _is_same(topic.mirror_source, sources[name])}
         finished = {name for name in ours if found[name].promoted}
+        for name in sorted(found.keys() - ours):
+            other = found[name].mirror_source
+            if other.cluster_id == sources[name].cluster_id and not found[name].promoted:
+                raise TopicExistsError(
+                    f"Topic {name!r} is left from an unfinished restore with other options. Delete it, or go on with "
+                    f"its options: {other.topic_id.partition(' ')[2] or 'no --until, no --all-records'}."
+                )
         if taken := sorted(found.keys() - ours if ours - finished else found):
             more = f" So do {len(taken) - 1} more." if len(taken) > 1 else ""
             raise TopicExistsError(
@@ -122,11 +133,12 @@ class Restore:
         return await ask_each(names, lambda name: self._start(wanted[name], sources[name], len(cluster.brokers)))
 
     def _source(self, selection: Selection, selected: Selected) -> broker_pb2.MirrorSource:
-        wishes = self._wishes
+        until_ms, all_records = self._wishes.until_ms, self._wishes.all_records
+        options = ("" if until_ms is None else f" --until @{until_ms}") + " --all-records" * all_records
         return broker_pb2.MirrorSource(
             name=f"the backup in {self._archive.place.name}"[:500],
             cluster_id=f"backup {selection.last.backup_id}",
-            topic_id=f"{selected.topic.topic_id} until={wishes.until_ms} all={wishes.all_records}",
+            topic_id=selected.topic.topic_id + options,
         )
 
     async def _find(self, name: str) -> broker_pb2.TopicMetadata | None:
@@ -137,7 +149,7 @@ class Restore:
             return None
 
     async def _start(self, selected: Selected, source: broker_pb2.MirrorSource, brokers: int) -> _Restoring:
-        name, kept = selected
+        name, kept, newest = selected
         replicas, config = self._plan.replicas or min(kept.replicas, brokers), dict(kept.config)
         if replicas < kept.replicas and not self._plan.replicas:
             self._note(f"Topic {name} had {kept.replicas} replicas, and gets {replicas}: one on each broker.")
@@ -151,7 +163,25 @@ class Restore:
             PartitionReplay(writer, None if self._wishes.all_records else each.start_offset, each.next_offset)
             for writer, each in zip(topic.partitions, kept.partitions, strict=True)
         ]
-        return _Restoring(kept, topic, config, partitions)
+        return _Restoring(kept, newest, topic, config, partitions)
+
+    def _name_what_lacks(self, restoring: _Restoring) -> None:
+        kept, newest, topic, _, partitions = restoring
+        if kept.last_taken_ms and self._wishes.until_ms is None:
+            moment = datetime.fromtimestamp(kept.last_taken_ms // 1000, UTC).astimezone().isoformat(" ")
+            self._note(f"Topic {kept.name} was last backed up at {moment}.")
+        for index, (replayed, stored) in enumerate(zip(partitions, newest.partitions, strict=True)):
+            where, end = f"partition {index} of {topic.name}", replayed.writer.next_offset
+            for missed in stored.missed:
+                if (replayed.start_offset or 0) < missed.next_offset and missed.first_offset <= end:
+                    what = f"the range from offset {missed.first_offset} to {missed.next_offset - 1} of {where}"
+                    self._leave_out(what, "records there were deleted before they were backed up")
+            if stored.next_offset < stored.end_offset and not replayed.is_cut:
+                self._leave_out(f"the end of {where}", f"the backup stopped {stored.end_offset - end} offsets short")
+            if replayed.is_cut and end < (reached := kept.partitions[index].end_offset):
+                self._note(
+                    f"The record at offset {end} of {where} is later than --until, so it ends there, not at {reached}."
+                )
 
     async def _promote(self, restoring: _Restoring) -> None:
         """Retention comes back, but not so tight that it would take what has just been restored."""
@@ -174,7 +204,7 @@ class Restore:
 
     async def _restore_commits(self, topics: Mapping[str, _Restoring]) -> None:
         groups: dict[str, list[Commit]] = {}
-        for kept, topic, _, _ in topics.values():
+        for kept, _, topic, _, _ in topics.values():
             for index, partition in enumerate(kept.partitions):
                 for each in partition.commits:
                     groups.setdefault(each.group, []).append(Commit(topic, index, each.offset, each.metadata))

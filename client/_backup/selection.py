@@ -1,7 +1,7 @@
 """Decides what a restore brings back: which state of which topics, and which manifests hold their records.
 
 Without a time, that is the last complete run. With one, the state is that of the last run before that time, and the
-records may also come from the run after it.
+records may come from any run: a later one may be the first to have copied a topic again.
 """
 
 from __future__ import annotations
@@ -22,6 +22,8 @@ class Selected(NamedTuple):
     name: str
     """That it gets in the cluster."""
     topic: pb.BackupTopic
+    newest: pb.BackupTopic
+    """The same topic in the latest of the states that were read."""
 
 
 @dataclass(frozen=True)
@@ -38,21 +40,23 @@ def select(
     count = archive.count_manifests(lambda damage: note(f"{damage} The newest manifest that is there is used."))
     if not count or not (number := archive.manifest(count).last_complete):
         raise InvalidArgumentError(f"{archive.place.name} holds no complete backup.")
-    before = last = archive.manifest(number)
-    if until_ms is not None and until_ms < last.taken_ms:
-        before, last = _around(archive, last, until_ms)
-    earlier = archive.state(before) if before.number else pb.BackupState()
-    later = earlier if last.number == before.number else archive.state(last)
-    topics = {topic.name: topic for topic in (*later.topics, *earlier.topics)}
-    for topic in later.topics:
-        if topic.topic_id == topics[topic.name].topic_id:
-            added = len(topic.partitions) - len(topics[topic.name].partitions)
-            topics[topic.name].partitions.extend([pb.BackupPartition()] * added)
+    last = archive.manifest(number)
+    is_earlier = until_ms is not None and until_ms < last.taken_ms
+    manifests = [*_around(archive, last, until_ms or 0), last] if is_earlier else [last]
+    states = [archive.state(manifest) for manifest in manifests if manifest.number]
+    topics, newest = dict[str, pb.BackupTopic](), dict[str, pb.BackupTopic]()
+    for topic in (topic for state in states for topic in state.topics):
+        if (chosen := topics.setdefault(topic.name, topic)).topic_id == topic.topic_id:
+            newest[topic.name] = topic
+            chosen.partitions.extend([pb.BackupPartition()] * (len(topic.partitions) - len(chosen.partitions)))
     _check_names(archive, plan, names, topics)
-    selected = [Selected(names.get(name, name), topics[name]) for name in sorted(topics) if plan.wants_topic(name)]
+    selected = [Selected(names.get(n, n), topics[n], newest[n]) for n in sorted(topics) if plan.wants_topic(n)]
+    for topic in states[-1].topics:
+        if plan.wants_topic(topic.name) and topic.topic_id != topics[topic.name].topic_id:
+            note(f"Topic {topic.name} was made again after the last run before that time. The earlier one is restored.")
     if len({each.name for each in selected}) < len(selected):
         raise InvalidArgumentError("--rename would give two topics the same name.")
-    return Selection(last, earlier if before.number else later, selected)
+    return Selection(last, states[0], selected)
 
 
 def _around(archive: Archive, newest: pb.BackupManifest, time_ms: int) -> tuple[pb.BackupManifest, pb.BackupManifest]:

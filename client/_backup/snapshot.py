@@ -6,7 +6,6 @@ Commits and queues are read before the ends of the logs, so neither is ahead of 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from skidway.client._errors import UnknownQueueError, UnknownTopicError
 from skidway.client._mirror.skidway_source import SkidwaySource, ask_each
@@ -15,17 +14,16 @@ from skidway.v1 import access_pb2, admin_pb2, queue_pb2
 from skidway.v1 import backup_pb2 as pb
 
 
-class Snapshot(NamedTuple):
-    state: pb.BackupState
-    """Each partition's `next_offset` is still where the last run ended."""
-    ends: dict[tuple[str, int], int]
-    """The high watermarks of the partitions to copy."""
-
-
 async def take_snapshot(
-    source: SkidwaySource, topics: list[SourceTopic], earlier: pb.BackupState, note: Callable[[str], None], users: bool
-) -> Snapshot:
-    """Raises UnknownTopicError if one of the topics has been deleted meanwhile."""
+    source: SkidwaySource,
+    topics: list[SourceTopic],
+    earlier: pb.BackupState,
+    earlier_ms: int,
+    note: Callable[[str], None],
+    *,
+    users: bool,
+) -> pb.BackupState:
+    """Each `next_offset` is still where the last run ended. Raises UnknownTopicError if a topic has been deleted."""
     known = {topic.name: topic for topic in earlier.topics}
     described = await ask_each(
         [topic.name for topic in topics],
@@ -37,17 +35,19 @@ async def take_snapshot(
             if name in current and partition < len(current[name].partitions):
                 current[name].partitions[partition].commits.add(group=group, offset=offset, metadata=metadata)
     queues = await _queues(source, current, known, earlier, note)
-    bounds = await source.bounds(topics)
-    for (name, index), (start, _) in bounds.items():
-        current[name].partitions[index].start_offset = start
+    for (name, index), (start, end) in (await source.bounds(topics)).items():
+        current[name].partitions[index].start_offset, current[name].partitions[index].end_offset = start, end
     known |= current
     state = pb.BackupState(topics=[known[name] for name in sorted(known)], queues=queues)
+    for topic in state.topics:
+        if topic.name not in current:
+            topic.last_taken_ms = topic.last_taken_ms or earlier_ms
     if users:
         exported = await source.call(access_pb2.ExportUsersRequest(), access_pb2.ExportUsersResponse)
         state.MergeFrom(pb.BackupState(has_users=True, users=exported.users))
     else:
         state.MergeFrom(pb.BackupState(has_users=earlier.has_users, users=earlier.users))
-    return Snapshot(state, {key: end for key, (_, end) in bounds.items()})
+    return state
 
 
 def _topic(

@@ -147,14 +147,26 @@ def _check(archive: Archive, json: bool) -> int:
     if json:
         damage = [{"object": each.name, "problem": each.problem} for each in found.damage]
         counts = {"records": found.records, "size_bytes": found.size_bytes}
-        show_json({"taken_ms": found.taken_ms, "topics": found.topics, **counts, "damage": damage})
+        show_json(
+            {
+                "taken_ms": found.taken_ms,
+                "topics": found.topics,
+                "incomplete": found.incomplete,
+                **counts,
+                "damage": damage,
+            }
+        )
+    for name in found.incomplete:
+        note(f"Topic {name} is not backed up to its end: its last run was interrupted, or met an open transaction.")
     for each in found.damage:
         note(str(each))
     if found.damage:
         raise CommandFailed(f"{count(len(found.damage), 'object')} of the backup cannot be read")
     if not json:
         held = f"{count(found.records, 'record')} ({format_size(found.size_bytes)})"
-        note(f"The backup is whole: {held} of {count(len(found.topics), 'topic')}, as of {_time(found.taken_ms or 0)}.")
+        note(
+            f"Every object is sound: {held} of {count(len(found.topics), 'topic')}, as of {_time(found.taken_ms or 0)}."
+        )
     return 0
 
 

@@ -10,7 +10,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 from skidway.client.cli.errors import UsageError
 from skidway.client.cli.text import is_wide_unicode
@@ -24,16 +24,14 @@ PARQUET = b"PAR1\x15"
 _BLOCK_BYTES = 256 * 1024
 _ZSTD_SLICE_BYTES = 1024  # Its decoder takes no limit, and this much expands to 32 MiB at most.
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
-_READERS: list[tuple[str, re.Pattern[bytes], Callable[[Any], io.BufferedIOBase]]] = [
-    ("gzip", re.compile(rb"\x1f\x8b\x08"), lambda file: gzip.GzipFile(fileobj=file)),
-    ("bzip2", re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"), bz2.BZ2File),
-    ("xz", re.compile(rb"\xfd7zXZ\x00"), lzma.LZMAFile),
-]
+_GZIP = re.compile(rb"\x1f\x8b\x08")
+_BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
+_XZ = re.compile(rb"\xfd7zXZ\x00")
 _UNPACK, _EXPORT = "unpack it first", "export it as CSV, JSON Lines or Parquet"
 _REFUSED = [
     (rb"PK\x03\x04|PK\x05\x06", "a zip archive or a workbook", "unpack it, or save it as CSV"),
     (rb"\xd0\xcf\x11\xe0", "a workbook", "save it as CSV"),
-    (rb".{257}ustar[\x00 ]", "a tar archive", _UNPACK),
+    (rb".{257}ustar(\x0000|  \x00)", "a tar archive", _UNPACK),
     (rb"7z\xbc\xaf|Rar!\x1a", "an archive", _UNPACK),
     (rb"\x04\x22\x4d\x18|\xff\x06\x00\x00sNaPpY", "compressed with lz4 or snappy", _UNPACK),
     (rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd", "compressed twice", _UNPACK),
@@ -69,19 +67,41 @@ def text_blocks(blocks: Iterator[bytes], *, refuse_any_binary: bool) -> Iterator
 def _decompressed(head: bytes, blocks: Iterator[bytes]) -> Iterator[bytes] | None:
     if _ZSTD.match(head):
         return _zstd(blocks)
-    return next((_read(name, reader(_Stream(blocks))) for name, start, reader in _READERS if start.match(head)), None)
+    if _BZIP2.match(head):
+        return _streams("bzip2", bz2.BZ2Decompressor, blocks)
+    if _XZ.match(head):
+        return _streams("xz", lzma.LZMADecompressor, blocks)
+    return _gzip(blocks) if _GZIP.match(head) else None
 
 
-def _read(name: str, reader: io.BufferedIOBase) -> Iterator[bytes]:
+def _gzip(blocks: Iterator[bytes]) -> Iterator[bytes]:
     try:
-        while block := reader.read1(_BLOCK_BYTES):
-            yield block
+        with gzip.GzipFile(fileobj=cast(BinaryIO, _Stream(blocks))) as reader:
+            while block := reader.read1(_BLOCK_BYTES):
+                yield block
     except EOFError:
-        raise _cut_short(name) from None
-    except (OSError, zlib.error, lzma.LZMAError) as error:
-        if isinstance(error, OSError) and error.errno is not None:  # Of the file, not of what it holds.
-            raise
-        raise _damaged(name, error) from None
+        raise _cut_short("gzip") from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise _damaged("gzip", error) from None
+
+
+def _streams(
+    name: str, new_decoder: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor], blocks: Iterator[bytes]
+) -> Iterator[bytes]:
+    """The readers of these two take a damaged stream after the first for the end of the file."""
+    decoder = None
+    for data in blocks:
+        while (data or not decoder.needs_input) if decoder else (data := data.lstrip(b"\0")):
+            decoder = decoder or new_decoder()
+            try:
+                text = decoder.decompress(data, _BLOCK_BYTES)
+            except (OSError, lzma.LZMAError) as error:
+                raise _damaged(name, error) from None
+            if text:
+                yield text
+            data, decoder = (decoder.unused_data, None) if decoder.eof else (b"", decoder)
+    if decoder is not None:
+        raise _cut_short(name)
 
 
 def _zstd(blocks: Iterator[bytes]) -> Iterator[bytes]:

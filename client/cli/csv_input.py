@@ -13,7 +13,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 
 from skidway.client.cli.errors import UsageError
 from skidway.client.cli.fields import decode_line, find_field, fold
@@ -24,6 +24,7 @@ _SAMPLE_LINES = 200
 _ENOUGH_SINGLE_CELLS = 8
 _SEP_LINE = re.compile(r'"?sep=(.)"?', re.IGNORECASE)
 _FENCE = re.compile(r"```\w*")
+_TYPED_QUOTE = re.compile(r' +"')
 _NUMERIC = re.compile(r"[-+]?[0-9][-0-9.,:/ TZ]*")
 _quote = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -78,7 +79,7 @@ def read_rows(
         if text.strip().strip(layout.delimiter):
             note(f"line {lines.number} is above the header and is left out: {text.strip()[:60]}")
 
-    rows = _rows(lines, layout.delimiter, _is_padded(lines, layout.delimiter, headless=columns is not None))
+    rows = _rows(lines, layout.delimiter, _is_padded(lines, layout.delimiter))
     header_at, cells = (1, list(columns)) if columns else next(rows)
     header = "--columns" if columns else f"the header on line {header_at}"
     names = _column_names(cells, header_at)
@@ -94,7 +95,8 @@ def read_rows(
     width, reads, first_row = len(names), lines.reads, True
     for number, cells in rows:
         if any(cells) and not (len(cells) == 1 and _FENCE.fullmatch(cells[0]) and width > 1):
-            if len(cells) < width or any(cells[width:]) or (unnamed and any(cells[column] for column in unnamed)):
+            surplus = [*cells[width:], *(cells[column] for column in unnamed if column < len(cells))]
+            if len(cells) < width or "".join(surplus).strip():
                 raise UsageError(_misfit(number, cells, header, names, layout.delimiter))
             key = None if key_column is None else cells[key_column].encode() or None
             if "" in cells and (oddity := _oddity(cells, width, first_row and key_column is not None and key is None)):
@@ -107,13 +109,11 @@ def read_rows(
             yield None
 
 
-def _is_padded(lines: _Lines, delimiter: str, *, headless: bool) -> bool:
-    """Whether the next row has a space after every delimiter or, if it is the header, before or after any."""
+def _is_padded(lines: _Lines, delimiter: str) -> bool:
+    """Whether the next row has a space beside every delimiter."""
     first = next((line for line in lines.waiting if line.strip()), b"").decode(errors="replace")
     cells = re.sub(r'"[^"]*"', "x", first).rstrip("\r").split(delimiter)
-    if headless:
-        return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-    return any(cell != cell.strip() for cell in cells)
+    return len(cells) > 1 and all(one.endswith(" ") or other.startswith(" ") for one, other in pairwise(cells))
 
 
 def _rows(lines: _Lines, delimiter: str, is_padded: bool) -> Iterator[tuple[int, list[str]]]:
@@ -124,9 +124,15 @@ def _rows(lines: _Lines, delimiter: str, is_padded: bool) -> Iterator[tuple[int,
         for cells in csv.reader(
             lines, delimiter=delimiter, skipinitialspace=is_padded and delimiter != " ", strict=True
         ):
-            trimmed = [cell.strip() for cell in cells] if is_padded or not "".join(cells).strip() else cells
+            # No program writes a space before a cell's opening quote, so a person has padded this row.
+            is_typed = any(
+                c.startswith(" ") and _TYPED_QUOTE.match(c) and _quoted(c) not in "".join(taken) for c in cells
+            )
+            if is_typed:
+                cells = next(csv.reader(taken, delimiter=delimiter, skipinitialspace=True, strict=True))
+            trimmed = [cell.strip() for cell in cells] if is_padded or is_typed or not "".join(cells).strip() else cells
             if trimmed != cells and '"' in (raw := "".join(taken)):
-                trimmed = [cell if '"' + cell.replace('"', '""') + '"' in raw else cell.strip() for cell in cells]
+                trimmed = [cell if _quoted(cell) in raw else cell.strip() for cell in cells]
             first = lines.number - len(taken) + 1
             taken.clear()
             yield first, trimmed
@@ -138,6 +144,10 @@ def _rows(lines: _Lines, delimiter: str, is_padded: bool) -> Iterator[tuple[int,
         else:
             cause = 'text follows a closing quote: put the whole cell in quotes and write each " within it as ""'
         raise UsageError(f"line {lines.number - len(taken) + 1}: {cause}") from None
+
+
+def _quoted(cell: str) -> str:
+    return '"' + cell.replace('"', '""') + '"'
 
 
 def _column_names(cells: list[str], line: int) -> list[str]:
@@ -164,7 +174,7 @@ def _misfit(line: int, cells: list[str], header: str, names: list[str], delimite
     if len(cells) < len(names):
         cause = f"has {len(cells)} of the {len(names)} cells that {header} names"
         return f"line {line} {cause}: add the missing ones, or remove the line"
-    column = next(i for i, cell in enumerate(cells) if cell and (i >= len(names) or not names[i]))
+    column = next(i for i, cell in enumerate(cells) if cell.strip() and (i >= len(names) or not names[i]))
     return (
         f"line {line} has {cells[column][:40]!r} in column {column + 1}, which {header} does "
         f"not name: quote cells that contain {delimiter!r}, name the column, or give the header's place with "

@@ -99,7 +99,7 @@ def produce(
         None if columns is None else tuple(columns.split(",")),
         None if key is None else os.fsencode(key),
         encoding,
-        refuse_any_binary=file != "-" and format != "lines" and encoding is None,
+        refuse_any_binary=file != "-" and format is encoding is None and guess_format(file) == "lines",
     )
     if format is None and os.path.isfile(file) and is_parquet(file):
         options = replace(options, format="parquet")

@@ -23,7 +23,8 @@ export const notice = (kind, title, lines = []) =>
 
 // What a user may paste into a shell, whatever the names hold.
 export const quoted = (word) => (/^[\w@%+=:,./][\w@%+=:,./-]*$/.test(word) ? word : `'${String(word).replaceAll("'", "'\\''")}'`);
-export const command = (words, ...names) => h("code", null, ["skidway", words, ...names.map(quoted)].join(" "));
+export const command = (words, ...names) => h("code", null,
+  ["skidway", words, ...(names.some((name) => name[0] === "-") ? ["--"] : []), ...names.map(quoted)].join(" "));
 export const actions = (...entries) =>
   card("From the command line", h("dl", null, entries.map(([purpose, code]) => [h("dt", null, purpose), h("dd", null, code)])));
 

@@ -94,7 +94,7 @@ function details(name, { group, members, partitions }, lags, commits) {
       column("Topics", (m) => m.topics.join(", ")),
       column("#Partitions", (m) => owned.get(m.memberId)?.length ?? 0),
     ], members, { empty: "No consumer is running." })),
-    actions(["See what skipping to the end would do", command("group seek --dry-run --to latest --", name, ...group.topics.slice(0, 1))]),
+    actions(["See what skipping to the end would do", command("group seek --dry-run --to latest", name, ...group.topics.slice(0, 1))]),
   ];
 }
 

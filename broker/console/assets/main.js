@@ -61,12 +61,22 @@ function header() {
       session.data?.user && [span("user", session.data.user), h("button", { onClick: leave }, "Sign out")]));
 }
 
+// What was drawn before must not stay, under an age that goes on being renewed.
+function viewOrFailure() {
+  try {
+    return page.view();
+  } catch (error) {
+    reportError(error);
+    return notice("bad", "The console failed to draw this page", [String(error)]);
+  }
+}
+
 // With `whole` false, the page's own content is known not to have changed, and Preact skips it.
 function draw(whole = true) {
   const root = document.getElementById("console");
   if (session.error?.status === 401) return render(login(() => location.reload()), root);
   const trouble = warning();
-  if (whole) content = h("div", { class: "page", key: page.key }, page.view());
+  if (whole) content = h("div", { class: "page", key: page.key }, viewOrFailure());
   render([
     header(),
     h("div", { id: "outage", role: "alert" }, trouble && notice("", trouble[0], [trouble[1]])),

@@ -45,19 +45,20 @@ const stuckKeys = (keys) => table("keys", [
   column("Last error", (k) => k.oldest.error, (k) => h("pre", null, k.oldest.error)),
 ], keys, { empty: "No key holds up another record.", key: (k) => `${k.topic} ${k.partition} ${k.oldest.offset}` });
 
-function letters(topic, records) {
+function letters(topic, { records, done, failures }) {
   const header = (name) => ({ record }) => {
     const value = record.headers.findLast((each) => each.name === `__dlq.errors.${name}`)?.value;
     return value === undefined ? undefined : new TextDecoder().decode(toBytes(value));
   };
-  return table("letters", [
+  const lack = failures[0] ?? (!done && records.length < LETTERS && "Only the newest records of the dead-letter topic were searched.");
+  return [lack && h("p", { class: "warn" }, lack), table("letters", [
     column("Died", (f) => Number(f.record.timestampMs), (f) =>
       h("a", { class: "mono nowrap", href: route(["topics", topic, "records", f.partition, f.record.offset]) }, timestamp(f.record.timestampMs))),
     column("Error", header("message"), (f) => h("pre", null, header("message")(f) ?? span("faint", "open the record"))),
     counted("#Attempts", header("delivery.count")),
     column("Key", null, (f) => preview(f.record.key, 0, f.cut)),
     column("Value", null, (f) => preview(f.record.value, f.valueBytes)),
-  ], records, { empty: "None.", key: (f) => `${f.partition} ${f.record.offset}` });
+  ], records, { empty: lack ? "" : "None.", key: (f) => `${f.partition} ${f.record.offset}` })];
 }
 
 function details(name, { queue, partitions, stuckKeys: keys }, dead) {
@@ -70,7 +71,7 @@ function details(name, { queue, partitions, stuckKeys: keys }, dead) {
     figures(["Ready", known(ready(queue), number)], ["Leased", number(queue.counts.leased)], ["Waiting", number(queue.counts.waiting)],
       ["Dead", number(queue.dead)], ["Oldest record", known(queue.oldestAgeSeconds, duration)]),
     settings.keyOrder && card("Stuck keys", stuckKeys(keys)),
-    settings.deadLetters && shown(dead, "the dead letters", (found) => card("Newest dead letters", letters(settings.deadLetters, found?.records ?? []),
+    settings.deadLetters && shown(dead, "the dead letters", (found) => card("Newest dead letters", letters(settings.deadLetters, found),
       h("p", null, h("a", { href: route(["topics", settings.deadLetters, "records"], { header: `${QUEUE_HEADER}=${name}` }) }, "Search all dead letters")))),
     card("Partitions", table("partitions", [
       column("Partition", (p) => `${p.topic} ${p.partition}`, (p) => link(`${p.topic} ${p.partition}`, "topics", p.topic, "records", p.partition)),

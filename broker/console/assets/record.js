@@ -52,12 +52,16 @@ class Part {
 export function recordPage(topic, partition, offset) {
   const request = () => ({ topic, partitions: [Number(partition)], start: { offset }, until: { offset: String(BigInt(offset) + 1n) } });
   const feed = new Feed(async (last) => {
-    // A record never changes, so later rounds only ask whether it is still there.
-    const [step, cpuMs] = await searchStep({ ...request(), previewBytes: last?.record ? 1 : 0 });
+    // A record never changes, so later rounds only ask whether it is still there, and in the same topic.
+    let [step, cpuMs] = await searchStep({ ...request(), previewBytes: last?.record ? 1 : 0 });
+    if (last?.record && step.records.length) {
+      if (step.topicId === last.topicId && step.records[0].record.timestampMs === last.record.timestampMs) return [last, cpuMs];
+      [step, cpuMs] = await searchStep(request());
+    }
     if (step.failures.length) throw new Error(step.failures[0]);
     const record = step.records[0]?.record, file = `${topic}-${partition}-${offset}`;
-    if (!record || last?.record) return [record ? last : {}, cpuMs];
-    return [{ record, parts: [new Part("Key", record.key, file), new Part("Value", record.value, file)] }, cpuMs];
+    if (!record) return [{}, cpuMs];
+    return [{ record, topicId: step.topicId, parts: [new Part("Key", record.key, file), new Part("Value", record.value, file)] }, cpuMs];
   });
   const details = ({ record, parts }) => (!record ? notice("warn", "There is no record at this offset",
     ["It was deleted, compacted away or aborted, or has not been committed yet."]) : [

@@ -74,20 +74,20 @@ const liveFeed = (topic, options) => new Feed(async (last) => {
   const request = await requestFor(topic, { ...options, from: "", until: "", order: "newest" });
   const [step, cpuMs] = await searchStep(request, last?.step.cursor, { newer: true });
   const records = [...step.records, ...(last?.records ?? [])].slice(0, LIVE_ROWS);
-  return [{ step, records, hasGaps: last && (last.hasGaps || !step.done) }, cpuMs];
+  return [{ step, records, hasGaps: last && (last.hasGaps || !step.done || step.failedPartitions > 0) }, cpuMs];
 }, 5000);
 
 const followed = (topic) => ({ step, records, hasGaps }) => [
   unreadable(step),
   card(null, h("div", { class: "progress", role: "status" }, span("state good", "Following"),
-    hasGaps ? "Records come faster than they can be shown, so some are left out." : records.length ? "" : "No record matches yet."), list(topic, records)),
+    hasGaps ? "Some records are left out: they came faster than they could be shown, or a read failed." : records.length ? "" : "No record matches yet."), list(topic, records)),
 ];
 
 function asCommand(topic, { partition, key, contains, header, from, until, live }) {
   const flags = Object.entries({ partition, key, contains, header, from, until }).filter(([, value]) => value);
   const words = flags.map(([name, value]) => `--${name}=${quoted(value)}`);
   return h("p", { class: "faint" }, "The same from the command line: ",
-    h("code", null, ["skidway consume", ...words, contains && "--ignore-case", live ? "--last 10" : "--to-end", quoted(topic)].filter(Boolean).join(" ")));
+    h("code", null, ["skidway consume", ...words, contains && "--ignore-case", live ? "--last 10" : "--to-end", topic[0] === "-" && "--", quoted(topic)].filter(Boolean).join(" ")));
 }
 
 export function recordsPage(topic, options) {

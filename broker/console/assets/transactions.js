@@ -13,7 +13,7 @@ const open = ({ transactions }) => card("Open", table("transactions", [
   column("State", (t) => enumName(t.state, "TRANSACTION_STATE_")),
   age,
   column("#Timeout", (t) => t.transactionTimeoutMs, (t) => duration(t.transactionTimeoutMs / 1000)),
-  column("To abort it", null, (t) => command("transaction abort --", t.transaction.transactionalId)),
+  column("To abort it", null, (t) => command("transaction abort", t.transaction.transactionalId)),
 ], transactions, { empty: "No transaction that you may see is open." }));
 
 const waiting = ({ transactions }) => card("Who waits for them", table("waiting", [

@@ -235,9 +235,12 @@ class BackupTopic(_message.Message):
     REPLICAS_FIELD_NUMBER: _builtins.int
     CONFIG_FIELD_NUMBER: _builtins.int
     PARTITIONS_FIELD_NUMBER: _builtins.int
+    LAST_TAKEN_MS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     topic_id: _builtins.str
     replicas: _builtins.int
+    last_taken_ms: _builtins.int
+    """Set once a run has not copied it, because it was deleted or not chosen: the taken_ms of the last that did."""
     @_builtins.property
     def config(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The settings that are not at their defaults."""
@@ -254,10 +257,11 @@ class BackupTopic(_message.Message):
         replicas: _builtins.int = ...,
         config: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         partitions: _abc.Iterable[Global___BackupPartition] | None = ...,
+        last_taken_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "name", b"name", "partitions", b"partitions", "replicas", b"replicas", "topic_id", b"topic_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "last_taken_ms", b"last_taken_ms", "name", b"name", "partitions", b"partitions", "replicas", b"replicas", "topic_id", b"topic_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -271,15 +275,23 @@ class BackupPartition(_message.Message):
     NEXT_OFFSET_FIELD_NUMBER: _builtins.int
     LAST_EPOCH_FIELD_NUMBER: _builtins.int
     COMMITS_FIELD_NUMBER: _builtins.int
+    END_OFFSET_FIELD_NUMBER: _builtins.int
+    MISSED_FIELD_NUMBER: _builtins.int
     start_offset: _builtins.int
     """The log's start in the cluster. The backup may hold earlier records."""
     next_offset: _builtins.int
     """The offset after those that are backed up."""
     last_epoch: _builtins.int
     """The leader epoch of the offset before next_offset, by which the next run notices a log that was cut back."""
+    end_offset: _builtins.int
+    """The high watermark when the run began. Above next_offset if the run was interrupted, or held back by a transaction."""
     @_builtins.property
     def commits(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackupCommit]:
         """By group."""
+
+    @_builtins.property
+    def missed(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackupRange]:
+        """Where the cluster deleted records before they were backed up, in order. Beyond 100, the first ranges are joined."""
 
     def __init__(
         self,
@@ -288,16 +300,41 @@ class BackupPartition(_message.Message):
         next_offset: _builtins.int = ...,
         last_epoch: _builtins.int | None = ...,
         commits: _abc.Iterable[Global___BackupCommit] | None = ...,
+        end_offset: _builtins.int = ...,
+        missed: _abc.Iterable[Global___BackupRange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch", "last_epoch", b"last_epoch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch", "commits", b"commits", "last_epoch", b"last_epoch", "next_offset", b"next_offset", "start_offset", b"start_offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch", "commits", b"commits", "end_offset", b"end_offset", "last_epoch", b"last_epoch", "missed", b"missed", "next_offset", b"next_offset", "start_offset", b"start_offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__last_epoch: _TypeAlias = _typing.Literal["last_epoch"]  # noqa: Y015
     _WhichOneofArgType__last_epoch: _TypeAlias = _typing.Literal["_last_epoch", b"_last_epoch"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__last_epoch) -> _WhichOneofReturnType__last_epoch | None: ...
 
 Global___BackupPartition: _TypeAlias = BackupPartition  # noqa: Y015
+
+@_typing.final
+class BackupRange(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_OFFSET_FIELD_NUMBER: _builtins.int
+    NEXT_OFFSET_FIELD_NUMBER: _builtins.int
+    first_offset: _builtins.int
+    next_offset: _builtins.int
+    """The offset after the range."""
+    def __init__(
+        self,
+        *,
+        first_offset: _builtins.int = ...,
+        next_offset: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_offset", b"first_offset", "next_offset", b"next_offset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BackupRange: _TypeAlias = BackupRange  # noqa: Y015
 
 @_typing.final
 class BackupCommit(_message.Message):

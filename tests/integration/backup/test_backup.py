@@ -162,15 +162,53 @@ def test_wherever_either_is_interrupted_the_last_backup_is_whole_and_the_next_tr
             assert not found.damage and (found.taken_ms == first or found.records == 11)
     assert failures > 5 and copied < 8
 
-    def restore(folder):
-        writer, wishes = MirrorWriter([target.address.split(",")[0]], None, 30), Wishes({}, None, False, False)
-        return io_thread.run_blocking(Restore(Archive(folder), writer, Plan(), wishes, print).run())
-
     with pytest.raises(PlaceError):
-        restore(Failing(place, gets=6))
+        restore_in_process(target, Failing(place, gets=6), name)
     assert not here.describe_topic(name).mirror.promoted
-    assert restore(Folder(str(place))).topics == [name]
+    assert restore_in_process(target, Folder(str(place)), name)[0].topics == [name]
     assert read(target, name, 11) == read(source, name, 11)
+
+
+def restore_in_process(target, folder, name, until_ms=None):
+    writer, notes = MirrorWriter([target.address.split(",")[0]], None, 30), []
+    running = Restore(Archive(folder), writer, Plan(topics=[name]), Wishes({}, until_ms, False, False), notes.append)
+    return io_thread.run_blocking(running.run()), " ".join(notes)
+
+
+def test_a_time_gets_every_record_before_it_although_the_runs_copy_different_topics(
+    source, target, there, here, place, name
+):
+    folder, names = Folder(str(place)), [f"{name}-a", f"{name}-b"]
+    for each in names:
+        there.create_topic(each, 1)
+        write(source, each, 5)
+        run_backup(source, folder, each)
+    write(source, names[1], 10)
+    there.truncate_topic(names[1], 8)
+    moment = time.time_ns() // 1_000_000
+    write(source, names[0], 1)
+    for each in names:
+        run_backup(source, folder, each)
+    _, said = restore_in_process(target, folder, names[1], moment)
+    assert [offset for _, offset, *_ in read(target, names[1], 12)] == [*range(5), *range(8, 15)]
+    assert "from offset 5 to 7" in said
+
+
+def test_a_topic_that_was_deleted_when_half_copied_does_not_pass_for_whole(
+    source, target, there, place, name, monkeypatch
+):
+    monkeypatch.setattr(backup, "MANIFEST_BYTES", 1)
+    for each in (name, f"{name}-other"):
+        there.create_topic(each, 1)
+    with Producer(source.address) as producer:
+        producer.send_many(name, [bytes(600_000)] * 4).result()
+    with pytest.raises(PlaceError):
+        run_backup(source, Failing(place, puts=5), name)
+    there.delete_topic(name)
+    run_backup(source, folder := Folder(str(place)), f"{name}-other")
+    assert check(Archive(folder), lambda *_: None).incomplete == [name]
+    outcome, said = restore_in_process(target, folder, name)
+    assert outcome.left_out == [f"the end of partition 0 of {name}"] and "was last backed up at" in said
 
 
 @pytest.mark.slow
@@ -197,6 +235,7 @@ def test_each_damaged_or_missing_object_is_named(source, there, here, skidway, b
     assert f"{names[1]} is missing" in skidway("restore", place, code=1)[1]
     assert not here.describe_topic(name).mirror.promoted
     lost.rename(place / names[1])
+    assert "no --until" in skidway("restore", place, "--until", "now", code=1)[1]
     skidway("restore", place)
     assert bounds(here, name) == [(0, 100)]
 

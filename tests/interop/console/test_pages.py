@@ -47,7 +47,7 @@ def test_a_group_shows_who_is_behind_and_an_update_disturbs_nothing(page, cluste
             row = cells(page, "partitions", "jobs 0")
             expected = ["jobs 0", "80", re.compile("^2 h"), "steady", "reading, not committing"]
             expect(row).to_have_text([*expected, re.compile("."), "", "20", "50", "100", "100"])
-            expect(page.locator("code")).to_contain_text(r"-- '<b>bill'\''ing</b> #1/2?' jobs")
+            expect(page.locator("code")).to_contain_text(r"latest '<b>bill'\''ing</b> #1/2?' jobs")
 
             page.get_by_label("Filter partitions").fill("jobs")
             page.evaluate("getSelection().selectAllChildren(document.querySelector('h1'))")

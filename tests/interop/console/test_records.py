@@ -89,6 +89,19 @@ def test_a_search_covers_all_partitions_and_its_address_brings_it_back(page):
     expect(page.get_by_label("Key is")).to_have_value("c3")
 
 
+def test_a_record_gives_way_to_that_of_a_new_topic_of_the_same_name(page, cluster):
+    with Admin(cluster.address) as admin, Producer(cluster.address) as producer:
+        producer.send("again", "old", timestamp_ms=BEGAN_MS).result()
+        page.goto("/#/topics/again/records/0/0")
+        expect(page.locator("#value pre")).to_have_text("old")
+        page.context.set_offline(True)
+        admin.delete_topic("again")
+    with Producer(cluster.address) as producer:
+        producer.send("again", "new", timestamp_ms=BEGAN_MS).result()
+    page.context.set_offline(False)
+    expect(page.locator("#value pre")).to_have_text("new")
+
+
 def test_paging_skips_no_large_record(page, cluster):
     with Producer(cluster.address) as producer:
         producer.send_many("large", [f"{n:03}" + " " * 60_000 for n in range(70)])

@@ -57,6 +57,17 @@ def test_a_compressed_file_gives_its_lines_or_says_that_it_is_not_whole(chunks, 
         chunks(packed[:-5])
     with pytest.raises(UsageError, match=f"its {name} data is (damaged|cut short)"):
         chunks(packed[:14] + bytes(20) + packed[34:])
+    with pytest.raises(UsageError, match=f"its {name} data is (damaged|cut short)"):
+        chunks(packed + b"?" + COMPRESSORS[name](b"more")[1:])
+
+
+def test_text_that_only_resembles_a_binary_file_is_read(chunks):
+    assert len(values(chunks(b"a" * 256 + b"gustar mucho\n"))) == 1
+
+
+def test_a_typed_row_is_understood_and_a_stray_space_in_the_header_changes_no_cell(chunks):
+    found = values(chunks(b'id,name \n1, "Smith, John"\n2,ann, \n3,  two  \n', "csv"))
+    assert [json.loads(value)["name"] for value in found] == ["Smith, John", "ann", "  two  "]
 
 
 def test_the_extension_under_that_of_the_compression_gives_the_format():
