@@ -66,7 +66,7 @@ class Stream:
         self._replies = _Pipe(self._transmit_reply)
         self._process = None
         self._task: asyncio.Task | None = None
-        self._closed = False
+        self._closed = self._began_unheard = False
         self._keepalive = loop.call_later(_KEEPALIVE_SECONDS, self._ping, False)
 
     async def send(self, request) -> None:
@@ -101,7 +101,9 @@ class Stream:
 
     def _land(self, arrive: Callable[[], None]) -> None:
         machine = self._network.machines[self._target]
-        if self._process is None and machine.listener is not None:
+        # A connection that began while the machine had no power cannot go on with the process that runs there now.
+        self._began_unheard |= self._process is None and not machine.powered
+        if self._process is None and machine.listener is not None and not self._began_unheard:
             self._process = machine.listener
             self._process.calls[self] = None
             self._task = self._process.loop.create_task(self._run())

@@ -51,8 +51,11 @@ def main():
             )
         page.goto(f"{broker.console_url}/#/")
         expect(page.locator(".notice.good")).to_be_visible(timeout=60_000)
+        spent_ms = []
+        page.on("response", lambda reply: spent_ms.append(float(reply.headers["server-timing"].partition("=")[2])))
         with_tab = core_percent(broker, lambda seconds: page.wait_for_timeout(1000 * seconds))
         page.close()
+        print(f"% of a core, by the broker's own count for each answer: {sum(spent_ms) / 10 / SECONDS:.1f}", flush=True)
         print(f"% of a core: {with_tab:.1f} with the overview open, {core_percent(broker, time.sleep):.1f} without")
 
 
