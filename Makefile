@@ -90,7 +90,7 @@ test-lowest:
 	test -d $(LOWEST) || $(PYTHON) -m venv $(LOWEST)
 	$(PYTHON) -c '$(FLOORS)' > $(LOWEST)/floors.txt
 	SKIDWAY_COMPILE=0 $(LOWEST)/bin/python $(PIP_INSTALL) --requirement $(LOWEST)/floors.txt . $(TEST_PACKAGES) \
-		aiokafka confluent-kafka
+		aiokafka confluent-kafka pyarrow
 	$(LOWEST)/bin/pytest $(PARALLEL) -m 'not slow' -k 'not test_a_group_grows_and_shrinks_under_load' \
 		tests/integration/security tests/integration/console tests/integration/cli \
 		tests/integration/broker/test_grpc_api.py tests/integration/client/connection/test_failover.py \

@@ -18,7 +18,7 @@ skidway completion fish > ~/.config/fish/completions/skidway.fish
 
 
 def command_for(app: App) -> Callable[..., None]:
-    def completion(shell: Literal["bash", "zsh", "fish", "powershell"], /) -> None:
+    def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
         """Print a completion script.
 
         Args:

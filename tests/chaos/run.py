@@ -81,6 +81,14 @@ def run(plan, directory):
             for name, verify in verifiers.items():
                 assert verify.poll() is None, f"verify ended early:\n{(directory / f'{name}.log').read_text()[-3000:]}"
 
+        def is_writing(name):
+            """A command that finds no broker at its start gives up at once."""
+            check()
+            has_begun = "Writing to topic" in (directory / f"{name}.log").read_text()
+            return has_begun and any(p["high_watermark"] for p in servers.wait_until_in_sync(name))
+
+        for name in plan.features:
+            wait_for(lambda name=name: is_writing(name), f"verify --{name} to begin")
         _wait_for_progress(servers, check)
         began = time.monotonic()
         faults = _inflict(plan, servers, check)

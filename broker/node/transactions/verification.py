@@ -15,6 +15,7 @@ from skidway.broker.node.transactions.claim import TransactionClaim
 from skidway.broker.node.transactions.peers import TransactionPeers
 from skidway.broker.node.writes import Acks, Write
 from skidway.broker.storage.producers import SequenceRule
+from skidway.broker.storage.transactions import Opened
 from skidway.coordinator.metadata.image import PartitionKey
 from skidway.coordinator.transactions import Participant, Protocol, Transaction, Verified
 from skidway.wire.batch import TRANSACTIONAL, BatchHeader
@@ -96,6 +97,12 @@ class Verifier:
         try:
             deadline = self._node.env.now() + VERIFY_SECONDS
             answer = await self._peers.verify(transaction, participants, protocol, deadline)
+            if stuck := [queue.leader for queue in queues if _other_transaction(queue.leader, transaction)]:
+                # A leader that was replaced without knowing it has missed the marker, and must not say that it hangs.
+                partitions = self._node.partitions
+                await partitions.confirm_leadership()
+                if any(map(partitions.may_be_replaced, stuck)):
+                    answer = _busy("another broker may lead the partition by now")
         except Fault as fault:
             answer = _busy(fault.message) if fault.code.retriable or fault.outcome_unknown else fault
         finally:
@@ -159,23 +166,27 @@ def _objection(leader: LeaderReplica, transaction: Transaction, answer: Verified
         return Fault(Code.NOT_LEADER, f"the leader of {leader.name} has changed, so this try was refused: try again")
     if isinstance(answer, Fault):
         return answer
-    name, producer_id, epoch = transaction
+    name, producer_id, _ = transaction
     if Participant(*leader.key) in answer.strangers:
         return Fault(
             Code.INVALID_TRANSACTION_STATE,
             f"{leader.name} is not part of an open transaction of {name!r}: add it before writing to it",
         )
-    transactions = leader.log.state.transactions
-    marker, opened = transactions.markers.get(producer_id), transactions.open.get(producer_id)
+    marker = leader.log.state.transactions.markers.get(producer_id)
     if marker is not None and not is_later(answer.number, marker.number):
         return _busy("it ended meanwhile")
-    if opened is not None and opened.epoch != epoch:
+    if (opened := _other_transaction(leader, transaction)) is not None:
         return Fault(
             Code.INVALID_TRANSACTION_STATE,
             f"another transaction of {name!r} hangs in {leader.name} from offset {opened.first_offset}, as after a "
             "forced election: abort this one, which aborts that one too",
         )
     return None
+
+
+def _other_transaction(leader: LeaderReplica, transaction: Transaction) -> Opened | None:
+    opened = leader.log.state.transactions.open.get(transaction.producer_id)
+    return opened if opened is not None and opened.epoch != transaction.epoch else None
 
 
 def _busy(cause: str) -> Fault:

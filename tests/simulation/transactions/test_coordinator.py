@@ -221,6 +221,19 @@ async def test_a_replaced_leader_does_not_say_that_a_transaction_hangs_whose_mar
 
 
 @transaction_story
+async def test_a_replaced_leader_does_not_abort_the_next_transaction_over_a_marker_that_it_missed(stage):
+    producer, (old, new, third) = await stage.producer(), stage.a.replicas
+    attempt = await stage.write(producer, stage.a)
+    stage.cluster.network.partition([old.node_id], [CONTROLLER, new.node_id, third.node_id])
+    await stage.a.led_by(new)
+    assert await producer.commit(attempt)
+    following = producer.begin()
+    batch = producer.batch(following, stage.a.ledger)
+    assert code_of(await stage.send(batch, old.node_id)).retriable
+    assert await producer.write(following, stage.a.ledger, batch) and await producer.commit(following)
+
+
+@transaction_story
 async def test_an_operator_finds_and_aborts_what_hangs_after_the_coordinator_lost_its_log(stage):
     async def ask(method, request, node):
         return await getattr(gateway_of(node).transactions, method)(request, node.env.now() + 2)

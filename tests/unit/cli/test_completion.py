@@ -12,7 +12,7 @@ def script(shell, capsys):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("shell", ["zsh", "fish", "powershell"])
+@pytest.mark.parametrize("shell", ["zsh", "fish"])
 def test_a_script_knows_the_commands_of_client_and_broker(shell, capsys):
     text = script(shell, capsys)
     assert [word for word in ("truncate", "key-field", "data-dir") if word not in text] == []
