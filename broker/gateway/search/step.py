@@ -37,8 +37,8 @@ _RECORDS_PER_TURN = 2000
 class _Cursor:
     """A range, and the matches that have been read at its near end."""
 
-    def __init__(self, state: pb.SearchRange, reader: RangeReader, backward: bool) -> None:
-        self.state = state
+    def __init__(self, span: pb.SearchRange, reader: RangeReader, backward: bool) -> None:
+        self.span = span
         self.reader = reader
         self.found: deque[pb.FoundRecord] = deque()
         self.reached = 0
@@ -46,18 +46,18 @@ class _Cursor:
 
     @property
     def offsets(self) -> range:
-        return range(self.state.start_offset, self.state.end_offset)
+        return range(self.span.start_offset, self.span.end_offset)
 
     def shrink(self) -> None:
         """Up to the next match, or else as far as has been read."""
         edge = self.reached
         if self.found:
             record = self.found[0].record
-            edge, self.state.timestamp_ms = record.offset + self._backward, record.timestamp_ms
+            edge, self.span.timestamp_ms = record.offset + self._backward, record.timestamp_ms
         if self._backward:
-            self.state.end_offset = edge
+            self.span.end_offset = edge
         else:
-            self.state.start_offset = edge
+            self.span.start_offset = edge
 
 
 class SearchStep:
@@ -76,64 +76,64 @@ class SearchStep:
 
     async def run(self) -> pb.SearchResponse:
         request, response, topic = self._request, self._response, self._topic
-        given = {state.partition: state async for state in paced(request.ranges)}
+        given = {span.partition: span async for span in paced(request.ranges)}
         async for number in paced(sorted(set(request.partitions)) or range(len(topic.partitions))):
-            state = response.ranges.add(partition=topic.partition(number).index)
+            span = response.ranges.add(partition=topic.partition(number).index)
             if number in given:
-                state.CopyFrom(given[number])
-        await self._resolve([state async for state in paced(response.ranges) if _is_unresolved(state)])
+                span.CopyFrom(given[number])
+        await self._resolve([span async for span in paced(response.ranges) if _is_unresolved(span)])
         cursors = [
-            _Cursor(state, RangeReader(self._router, topic.name, topic.id, state.partition), request.backward)
-            async for state in paced(response.ranges)
-            if self._is_open(state)
+            _Cursor(span, RangeReader(self._router, topic.name, topic.id, span.partition), request.backward)
+            async for span in paced(response.ranges)
+            if self._is_open(span)
         ]
         before = sum([len(cursor.offsets) async for cursor in paced(cursors)])
         await self._advance(cursors)
         async for cursor in paced(cursors):
             before -= len(cursor.offsets)
-            response.remaining_offsets += len(cursor.offsets) if self._is_open(cursor.state) else 0
+            response.remaining_offsets += len(cursor.offsets) if self._is_open(cursor.span) else 0
         response.searched_offsets, response.done = before, not response.remaining_offsets
         return response
 
-    def _is_open(self, state: pb.SearchRange) -> bool:
-        has_enough = 0 < self._request.max_per_partition <= state.found
-        return state.start_offset < state.end_offset and not has_enough and not state.HasField("error")
+    def _is_open(self, span: pb.SearchRange) -> bool:
+        has_enough = 0 < self._request.max_per_partition <= span.found
+        return span.start_offset < span.end_offset and not has_enough and not span.HasField("error")
 
-    async def _resolve(self, states: list[pb.SearchRange]) -> None:
+    async def _resolve(self, spans: list[pb.SearchRange]) -> None:
         """Gives the ranges the offsets that they lack."""
         request = self._request
-        starts = ends = await self._look_up(states, request.start)
+        starts = ends = await self._look_up(spans, request.start)
         if request.until.HasField("timestamp_ms"):
-            ends = await self._look_up(states, request.until)
+            ends = await self._look_up(spans, request.until)
         # Offsets are asked for by name, so they may be those of a topic that has taken this one's place.
         self._node.partitions.locate(self._topic.name, 0, self._topic.id)
-        async for state, at_start, at_end in paced(zip(states, starts, ends, strict=True)):
+        async for span, at_start, at_end in paced(zip(spans, starts, ends, strict=True)):
             last = at_end.high_watermark
             fault = at_start.fault or at_end.fault
-            if fault is None and state.start_offset > last:
-                fault = self._beyond_the_end(state, at_end)
+            if fault is None and span.start_offset > last:
+                fault = self._beyond_the_end(span, at_end)
             if fault is not None:
-                self._give_up(state, fault)
+                self._give_up(span, fault)
                 continue
-            if not state.HasField("end_offset"):
-                state.end_offset = _offset_of(request.until, at_end, last)
-            if not state.HasField("start_offset"):
-                state.start_offset = _offset_of(request.start, at_start, at_start.log_start_offset)
-            state.start_offset = max(state.start_offset, min(request.start.offset, last))
-            state.end_offset = max(state.start_offset, min(state.end_offset, last))
-            if not state.HasField("first_offset"):
-                state.first_offset = state.end_offset if request.backward else state.start_offset
+            if not span.HasField("end_offset"):
+                span.end_offset = _offset_of(request.until, at_end, last)
+            if not span.HasField("start_offset"):
+                span.start_offset = _offset_of(request.start, at_start, at_start.log_start_offset)
+            span.start_offset = max(span.start_offset, min(request.start.offset, last))
+            span.end_offset = max(span.start_offset, min(span.end_offset, last))
+            if not span.HasField("first_offset"):
+                span.first_offset = span.end_offset if request.backward else span.start_offset
 
-    async def _look_up(self, states: list[pb.SearchRange], bound: pb.SearchBound) -> list[Offsets]:
+    async def _look_up(self, spans: list[pb.SearchRange], bound: pb.SearchBound) -> list[Offsets]:
         time = bound.timestamp_ms if bound.HasField("timestamp_ms") else None
-        queries = [OffsetQuery(self._topic.name, state.partition, time) async for state in paced(states)]
+        queries = [OffsetQuery(self._topic.name, span.partition, time) async for span in paced(spans)]
         return await self._router.list_offsets(queries)
 
-    def _beyond_the_end(self, state: pb.SearchRange, offsets: Offsets) -> Fault:
+    def _beyond_the_end(self, span: pb.SearchRange, offsets: Offsets) -> Fault:
         return Fault(
-            Code.OFFSET_OUT_OF_RANGE if state.start_offset > offsets.log_end_offset else Code.OFFSET_NOT_AVAILABLE,
-            f"partition {state.partition} of {self._topic.name!r} ends at offset {offsets.high_watermark}, before "
-            f"{state.start_offset}: start the search again",
+            Code.OFFSET_OUT_OF_RANGE if span.start_offset > offsets.log_end_offset else Code.OFFSET_NOT_AVAILABLE,
+            f"partition {span.partition} of {self._topic.name!r} ends at offset {offsets.high_watermark}, before "
+            f"{span.start_offset}: start the search again",
         )
 
     async def _advance(self, cursors: list[_Cursor]) -> None:
@@ -151,7 +151,7 @@ class SearchStep:
                 if room < 0 and response.records:
                     return
                 response.records.append(cursor.found.popleft())
-                cursor.state.found += 1
+                cursor.span.found += 1
                 cursor.shrink()
             elif self._fetches and self._is_spent(stop_at):
                 return
@@ -163,7 +163,7 @@ class SearchStep:
                     if outcome is not None:
                         raise outcome
             for cursor in taken:
-                if self._is_open(cursor.state):
+                if self._is_open(cursor.span):
                     heapq.heappush(waiting, self._entry(cursor))
 
     def _is_spent(self, stop_at: float) -> bool:
@@ -171,29 +171,29 @@ class SearchStep:
         return scanned >= STEP_BYTES or self._fetches >= STEP_FETCHES or self._node.env.now() >= stop_at
 
     def _entry(self, cursor: _Cursor) -> tuple[float, int, _Cursor]:
-        state, sign = cursor.state, -1 if self._request.backward else 1
+        span, sign = cursor.span, -1 if self._request.backward else 1
         if not self._request.merge:
-            return 0, state.partition, cursor
-        is_known = state.HasField("timestamp_ms")
-        return sign * state.timestamp_ms if is_known else -math.inf, sign * state.partition, cursor
+            return 0, span.partition, cursor
+        is_known = span.HasField("timestamp_ms")
+        return sign * span.timestamp_ms if is_known else -math.inf, sign * span.partition, cursor
 
     async def _read(self, cursor: _Cursor) -> None:
-        request, response, state, reader = self._request, self._response, cursor.state, cursor.reader
+        request, response, span, reader = self._request, self._response, cursor.span, cursor.reader
         limit = self._max_records - len(response.records)
         if request.max_per_partition:
-            limit = min(limit, request.max_per_partition - state.found)
+            limit = min(limit, request.max_per_partition - span.found)
         fetches = reader.fetches
         try:
             batches, offsets = await (reader.read_last if request.backward else reader.read_first)(cursor.offsets)
             with self._held.pool.reserve(len(batches)):
-                scan = await self._node.compute(partial(self._matcher.scan, batches, state.partition, offsets, limit))
+                scan = await self._node.compute(partial(self._matcher.scan, batches, span.partition, offsets, limit))
         except Deleted as deleted:
-            start = min(deleted.log_start_offset, state.end_offset)
-            response.deleted_offsets += start - state.start_offset
-            state.start_offset = start
+            start = min(deleted.log_start_offset, span.end_offset)
+            response.deleted_offsets += start - span.start_offset
+            span.start_offset = start
             return
         except Fault as fault:
-            self._give_up(state, fault)
+            self._give_up(span, fault)
             return
         finally:
             self._fetches += reader.fetches - fetches
@@ -201,18 +201,18 @@ class SearchStep:
         if scan.found:
             self._held.resize(self._held.size + scan.scanned_bytes)
         if scan.timestamp_ms is not None:
-            state.timestamp_ms = scan.timestamp_ms
+            span.timestamp_ms = scan.timestamp_ms
         cursor.found, cursor.reached = scan.found, scan.reached
         cursor.shrink()
 
-    def _give_up(self, state: pb.SearchRange, fault: Fault) -> None:
+    def _give_up(self, span: pb.SearchRange, fault: Fault) -> None:
         if not self._request.skip_failed or fault.code is Code.UNKNOWN_TOPIC:
             raise fault
-        state.error.CopyFrom(fault.to_proto())
+        span.error.CopyFrom(fault.to_proto())
 
 
-def _is_unresolved(state: pb.SearchRange) -> bool:
-    return not (state.HasField("error") or (state.HasField("start_offset") and state.HasField("end_offset")))
+def _is_unresolved(span: pb.SearchRange) -> bool:
+    return not (span.HasField("error") or (span.HasField("start_offset") and span.HasField("end_offset")))
 
 
 def _offset_of(bound: pb.SearchBound, offsets: Offsets, default: int) -> int:
