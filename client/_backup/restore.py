@@ -123,9 +123,9 @@ class Restore:
                     f"its options: {other.topic_id.partition(' ')[2] or 'no --until, no --all-records'}."
                 )
         if taken := sorted(found.keys() - ours if ours - finished else found):
-            more = f" So do {len(taken) - 1} more." if len(taken) > 1 else ""
+            more = f", with {len(taken) - 1} more of the backup's" if len(taken) > 1 else ""
             raise TopicExistsError(
-                f"Topic {taken[0]!r} exists in the cluster.{more} Nothing was restored, since a restore never "
+                f"Topic {taken[0]!r} exists in the cluster{more}. Nothing was restored, since a restore never "
                 "overwrites a topic: delete it, or use --rename or --exclude."
             )
         cluster = await self._call(broker_pb2.MetadataRequest(), broker_pb2.MetadataResponse, writes=False)
