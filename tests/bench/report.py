@@ -144,7 +144,7 @@ ITSELF = [
             ("Restoring them, against writing them", "restore", "write"),
         )
     ),
-    Line("Peak memory of either command", "MiB", "backup/3/skidway peak_mib", (), None),
+    Line("Peak memory of either command", "MiB", "backup/3/skidway peak_mib", (), None, True),
     _against_itself("10. `flush.messages=1`, against row 2", "records/s", "flushed/3", "bulk/3", "per_s", 0.6),
     _against_itself(
         "One partition with 5 ms of delay each way, against none", "MB/s", "delayed/3", "undelayed/3", "mb_per_s", None
@@ -251,7 +251,7 @@ def _comparison(results, lines, other_name, with_targets):
         ours, other, ratio, outcome = judge(results, line)
         row = [line.label, _number(ours, line.unit), _number(other) if line.others else ""]
         row += [_number(figure(results, line.nats)) if line.nats else ""] * with_nats
-        row.append("" if ratio is None else f"{ratio:.{2 if ratio >= 0.1 else 3}f}x")
+        row.append("" if ratio is None or not line.others else f"{ratio:.{2 if ratio >= 0.1 else 3}f}x")
         if with_targets and line.target is None:
             row += ["", ""]
         elif with_targets:
