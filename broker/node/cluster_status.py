@@ -21,9 +21,7 @@ def version_of(node: Node, broker: int) -> str:
 
 def add_wellbeing(node: Node, broker: broker_pb2.Broker) -> None:
     sessions, number = node.membership.peers.sessions, broker.node_id
-    broker.silent = number != node.node_id and (
-        sessions.is_refusing(number) or sessions.is_silent(number, node.env.now())
-    )
+    broker.silent = number != node.node_id and not _is_heard(node, number)
     if not broker.silent and (session := sessions.get(number)) is not None:
         reported = session.status.wellbeing
         broker.problems.extend(reported.problems)
@@ -40,9 +38,14 @@ def level_waits_for(node: Node) -> list[int]:
 
 def brokers_with_sick_disks(node: Node) -> list[int]:
     """The last word of a broker that has since stopped or gone silent does not count."""
-    sessions, now = node.membership.peers.sessions, node.env.now()
-    running = [n for n in node.image.brokers if not sessions.is_refusing(n) and not sessions.is_silent(n, now)]
+    sessions = node.membership.peers.sessions
+    running = [n for n in node.image.brokers if _is_heard(node, n)]
     return [n for n in running if (session := sessions.get(n)) is not None and session.status.disk_trouble]
+
+
+def _is_heard(node: Node, broker: int) -> bool:
+    sessions = node.membership.peers.sessions
+    return not sessions.is_refusing(broker) and not sessions.is_silent(broker, node.env.now())
 
 
 def topics_with_fewer_replicas(image: Image) -> list[str]:

@@ -135,10 +135,14 @@ def _follow(running: Backup, notes: deque[str], interval: float, metrics_listen:
 
 
 def _summary(done: Progress) -> str:
-    kinds = (done.groups, "group"), (done.queues, "queue"), (done.users, "user")
-    rest = ", ".join(count(*kind) for kind in kinds if kind[0])
     records = f"{count(done.records, 'new record')} ({format_size(done.size_bytes)})"
-    return f"Backed up {records} of {count(done.topics, 'topic')}{rest and f', with {rest}'}."
+    return f"Backed up {records} of {_contents(done.topics, done.groups, done.queues, done.users)}."
+
+
+def _contents(topics: int, groups: int, queues: int, users: int) -> str:
+    kinds = (groups, "group"), (queues, "queue"), (users, "user")
+    rest = ", ".join(count(number, noun) for number, noun in kinds if number)
+    return count(topics, "topic") + (rest and f", with {rest}")
 
 
 def _check(archive: Archive, json: bool) -> int:
@@ -216,11 +220,10 @@ def restore(
     if json:
         show_json({**asdict(done), "records": replay.records, "size_bytes": replay.size_bytes})
         return
-    kinds = (done.groups, "group"), (done.queues, "queue"), (done.users, "user")
-    rest = ", ".join(count(len(names), noun) for names, noun in kinds if names)
+    contents = _contents(len(done.topics), len(done.groups), len(done.queues), len(done.users))
     records = f"{count(replay.records, 'record')} ({format_size(replay.size_bytes)})"
     as_of = _time(min(done.taken_ms, done.taken_ms if until_ms is None else until_ms))
-    note(f"Restored {records} of {count(len(done.topics), 'topic')}{rest and f', with {rest}'}, as of {as_of}.")
+    note(f"Restored {records} of {contents}, as of {as_of}.")
 
 
 def _new_names(pairs: tuple[str, ...]) -> dict[str, str]:

@@ -26,9 +26,7 @@ def _mirror(broker, name, batches=(), next_offset=0):
         finally:
             await writer.close()
 
-    job = io_thread.Job(copy())
-    job.ended.wait()
-    return job.result()
+    return io_thread.run_blocking(copy())
 
 
 def fill(broker, admin, timestamp_ms):

@@ -235,9 +235,7 @@ def test_the_writer_keeps_gaps_of_any_size_and_no_commit_passes_the_records(targ
             await writer.close()
 
     def run(*ranges):
-        job = io_thread.Job(copy(*ranges))
-        job.ended.wait()
-        return job.result()
+        return io_thread.run_blocking(copy(*ranges))
 
     assert run(([at(5, b"a", b"b"), at(far, b"c")], far + 3)) == ((0, None), [far + 3])
     target.kill()
