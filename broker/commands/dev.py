@@ -22,7 +22,7 @@ from skidway.client.cli.output import note
 
 _DEFAULT_PORT = 7400
 _DEFAULT_KAFKA_PORT = 9092
-_HTTP_PORT = 8400
+_DEFAULT_HTTP_PORT = 8400
 _MAX_BROKERS = 15
 _RESTART_SECONDS = 5
 _NOT_COMPILED = """pure Python build.
@@ -33,9 +33,12 @@ and an install that is not editable. `SKIDWAY_COMPILE=1 pip install .` shows wha
 class _DevCluster(Cluster):
     """On consecutive ports, with warnings on the terminal."""
 
-    def __init__(self, directory: Path, brokers: int, port: int, kafka_port: int | None, partitions: int) -> None:
+    def __init__(
+        self, directory: Path, brokers: int, port: int, kafka_port: int | None, http_port: int | None, partitions: int
+    ) -> None:
         self._port = port
         self._kafka_port = kafka_port
+        self._http_port = http_port
         super().__init__(directory, brokers, default_partitions=partitions, direct=True)
 
     def _address(self, node: int) -> str:
@@ -44,12 +47,16 @@ class _DevCluster(Cluster):
         return str(address)
 
     def _http_address(self, node: int) -> str:
-        address = Address("127.0.0.1", _HTTP_PORT + node - 1)
-        try:
-            check_port(address, "--http-listen")
-        except NodeError:
+        if self._http_port is None and self._port != _DEFAULT_PORT:
             return self._free_address()
-        return str(address) if self._port == _DEFAULT_PORT else self._free_address()
+        address = Address("127.0.0.1", (self._http_port or _DEFAULT_HTTP_PORT) + node - 1)
+        try:
+            check_port(address, "--http-port")
+        except NodeError:
+            if self._http_port is not None:
+                raise
+            return self._free_address()
+        return str(address)
 
     def _kafka_address(self, node: int) -> str:
         address = Address("127.0.0.1", (self._kafka_port or _DEFAULT_KAFKA_PORT) + node - 1)
@@ -72,6 +79,7 @@ def dev(
     data_dir: Path | None = None,
     port: int = _DEFAULT_PORT,
     kafka_port: int | None = None,
+    http_port: int | None = None,
     default_partitions: int = 1,
 ) -> None:
     """Run a cluster on this machine until Ctrl-C. Topics are created on first use.
@@ -86,17 +94,20 @@ def dev(
         The first broker's port; the others take the next ones.
     kafka_port
         The same for Kafka clients. Default: 9092
+    http_port
+        The same for the console and the metrics. Default: 8400, or a free port
     default_partitions
         The partitions of a new topic for which no number is given.
     """
     if not 1 <= brokers <= _MAX_BROKERS:
         raise UsageError(f"--brokers is {brokers}: use 1 to {_MAX_BROKERS}")
-    if not 1 <= port <= 65536 - brokers:
-        raise UsageError(f"--port is {port}: use 1 to {65536 - brokers}")
-    if kafka_port is not None and not 1 <= kafka_port <= 65536 - brokers:
-        raise UsageError(f"--kafka-port is {kafka_port}: use 1 to {65536 - brokers}")
+    for flag, first in (("--port", port), ("--kafka-port", kafka_port), ("--http-port", http_port)):
+        if first is not None and not 1 <= first <= 65536 - brokers:
+            raise UsageError(f"{flag} is {first}: use 1 to {65536 - brokers}")
     if abs((kafka_port or _DEFAULT_KAFKA_PORT) - port) < brokers:
         raise UsageError(f"the ports from --port {port} overlap those for Kafka clients: choose another --kafka-port")
+    if http_port is not None and min(abs(http_port - p) for p in (port, kafka_port or _DEFAULT_KAFKA_PORT)) < brokers:
+        raise UsageError(f"the ports from --http-port {http_port} overlap those for clients: choose another")
     try:
         settings.default_partitions(str(default_partitions))
     except NodeError as error:
@@ -106,7 +117,8 @@ def dev(
     try:
         with suppress(KeyboardInterrupt), ExitStack() as stack:
             directory = data_dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="skidway-dev-")))
-            cluster = stack.enter_context(_DevCluster(directory, brokers, port, kafka_port, default_partitions))
+            cluster = _DevCluster(directory, brokers, port, kafka_port, http_port, default_partitions)
+            stack.enter_context(cluster)
             print(_welcome(cluster, data_dir, port), flush=True)
             _watch(cluster)
     except (NodeError, RuntimeError) as error:

@@ -121,6 +121,18 @@ def test_dev_opens_and_prints_the_kafka_port(tmp_path, ports):
             assert wire.topic("new", create=True).error_code == 0
 
 
+def test_dev_opens_the_console_on_the_port_given_or_says_why_not(tmp_path, ports):
+    log = tmp_path / "log"
+    flags = ("dev", "--port", ports[0], "--kafka-port", ports[1], "--http-port")
+    with running(*flags, ports[2], log=log):
+        wait_for(lambda: f"console http://127.0.0.1:{ports[2]}" in log.read_text(), "the welcome")
+        socket.create_connection(("127.0.0.1", ports[2]), PATIENCE).close()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "choose another --http-port" in refusal(*flags, taken.getsockname()[1])
+    assert "--http-port is 0: use 1 to 65535" in refusal(*flags, 0)
+    assert "overlap" in refusal(*flags, ports[1])
+
+
 def test_a_broker_starts_without_loading_any_request():
     check = "import sys, skidway.broker.commands.process, skidway.broker.kafka_api.server; print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", check], capture_output=True, timeout=PATIENCE, env=clean_environment())
