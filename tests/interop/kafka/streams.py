@@ -1,6 +1,7 @@
 """A Kafka Streams application that counts the words of topic NAME into NAME-counts, in the group NAME.
 
-It has a repartition topic, and the changelogs of a plain and a windowed store. It prints each state that it enters.
+It has a repartition topic, and the changelogs of a plain and a windowed store. On Ctrl-C it closes, and
+prints the state in which it ended.
 """
 
 from pathlib import Path

@@ -35,4 +35,4 @@ def test_streams_counts_and_after_a_crash_restores_its_state_from_the_changelog(
     with streams.word_count(cluster, name, tmp_path / "second") as application:
         wait_for(lambda: streams.counts(cluster, name) == {"a": 2, "b": 2, "c": 4, "d": 1}, "the counts", 120, 0.2)
         application.interrupt()
-    assert application.lines[-1] == "NOT_RUNNING"
+    assert application.lines == ["NOT_RUNNING"]

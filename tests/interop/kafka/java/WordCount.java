@@ -24,8 +24,11 @@ public class WordCount {
         words.windowedBy(TimeWindows.ofSizeWithNoGrace(Duration.ofDays(1))).count();
 
         var streams = new KafkaStreams(builder.build(), settings);
-        streams.setStateListener((now, before) -> System.out.println(now));
-        Runtime.getRuntime().addShutdownHook(new Thread(streams::close));
+        // Not from a state listener: close() returns before Streams calls it, and the JVM may exit in between.
+        Runtime.getRuntime().addShutdownHook(new Thread(() -> {
+            streams.close();
+            System.out.println(streams.state());
+        }));
         streams.start();
     }
 }
