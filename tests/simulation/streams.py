@@ -73,6 +73,7 @@ class Stream:
         if self._closed:
             raise ConnectionError(f"the connection to node {self._target} broke")
         self._requests.send(request)
+        await asyncio.sleep(0)  # A real write lets other tasks run, and what they change must not go unnoticed.
 
     async def receive(self):
         return await self._replies.read()

@@ -52,12 +52,14 @@ class FetchForwarder:
     async def _fetch_once(
         self, leader: int, positions: list[Position], min_bytes: int, max_bytes: int, fetch_deadline: FetchDeadline
     ) -> list[Fetched]:
+        wanted = await paced_map(messages.position_message, positions)
+        deadline = fetch_deadline.at
         request = pb.FetchStreamRequest(
-            positions=await paced_map(messages.position_message, positions),
+            positions=wanted,
             min_bytes=min_bytes,
             max_bytes=max_bytes,
             partition_max_bytes=max(position.max_bytes for position in positions),
-            max_wait_ms=ms_until(self._node, fetch_deadline.at),
+            max_wait_ms=ms_until(self._node, deadline),
             leader_only=True,
             isolation=messages.isolation_message(positions[0].committed),  # One fetch has one isolation.
         )
@@ -68,7 +70,7 @@ class FetchForwarder:
                     address = node.membership.peers.address_of(leader)
                     stream = await node.env.network.open_stream(address, rpc.FETCH_STREAM)
                 with closing(stream):
-                    response = await _fetch_over(stream, request, fetch_deadline)
+                    response = await _fetch_over(stream, request, deadline, fetch_deadline)
         except (Fault, ConnectionError, TimeoutError) as error:
             fault = read_fault(leader, error)
             return [Fetched(fault=fault) for _ in positions]
@@ -94,14 +96,15 @@ class FetchForwarder:
 async def _fetch_over(
     stream: Stream[pb.FetchStreamRequest, pb.FetchStreamResponse],
     request: pb.FetchStreamRequest,
+    deadline: float,
     fetch_deadline: FetchDeadline,
 ) -> pb.FetchStreamResponse:
+    """The request says to wait until `deadline`. The reader may have cut that short at any time since it was made."""
     reply = start_optional(stream.receive())
     reply.add_done_callback(lambda _: fetch_deadline.signal.notify())
     try:
         async with asyncio.timeout(REPLY_SECONDS):
             await stream.send(request)
-        deadline = fetch_deadline.at
         await fetch_deadline.signal.until(lambda: reply.done() or fetch_deadline.at < deadline, deadline)
         async with asyncio.timeout(REPLY_SECONDS):
             if not reply.done() and fetch_deadline.at < deadline:

@@ -77,6 +77,7 @@ class ForwardingPort(Port):
             return await super().open_stream(address, method)
         network, target = self._network, self._reach(address)
         machine = network.machines[target]
+        await asyncio.sleep(0)
         while not (machine.powered and network.connects(self._source, target)):
             await asyncio.sleep(1)
         if machine.listener is None:

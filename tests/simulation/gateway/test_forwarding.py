@@ -2,9 +2,11 @@
 
 import asyncio
 import itertools
+from functools import partial
 
 from skidway.broker.gateway.forwarding.partitions import Batch
 from skidway.broker.node.pacing import ITEMS_PER_TURN
+from skidway.broker.node.partitions import FetchDeadline, Position
 from skidway.broker.node.writes import Acks, settle
 from skidway.v1 import broker_pb2 as pb
 from skidway.wire.errors import Code
@@ -77,6 +79,24 @@ async def test_a_forwarded_fetch_that_waits_follows_its_partition_to_a_new_leade
     t.replicas[0].kill()
     batch = await t.write()
     assert [record.value for record in (await answer).records] == [batch.records[0].name]
+
+
+@story
+async def test_a_forwarded_fetch_is_answered_at_once_however_soon_its_wait_is_cut_short(cluster):
+    await new_partition(cluster)
+
+    async def cut_short(node, turns):
+        deadline = FetchDeadline(cluster.now + 10)
+        fetch = asyncio.create_task(gateway_of(node).partitions.fetch([Position("t", 0, 0)], 1, 1000, deadline))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        deadline.expire()
+        return (await fetch)[0].fault
+
+    for turns in range(12):
+        began = cluster.now
+        assert await cluster.client.call(GATEWAY, partial(cut_short, turns=turns), 20) is None, turns
+        assert cluster.now - began < 0.5, turns
 
 
 @story
