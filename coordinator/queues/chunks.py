@@ -16,9 +16,13 @@ from typing import NamedTuple
 from skidway.coordinator.queues.bitmaps import BIT, masks_of, offsets_of, ranges_of, span
 from skidway.wire.batch import CODEC_MASK, CONTROL, BatchHeader, assemble, iter_batches, locate_body, verify_checksum
 from skidway.wire.errors import Code, Fault
+from skidway.wire.kernel import COMPILED
 from skidway.wire.queue_headers import DELAY_HEADER, PLACE_HEADERS, QUEUE_HEADER, REMOVED_HEADER
 from skidway.wire.records import decode_headers
 from skidway.wire.varint import read_varint, read_zigzag
+
+if COMPILED:
+    from skidway.wire import _kernel
 
 MALFORMED = -1
 PLAIN_KEY_BYTES = 32
@@ -166,8 +170,9 @@ def _split_batch(
 
 def _walk(body: bytes, at: int, count: int) -> list[int]:
     """Where so many records begin, and where the last ends. Each `n` is twice a length."""
-    positions = [at]
-    for _ in range(count):
+    positions = _kernel.starts(body, at, count) if COMPILED and at <= len(body) else [at]
+    at = positions[-1]
+    for _ in range(count + 1 - len(positions)):
         n = body[at]
         if n < 128:
             at += 1 + (n >> 1)
@@ -192,7 +197,7 @@ def _examine(chunk: Chunk, reading: Reading) -> None:
     if reading.delays:
         chunk.delays = {}
     needs_headers = reading.letters_of or (reading.delays and _DELAY_BYTES in chunk.body)
-    if not (needs_headers or reading.keys):
+    if not (needs_headers or reading.keys) or (COMPILED and _examine_in_kernel(chunk, reading, bool(needs_headers))):
         return
     keys, after_keys = _read_keys(chunk.body, chunk.positions)
     if reading.keys:
@@ -200,6 +205,31 @@ def _examine(chunk: Chunk, reading: Reading) -> None:
     if needs_headers:
         for offset, at in zip(chunk.offsets, after_keys, strict=True):
             _read_headers(chunk, offset, at, reading)
+
+
+def _examine_in_kernel(chunk: Chunk, reading: Reading, needs_headers: bool) -> bool:
+    """Returns False, with nothing changed, for dead letters and for a chunk with a record that the kernel leaves."""
+    body, start, stop = chunk.body, chunk.positions[0], chunk.positions[-1]
+    if reading.letters_of or stop > len(body):
+        return False
+    keys = _kernel.keys(body, start, stop) if reading.keys else None
+    delays = _kernel.header_values(body, start, stop, _DELAY_BYTES) if needs_headers else None
+    if any(found is not None and len(found) != len(chunk.offsets) for found in (keys, delays)):
+        return False
+    if keys is not None:
+        chunk.keys = [key if key is None or len(key) <= PLAIN_KEY_BYTES else _shortened(key) for key in keys]
+    if delays is not None:
+        times = {text: _due_ms(text) for text in set(delays) if text is not None}
+        chunk.delays = {o: times[text] for o, text in zip(chunk.offsets, delays, strict=True) if text is not None}
+    return True
+
+
+def _shortened(key: bytes) -> bytes:
+    return key[:PLAIN_KEY_BYTES] + hashlib.blake2b(key, digest_size=16).digest()
+
+
+def _due_ms(text: bytes) -> int:
+    return due_ms if text.isdigit() and len(text) < 20 and (due_ms := int(text)) < _LATEST_MS else MALFORMED
 
 
 def _read_keys(body: bytes, positions: Sequence[int]) -> tuple[list[bytes | None], list[int]]:
@@ -224,9 +254,7 @@ def _read_keys(body: bytes, positions: Sequence[int]) -> tuple[list[bytes | None
             keys.append(None)
         else:
             key = body[at : (at := at + (n >> 1))]
-            if n > 2 * PLAIN_KEY_BYTES:
-                key = key[:PLAIN_KEY_BYTES] + hashlib.blake2b(key, digest_size=16).digest()
-            keys.append(key)
+            keys.append(_shortened(key) if n > 2 * PLAIN_KEY_BYTES else key)
         after_keys.append(at)
     return keys, after_keys
 
@@ -242,8 +270,6 @@ def _read_headers(chunk: Chunk, offset: int, value_at: int, reading: Reading) ->
     ):
         chunk.mask ^= BIT[offset - chunk.base]
     elif chunk.delays is not None and DELAY_HEADER in headers:
-        text = headers[DELAY_HEADER] or b""
-        if text.isdigit() and len(text) < 20 and int(text) < _LATEST_MS:
-            chunk.delays[offset] = int(text)
-        elif not reading.letters_of:  # Or a redrive would only kill it again.
-            chunk.delays[offset] = MALFORMED
+        due_ms = _due_ms(headers[DELAY_HEADER] or b"")
+        if due_ms != MALFORMED or not reading.letters_of:  # Or a redrive would only kill it again.
+            chunk.delays[offset] = due_ms

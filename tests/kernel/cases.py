@@ -47,7 +47,7 @@ def headers(rng):
     return tuple((rng.choice(names), data(rng)) for _ in range(rng.choice([0, 0, 0, 1, 3])))
 
 
-def batch(rng, *, stored):
+def batch(rng, *, stored, headers=headers):
     """Half are sound. The others have odd numbers, odd text or flipped bytes, and yet the right checksum."""
     oddness = rng.choice([0, 0, 0.005, 0.03])
 

@@ -33,5 +33,12 @@ def decode(
     """At most `limit` records, and the position after them."""
 
 def keys_or_values(runs: Sequence[Run], keys: bool) -> list[bytes | None]: ...
+def starts(body: bytes, start: int, limit: int) -> list[int]:
+    """Where each of at most `limit` records begins, and where the last one ends."""
+
+def keys(body: bytes, start: int, stop: int) -> list[bytes | None]: ...
+def header_values(body: bytes, start: int, stop: int, wanted: bytes) -> list[bytes | None]:
+    """For each record, the value of its last header of that name, which is empty if it is null. None if it has none."""
+
 def columns(runs: Sequence[Run]) -> tuple[Strings, bytes, bytes, bytes, Strings, Strings, bytes, Strings, Strings]:
     """The fields of `Columns`."""

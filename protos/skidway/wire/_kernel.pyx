@@ -7,7 +7,7 @@ from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.stdint cimport INT32_MAX, INT64_MAX, INT64_MIN, int32_t, int64_t, uint8_t
-from libc.string cimport memcpy, memset
+from libc.string cimport memcmp, memcpy, memset
 
 from skidway.wire.murmur2 cimport murmur2 as hash_key
 from skidway.wire.record_layout cimport Cursor, RecordView, Span, is_moderate, read_header, read_record
@@ -167,6 +167,43 @@ def keys_or_values(runs, bint keys):
                 raise ValueError("a run holds a record that was not scanned")
             items.append(as_bytes(record.key if keys else record.value))
     return items
+
+
+def starts(bytes body, Py_ssize_t start, Py_ssize_t limit):
+    cdef Cursor origin = locate(body, start, start)
+    cdef Cursor at = origin + start
+    cdef RecordView record
+    cdef list found = [start]
+    while len(found) <= limit and (at := read_record(at, origin + len(body), &record)) != NULL:
+        found.append(at - origin)
+    return found
+
+
+def keys(bytes body, Py_ssize_t start, Py_ssize_t stop):
+    cdef Cursor origin = locate(body, start, stop)
+    cdef Cursor at = origin + start
+    cdef RecordView record
+    cdef list found = []
+    while (at := read_record(at, origin + stop, &record)) != NULL:
+        found.append(as_bytes(record.key))
+    return found
+
+
+def header_values(bytes body, Py_ssize_t start, Py_ssize_t stop, bytes wanted not None):
+    cdef Cursor origin = locate(body, start, stop)
+    cdef Cursor at = origin + start
+    cdef RecordView record
+    cdef Span name, value, last
+    cdef Py_ssize_t index
+    cdef list found = []
+    while read_record(at, origin + stop, &record) != NULL:
+        at, last = record.headers, Span(NULL, -1)
+        for index in range(record.header_count):
+            at = read_header(at, record.end, &name, &value)
+            if name.size == len(wanted) and memcmp(name.data, PyBytes_AS_STRING(wanted), name.size) == 0:
+                last = Span(value.data, max(value.size, 0))
+        found.append(as_bytes(last))
+    return found
 
 
 # Into Arrow's layout. One pass measures, with every pointer NULL, and a second over the same bytes fills.
