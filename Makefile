@@ -81,7 +81,6 @@ fuzz:
 		PYTHONMALLOC=malloc SKIDWAY_KERNEL_SEEDS=$(FUZZ_SEEDS) $(FUZZED)/bin/pytest --capture=sys --timeout=0 tests/kernel
 
 # Every dependency at the oldest release that pyproject.toml allows. Those have wheels for Python 3.11.
-# One test is left out: it wants an empty stderr, and with these a consumer can print "Error in sys.excepthook" at exit.
 LOWEST := build/lowest
 FLOORS := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 	print("\n".join(project["dependencies"]).replace(">=", "=="))
@@ -91,7 +90,7 @@ test-lowest:
 	$(PYTHON) -c '$(FLOORS)' > $(LOWEST)/floors.txt
 	SKIDWAY_COMPILE=0 $(LOWEST)/bin/python $(PIP_INSTALL) --requirement $(LOWEST)/floors.txt . $(TEST_PACKAGES) \
 		aiokafka confluent-kafka pyarrow
-	$(LOWEST)/bin/pytest $(PARALLEL) -m 'not slow' -k 'not test_a_group_grows_and_shrinks_under_load' \
+	$(LOWEST)/bin/pytest $(PARALLEL) -m 'not slow' \
 		tests/integration/security tests/integration/console tests/integration/cli \
 		tests/integration/broker/test_grpc_api.py tests/integration/client/connection/test_failover.py \
 		tests/unit/wire tests/unit/security tests/unit/cli tests/unit/commands

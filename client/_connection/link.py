@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import gc
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 import grpc
@@ -143,10 +143,7 @@ class Link:
         """Makes the unary call that takes this type of request. Raises Fault."""
         self._users += 1
         try:
-            invoke = self._require_channel().unary_unary(_PATHS[request.DESCRIPTOR.name], serialize, reply.FromString)
-            answer: Reply | None = await invoke(
-                request, timeout=native.grpc_timeout(timeout), metadata=self._metadata()
-            )
+            answer = await self._begin_call(request, reply, timeout)
             if answer is not None:
                 return answer
             fault: BaseException = Lost(self.address, "its reply is not Skidway's")
@@ -156,10 +153,17 @@ class Link:
             # A new exception, because a cancelled task keeps this one, whose traceback holds the call.
             fault = asyncio.CancelledError() if _cancelling() else Lost(self.address, "connection closed")
         finally:
-            # A traceback that kept the channel alive would keep gRPC's threads alive, and they do not survive a fork.
-            invoke = None  # type: ignore[assignment]
             self._release()
         raise fault
+
+    def _begin_call(self, request: Message, reply: type[Reply], timeout: float) -> Awaitable[Reply | None]:
+        """Apart from `call`, so that no object of gRPC's is ever a local there.
+
+        A traceback would keep it alive, and gRPC's threads with it, which survive neither a fork nor Python's exit.
+        Clearing the local is not enough: an older gRPC copies the locals of waiting tasks whenever a channel closes.
+        """
+        invoke = self._require_channel().unary_unary(_PATHS[request.DESCRIPTOR.name], serialize, reply.FromString)
+        return invoke(request, timeout=native.grpc_timeout(timeout), metadata=self._metadata())
 
     def lend_to(self, task: asyncio.Task[None]) -> None:
         """For a task with a connection of its own. The link stays open for it, and closing the link cancels it."""

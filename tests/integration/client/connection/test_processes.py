@@ -184,3 +184,29 @@ def test_with_the_broker_gone_every_call_ends_and_says_what_was_lost(skidway_bro
     skidway_broker.start() if fault == "kill" else skidway_broker.resume()
     receipt = wait_for(lambda: producer.send("t", b"back").result(), "the producer to recover")
     assert [record.offset for record in read_all(address, "t") if record.value == b"back"][-1] == receipt.offset
+
+
+def test_a_cancelled_call_that_is_still_referred_to_does_not_keep_grpc_running():
+    source = """
+        import asyncio, socket
+        from skidway.client._connection import link
+        from skidway.v1.broker_pb2 import MetadataRequest, MetadataResponse
+
+        async def main(port):
+            call = link.Link(f"127.0.0.1:{port}", None).call(MetadataRequest(), MetadataResponse, 30)
+            task = asyncio.create_task(call)
+            await asyncio.sleep(0)
+            (frame,) = task.get_stack()
+            copied = dict(frame.f_locals)  # As a debugger does, or an older gRPC.
+            print(link.grpc_is_running(), "request" in copied)
+            task.cancel()
+            await asyncio.wait([task])
+            while link.grpc_is_running() and time.monotonic() < deadline:
+                await link.release_grpc(1)
+            print(link.grpc_is_running())
+
+        deadline = time.monotonic() + 20
+        with socket.create_server(("127.0.0.1", 0)) as silent:
+            asyncio.run(main(silent.getsockname()[1]))
+    """
+    assert run(source) == ("True True\nFalse\n", "")
