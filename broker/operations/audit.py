@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from typing import Protocol
 
 import structlog
 
@@ -56,6 +57,19 @@ class LogLimiter:
         self._dropped = 0
 
 
+class _Committed(Protocol):
+    @property
+    def topic(self) -> str: ...
+    @property
+    def partition(self) -> int: ...
+    @property
+    def offset(self) -> int: ...
+
+
+def offset_text(topic: str, partition: int, offset: int) -> str:
+    return f"{topic}:{partition}={offset}"
+
+
 @dataclass(slots=True)
 class Change:
     details: dict[str, object]
@@ -89,9 +103,10 @@ class AuditLog:
                 log.info("changed by a caller", operation=operation, outcome=outcome, **_who(caller), **fields)
 
     @contextmanager
-    def outside_commit(self, caller: Caller, group: str, offsets: Iterable[str]) -> Iterator[Change]:
+    def outside_commit(self, caller: Caller, group: str, commits: Iterable[_Committed]) -> Iterator[Change]:
         """A commit by one who is not a member. Consumers that choose their own partitions make these all the time."""
         key, now = (caller.name, caller.origin.host, group[:_MAX_CHARACTERS]), self._now()
+        offsets = (offset_text(each.topic, each.partition, each.offset) for each in commits)
         is_repeat = now < self._committers.get(key, now)
         with self.change(caller, "commit from outside", dry_run=is_repeat, group=group, offsets=offsets) as change:
             if not is_repeat:  # Noted before the outcome is known, or commits that keep timing out would all be logged.

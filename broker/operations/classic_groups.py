@@ -87,18 +87,17 @@ class ClassicGroupOperations:
         allowed = without(offsets, refusals)
         results: list[Fault | None] = [None] * len(allowed)
 
-        def stored(*, deletions: bool) -> Iterator[str]:
+        def stored(*, deletions: bool) -> Iterator[Offset]:
             """Lazy, so that the audit log reads it after the results are in."""
             for o, fault in zip(allowed, results, strict=True):
                 if fault is None and (o.offset < 0) == deletions:
-                    yield f"{o.topic}:{o.partition}" + ("" if deletions else f"={o.offset}")
+                    yield o
 
         with ExitStack() as audited:
             changes: dict[bool, Change] = {}
             if any(stored(deletions=True)):
-                line = self._audit.change(
-                    caller, "delete commits", group=member.group, partitions=stored(deletions=True)
-                )
+                partitions = (f"{o.topic}:{o.partition}" for o in stored(deletions=True))
+                line = self._audit.change(caller, "delete commits", group=member.group, partitions=partitions)
                 changes[True] = audited.enter_context(line)
             if member.generation < 0 and any(stored(deletions=False)):
                 line = self._audit.outside_commit(caller, member.group, stored(deletions=False))

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
 from skidway.broker.gateway import Gateway
-from skidway.broker.operations.audit import AuditLog
+from skidway.broker.operations.audit import AuditLog, offset_text
 from skidway.broker.operations.authorizer import Authorizer
 from skidway.broker.operations.parts import check_count, keep_only
 from skidway.broker.operations.topics import TopicOperations
@@ -38,10 +38,10 @@ class GroupOperations:
         await self._authorizer.check_topics(caller, Action.READ, (offset.topic for offset in request.offsets))
         if request.member_id:
             return await self._gateway.groups.commit(request, deadline)
-        with self._audit.outside_commit(caller, request.group, map(_as_text, request.offsets)) as change:
+        with self._audit.outside_commit(caller, request.group, request.offsets) as change:
             response = await self._gateway.groups.commit(request, deadline)
             stored = [o for o, r in zip(request.offsets, response.results, strict=True) if not r.HasField("error")]
-            change.details["offsets"] = map(_as_text, stored)
+            change.details["offsets"] = (offset_text(o.topic, o.partition, o.offset) for o in stored)
             change.is_real &= bool(stored)
         return response
 
@@ -112,7 +112,8 @@ class GroupOperations:
             caller, "seek group", dry_run=request.dry_run, group=request.name, topic=request.topic
         ) as change:
             response = await self._gateway.groups.seek(request, deadline)
-            change.details["offsets"] = (f"{request.topic}:{r.partition}={r.new_offset}" for r in response.results)
+            moved = response.results
+            change.details["offsets"] = (offset_text(request.topic, r.partition, r.new_offset) for r in moved)
         return response
 
     async def delete(
@@ -121,7 +122,3 @@ class GroupOperations:
         self._authorizer.check(caller, Action.ADMIN, Resource.GROUP, request.name)
         with self._audit.change(caller, "delete group", group=request.name):
             return await self._gateway.groups.delete(request, deadline)
-
-
-def _as_text(commit: pb.CommittedOffset) -> str:
-    return f"{commit.topic}:{commit.partition}={commit.offset}"

@@ -140,8 +140,7 @@ class KafkaTransactionOperations:
         if member.generation >= 0 or member.member_id or member.instance_id:
             results = await self._when_loaded(stage)
         else:
-            texts = (f"{o.topic}:{o.partition}={o.offset}" for o in allowed)
-            with self._audit.outside_commit(caller, member.group, texts) as change:
+            with self._audit.outside_commit(caller, member.group, allowed) as change:
                 results = await self._when_loaded(stage)
                 change.is_real &= None in results
         return await with_refusals(results, refusals, lambda fault: fault)

@@ -90,8 +90,7 @@ class MirrorOperations:
         self._authorizer.check(caller, Action.MIRROR, Resource.TOPIC, None)
         check_count(len(request.commits), "commits")
         await self._authorizer.check_topics(caller, Action.MIRROR, (commit.topic for commit in request.commits))
-        offsets = (f"{commit.topic}:{commit.partition}={commit.offset}" for commit in request.commits)
-        with self._audit.outside_commit(caller, request.group, offsets):
+        with self._audit.outside_commit(caller, request.group, request.commits):
             return await self._gateway.mirrored_commits.store(request, deadline)
 
     async def promote(

@@ -41,8 +41,7 @@ class TransactionOperations:
         with ExitStack() as audited:
             for commit in request.commits:
                 if commit.offsets and not commit.member_id:
-                    offsets = (f"{o.topic}:{o.partition}={o.offset}" for o in commit.offsets)
-                    audited.enter_context(self._audit.outside_commit(caller, commit.group, offsets))
+                    audited.enter_context(self._audit.outside_commit(caller, commit.group, commit.offsets))
             return await self._requests.commit(request, deadline)
 
     async def abort(

@@ -9,6 +9,7 @@ from structlog.testing import capture_logs
 
 from skidway.broker.operations.audit import LINES_PER_SECOND, REPEATED_COMMIT_SECONDS, AuditLog
 from skidway.broker.security.caller import Caller, LoginMethod, Origin
+from skidway.v1.group_pb2 import CommittedOffset
 from skidway.wire.errors import Code, Fault
 
 ALICE, BOB = (Caller(name, LoginMethod.SECRET, b"id", Origin("grpc", "10.0.0.1")) for name in ("alice", "bob"))
@@ -79,7 +80,7 @@ def test_a_consumer_that_commits_from_outside_is_logged_once_a_minute(logged):
         (REPEATED_COMMIT_SECONDS, ALICE, "g"),
     ]:
         now = time
-        with audit.outside_commit(caller, group, [f"t:0={time:.0f}"]):
+        with audit.outside_commit(caller, group, [CommittedOffset(topic="t", offset=round(time))]):
             pass
     assert [line["offsets"] for line in logged] == [["t:0=0"], ["t:0=2"], ["t:0=3"], ["t:0=60"]]
 
