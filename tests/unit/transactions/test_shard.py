@@ -107,3 +107,23 @@ def test_memory_does_not_grow_with_finished_transactions():
         assert tracemalloc.get_traced_memory()[0] < 10_000
     finally:
         tracemalloc.stop()
+
+
+def test_an_id_whose_skip_was_lost_too_goes_on_under_the_next_coordinator():
+    shard = loaded()
+    shard.init("p", 1000, 0, fresh_id=7)
+    survivors = shard.take().records
+
+    def transact(shard, times):
+        finish(shard)
+        transaction = shard.init("p", 1000, 0)
+        for _ in range(times):
+            seen = transaction.epoch, shard.enlist(transaction, ONE, 0).number
+            transaction = shard.end(transaction, True, Protocol.V2, 0)
+            finish(shard)
+        return seen
+
+    epoch, number = transact(loaded(survivors), 100)
+    transact(shard := loaded(survivors), 1)
+    later_epoch, later_number = transact(loaded(survivors + shard.take().records), 1)
+    assert later_epoch > epoch and later_number > number
