@@ -78,7 +78,9 @@ class FetchForwarder:
 
     @asynccontextmanager
     async def _until_fenced(self, leader: int) -> AsyncIterator[None]:
-        """Raises `TimeoutError` in the block once the leader is fenced."""
+        """Raises `TimeoutError` once the leader is fenced, which may have happened since it was chosen."""
+        if is_fenced(self._node, leader):
+            raise TimeoutError
         waiting = self._waiting.setdefault(leader, {})
         async with asyncio.timeout(None) as timeout:
             waiting[timeout] = None

@@ -73,8 +73,9 @@ class PartitionRouter:
                     else:
                         writes[index] = await self._node.partitions.produce(*batches[index][:3], acks, claim=claim)
                 continue
-            forwarder = self._forwarder(leader)
-            if not await forwarder.wait_for_room(deadline):
+            # It may have been fenced while the batches for another leader were handed over.
+            forwarder = None if is_fenced(self._node, leader) else self._forwarder(leader)
+            if forwarder is None or not await forwarder.wait_for_room(deadline):
                 behind = Fault(Code.UNAVAILABLE, f"the leader, node {leader}, takes no more, so this try was refused")
                 writes.update((index, Write.refused(behind)) for index in indexes)
                 continue

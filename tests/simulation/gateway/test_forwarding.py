@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 from functools import partial
+from unittest.mock import patch
 
+from skidway.broker.gateway.forwarding.leaders import is_fenced
 from skidway.broker.gateway.forwarding.partitions import Batch
 from skidway.broker.node.pacing import ITEMS_PER_TURN
 from skidway.broker.node.partitions import FetchDeadline, Position
@@ -97,6 +99,26 @@ async def test_a_forwarded_fetch_is_answered_at_once_however_soon_its_wait_is_cu
         began = cluster.now
         assert await cluster.client.call(GATEWAY, partial(cut_short, turns=turns), 20) is None, turns
         assert cluster.now - began < 0.5, turns
+
+
+@story
+async def test_nothing_waits_for_a_frozen_leader_that_was_fenced_just_after_it_was_chosen(cluster):
+    t = await new_partition(cluster)
+    frozen = t.replicas[0]
+
+    async def forward(node):
+        router, deadline = gateway_of(node).partitions, cluster.now + 20
+        chosen = router._by_leader([Position("t", 0, 0)], leader_only=False)
+        frozen.pause()
+        await node.membership.changed.until(lambda: is_fenced(node, frozen.node_id), deadline)
+        began = cluster.now
+        with patch.object(router, "_by_leader", return_value=chosen):
+            (fetched,) = await router.fetch([Position("t", 0, 0)], 1, 1000, FetchDeadline(deadline))
+            (write,) = await router.produce([Batch("t", 0, t.plain_batch().data)], Acks.ALL, deadline)
+        await settle([write], deadline)
+        return fetched.fault.code, write.fault.code, cluster.now - began
+
+    assert await cluster.client.call(GATEWAY, forward, 30) == (Code.UNAVAILABLE, Code.UNAVAILABLE, 0)
 
 
 @story
