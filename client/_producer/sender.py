@@ -175,11 +175,11 @@ class Sender:
             if not queue.batches:
                 del self.active[key]
                 continue
-            if queue.is_only_growing and not self._overtaking:
-                continue
             leader, leader_epoch = self.cluster.leader(*key)
             if leader is None:
                 self._find_leader(key)
+                continue
+            if queue.is_only_growing and not self._overtaking:
                 continue
             if queue.needs_producer_id:
                 self._give_producer_id(queue)
