@@ -125,7 +125,7 @@ def split_batches(batches: bytes, start: int, end: int, page_offsets: int, readi
                 for chunk in _split_batch(batches, position, header, start, stop, page_offsets, reading):
                     start = chunk.end
                     yield chunk
-            except (IndexError, ValueError) as error:
+            except (IndexError, OverflowError, ValueError) as error:
                 message = f"the batch at offset {header.base_offset} holds malformed records ({error})"
                 raise Fault(Code.CORRUPT_BATCH, message) from None
         if start < stop:

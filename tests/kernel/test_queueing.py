@@ -4,6 +4,8 @@ from collections import Counter
 
 from skidway.coordinator.queues import chunks
 from skidway.coordinator.queues.chunks import MALFORMED, Reading, split_batches
+from skidway.wire.batch import HEADER_BYTES, assemble, read_header
+from skidway.wire.compression import Codec, compress
 from skidway.wire.queue_headers import DELAY_HEADER
 from tests.kernel.cases import NOW, batch, in_python, outcome, randoms
 
@@ -14,19 +16,23 @@ def delay_headers(rng):
     return tuple((rng.choice(names), rng.choice(values)) for _ in range(rng.choice([0, 1, 1, 3])))
 
 
+def placed(rng, base_offset):
+    data, codec = batch(rng, stored=rng.random() < 0.5, headers=delay_headers), rng.choice([Codec.NONE, Codec.GZIP])
+    header = read_header(data)._replace(base_offset=base_offset, attributes=codec)
+    return assemble(header, compress(codec, data[HEADER_BYTES:]))
+
+
 def split(*arguments):
-    try:
-        return outcome(lambda: [repr(chunk) for chunk in split_batches(*arguments)])
-    except OverflowError as error:  # Offsets that no log can have.
-        return str(error)
+    return outcome(lambda: [repr(chunk) for chunk in split_batches(*arguments)])
 
 
 def test_chunks():
     seen = Counter()
     for rng in randoms():
-        data = batch(rng, stored=rng.random() < 0.5, headers=delay_headers)
+        first = placed(rng, 1000)
+        data = first + placed(rng, read_header(first).next_offset) * rng.randrange(2)
         reading = Reading(delays=rng.random() < 0.8, keys=rng.random() < 0.5)
-        arguments = data, rng.choice([0, 0, 3, 1003]), rng.choice([1075, 2**40]), rng.choice([4, 4096]), reading
+        arguments = data, rng.choice([1000, 1003]), rng.choice([1075, 2**40]), rng.choice([4, 4096]), reading
         with in_python(chunks):
             expected = split(*arguments)
         assert split(*arguments) == expected, rng.label
