@@ -66,12 +66,6 @@ class PartitionQueue:
     def needs_producer_id(self) -> bool:
         return self._idempotent and self.producer_id is None
 
-    @property
-    def is_only_growing(self) -> bool:
-        """Whether batches are in flight, and nothing else is here but one that still has room."""
-        sent = len(self.in_flight)
-        return sent > 0 and len(self.batches) <= sent + (not self.batches[-1].full)
-
     def next_batch(self, now: float, leader_epoch: int) -> Batch | None:
         """The batch that may be sent now, if any."""
         if not self.in_flight:

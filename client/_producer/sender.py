@@ -179,8 +179,6 @@ class Sender:
             if leader is None:
                 self._find_leader(key)
                 continue
-            if queue.is_only_growing and not self._overtaking:
-                continue
             if queue.needs_producer_id:
                 self._give_producer_id(queue)
             batch = queue.next_batch(now, leader_epoch)
